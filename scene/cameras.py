@@ -1,0 +1,70 @@
+"""Pinhole cameras, and sets of them with their images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+EXTENT_MARGIN = 1.1  # the reference's factor on the radius of the camera centres
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """A pinhole camera with OpenCV axes: x right, y down, z forward.
+
+    The first pixel's centre is at (0.5, 0.5), so a centred camera has cx = width / 2.
+    """
+
+    name: str
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    world_to_camera: np.ndarray  # [4,4] float64, rigid
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """The camera's position in the world [3]."""
+        return -self.world_to_camera[:3, :3].T @ self.world_to_camera[:3, 3]
+
+    def resized(self, width: int, height: int) -> "Camera":
+        """The same field of view at another image size."""
+        x, y = width / self.width, height / self.height
+        return replace(
+            self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y
+        )
+
+    def centred(self) -> "Camera":
+        """This camera as the reference trainer sees it: with the principal point in the middle."""
+        return replace(self, cx=self.width / 2, cy=self.height / 2)
+
+
+class Views(Protocol):
+    """Cameras with the images that a model should reproduce."""
+
+    @property
+    def cameras(self) -> Sequence[Camera]: ...
+
+    def image(self, index: int) -> Tensor:
+        """uint8 [H,W,3], or [H,W,4] with straight alpha; contiguous, on the compute device."""
+        ...
+
+
+def composite(image: Tensor, background: tuple[float, float, float]) -> Tensor:
+    """The float target [3,H,W] for a uint8 image [H,W,3 or 4]: rgb·alpha + background·(1 − alpha)."""
+    values = image.permute(2, 0, 1).float() / 255
+    if len(values) == 3:
+        return values.contiguous()
+    alpha = values[3:]
+    return (values[:3] * alpha + values.new_tensor(background)[:, None, None] * (1 - alpha)).contiguous()
+
+
+def camera_extent(cameras: Sequence[Camera]) -> float:
+    """The scene size that position learning rates scale with; 1 if the cameras share one place."""
+    centres = np.stack([camera.centre for camera in cameras])
+    return EXTENT_MARGIN * float(np.linalg.norm(centres - centres.mean(0), axis=1).max()) or 1.0

@@ -1,0 +1,68 @@
+"""A set of 3D Gaussians, as model files store them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+SH_C0 = 0.28209479177387814  # the constant basis function: colour = 0.5 + SH_C0 · sh[:, 0]
+MAX_SH_DEGREE = 3
+
+
+@dataclass(eq=False)
+class Gaussians:
+    """Stored (not activated) float32 values, one row per Gaussian."""
+
+    means: Tensor  # [N,3]
+    log_scales: Tensor  # [N,3] natural log of the standard deviations
+    quats: Tensor  # [N,4] w, x, y, z; any non-zero length
+    opacity_logits: Tensor  # [N]
+    sh: Tensor  # [N,K,3] with K = (degree + 1)², the constant term first
+    antialiased: bool = False  # trained for the opacity-compensating screen filter
+
+    def __post_init__(self) -> None:
+        n = len(self.means)
+        shapes = {
+            "means": (n, 3),
+            "log_scales": (n, 3),
+            "quats": (n, 4),
+            "opacity_logits": (n,),
+            "sh": (n, (self.sh_degree + 1) ** 2, 3),
+        }
+        for name, shape in shapes.items():
+            if getattr(self, name).shape != shape:
+                raise ValueError(f"{name} has shape {tuple(getattr(self, name).shape)}, expected {shape}")
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    @property
+    def device(self) -> torch.device:
+        return self.means.device
+
+    @property
+    def sh_degree(self) -> int:
+        return math.isqrt(self.sh.shape[1]) - 1
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every per-Gaussian tensor by field name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Gaussians":
+        """A model whose per-Gaussian tensors are `function` of this one's."""
+        changed: dict = {name: function(value) for name, value in self.tensors().items()}
+        return replace(self, **changed)
+
+    def to(self, device: torch.device | str) -> "Gaussians":
+        return self.map(lambda value: value.to(device).contiguous())
+
+    def select(self, rows: Tensor) -> "Gaussians":
+        """The rows named by an index [M] or a mask [N]."""
+        return self.map(lambda value: value[rows])
+
+    def with_sh_degree(self, degree: int) -> "Gaussians":
+        """Higher bands cut off, or added as zeros."""
+        missing = (degree + 1) ** 2 - self.sh.shape[1]
+        return replace(self, sh=torch.nn.functional.pad(self.sh, (0, 0, 0, missing)).contiguous())

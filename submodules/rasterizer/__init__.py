@@ -1,0 +1,35 @@
+"""A differentiable tile rasteriser for 3D Gaussians, on CUDA or on CPU threads."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
+
+__all__ = ["Colour", "Pinhole", "Raster", "Settings", "Splats", "add_scores", "rasterize"]
+
+
+def _back_end(splats: Splats) -> ModuleType:
+    # Imported on demand: Numba is slow to load, and a GPU run never needs it.
+    if splats.means.is_cuda:
+        from submodules.rasterizer import cuda
+
+        return cuda
+    from submodules.rasterizer import cpu
+
+    return cpu
+
+
+def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
+    """Render one view on the device that holds `splats`."""
+    return _back_end(splats).rasterize(splats, camera, settings)
+
+
+def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:
+    """Add to `scores` [N,2] how much this view depends on each Gaussian. Gates are ignored.
+
+    Both columns sum over the pixels that the Gaussian is blended into:
+    0, sensitivity: (opacity · ∂(r+g+b)/∂α)², with the opacity after antialiasing;
+    1, removal error: the squared change of r, g and b if it were deleted, Σ (α · ∂channel/∂α)².
+    """
+    _back_end(splats).add_scores(scores, splats, camera, settings)

@@ -1,0 +1,8 @@
+"""The error type for problems that a user can mend."""
+
+
+class UserError(Exception):
+    """Bad input or set-up. The message names the cause and the cure.
+
+    Commands print it without a traceback and exit with status 2.
+    """

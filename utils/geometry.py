@@ -1,0 +1,47 @@
+"""Rotations and covariances. Quaternions are (w, x, y, z); packed covariances are xx xy xz yy yz zz."""
+
+import torch
+from torch import Tensor
+
+_PACKED = (0, 1, 2, 4, 5, 8)
+_UNPACKED = (0, 1, 2, 1, 3, 4, 2, 4, 5)
+
+
+def quats_to_matrices(quats: Tensor) -> Tensor:
+    """Rotation matrices [N,3,3] of quaternions [N,4] of any non-zero length."""
+    w, x, y, z = torch.nn.functional.normalize(quats, dim=-1).unbind(-1)
+    entries = (
+        *(1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
+        *(2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
+        *(2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
+    )
+    return torch.stack(entries, dim=-1).unflatten(-1, (3, 3))
+
+
+def multiply_quats(a: Tensor, b: Tensor) -> Tensor:
+    """The products [N,4] whose rotation is b's followed by a's."""
+    a, b = torch.broadcast_tensors(a, b)
+    real = a[..., :1] * b[..., :1] - (a[..., 1:] * b[..., 1:]).sum(-1, keepdim=True)
+    imaginary = a[..., :1] * b[..., 1:] + b[..., :1] * a[..., 1:] + torch.linalg.cross(a[..., 1:], b[..., 1:])
+    return torch.cat((real, imaginary), dim=-1)
+
+
+def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
+    """Products of [N,3,3] matrices. Elementwise, as batched GEMM is slow on millions of tiny ones."""
+    return a[..., :1] * b[..., :1, :] + a[..., 1:2] * b[..., 1:2, :] + a[..., 2:] * b[..., 2:, :]
+
+
+def covariance_matrices(scales: Tensor, quats: Tensor) -> Tensor:
+    """R·diag(scales²)·Rᵀ [N,3,3] from standard deviations [N,3] and quaternions [N,4]."""
+    axes = quats_to_matrices(quats) * scales[..., None, :]
+    return multiply_matrices(axes, axes.mT)
+
+
+def pack_symmetric(matrices: Tensor) -> Tensor:
+    """The upper triangles [N,6] of matrices [N,3,3]."""
+    return matrices.flatten(-2)[..., _PACKED]
+
+
+def unpack_symmetric(packed: Tensor) -> Tensor:
+    """Symmetric matrices [N,3,3] from upper triangles [N,6]."""
+    return packed[..., _UNPACKED].unflatten(-1, (3, 3))

@@ -1,0 +1,5 @@
+"""The project's one logger. Libraries write to it; commands decide where it is shown."""
+
+import logging
+
+log = logging.getLogger("splatmerge")
