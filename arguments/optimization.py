@@ -1,0 +1,50 @@
+"""The optimiser and densification, with the reference recipe's defaults."""
+
+from dataclasses import dataclass
+
+from arguments.option import option
+
+NO_EXPOSURE = "there is no exposure compensation"
+NO_DEPTH = "there is no depth regularisation"
+
+
+@dataclass(frozen=True)
+class OptimizationOptions:
+    """Optimisation."""
+
+    iterations: int = option(30_000, "steps in this run", minimum=1)
+    position_lr_init: float = option(
+        1.6e-4, "first learning rate of positions, times the scene's extent", minimum=0
+    )
+    position_lr_final: float = option(
+        1.6e-6, "last learning rate of positions, times the scene's extent", minimum=0
+    )
+    position_lr_max_steps: int = option(30_000, "steps from the first position rate to the last", minimum=1)
+    feature_lr: float = option(0.0025, "learning rate of colours", minimum=0)
+    opacity_lr: float = option(0.025, "learning rate of opacity logits", minimum=0)
+    scaling_lr: float = option(0.005, "learning rate of log scales", minimum=0)
+    rotation_lr: float = option(0.001, "learning rate of quaternions", minimum=0)
+    lambda_dssim: float = option(0.2, "weight of 1 - SSIM in the loss; L1 has the rest", minimum=0, maximum=1)
+    random_background: bool = option(False, "train over a new random background colour at each step")
+    optimizer_type: str = option(
+        "default", "sparse_adam updates only the Gaussians in view", choices=("default", "sparse_adam")
+    )
+    percent_dense: float = option(
+        0.01,
+        "Gaussians larger than this share of the scene's extent are split, smaller ones cloned",
+        minimum=0,
+    )
+    densification_interval: int = option(100, "steps between densifications", minimum=1)
+    densify_from_iter: int = option(500, "densification starts after this step", minimum=0)
+    densify_until_iter: int = option(15_000, "densification ends before this step", minimum=0)
+    densify_grad_threshold: float = option(
+        2e-4, "mean screen-space gradient at which a Gaussian is densified", minimum=0
+    )
+    opacity_reset_interval: int = option(3000, "steps between opacity resets", minimum=1)
+    position_lr_delay_mult: float = option(0.01, "the reference does not use it either", ignored=True)
+    exposure_lr_init: float = option(0.01, NO_EXPOSURE, ignored=True)
+    exposure_lr_final: float = option(0.001, NO_EXPOSURE, ignored=True)
+    exposure_lr_delay_steps: int = option(0, NO_EXPOSURE, ignored=True)
+    exposure_lr_delay_mult: float = option(0.0, NO_EXPOSURE, ignored=True)
+    depth_l1_weight_init: float = option(1.0, NO_DEPTH, ignored=True)
+    depth_l1_weight_final: float = option(0.01, NO_DEPTH, ignored=True)

@@ -1,0 +1,129 @@
+"""Declaring an option as a dataclass field, and checking a value against that declaration."""
+
+import math
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from utils.errors import UserError
+
+KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    short: str | None = None,
+    metavar: str | None = None,
+    choices: tuple | None = None,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    ignored: bool = False,
+    refused: bool = False,
+) -> Any:
+    """A dataclass field that becomes the flag `--<field name>` and the YAML key `<field name>`.
+
+    The field's type is bool, int, float, str or Path, `X | None`, or `tuple[X, ...]` for one or more values.
+    The limits are inclusive. An `ignored` option is accepted with a note, and a `refused` one is an error
+    unless it has its default; for both, `help` is the reason that the user sees.
+    """
+    details = {
+        "help": help,
+        "short": short,
+        "metavar": metavar,
+        "choices": choices,
+        "minimum": minimum,
+        "maximum": maximum,
+        "ignored": ignored,
+        "refused": refused,
+    }
+    return field(default=default, metadata=details)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One declared option, with what its annotation says."""
+
+    name: str
+    default: Any
+    kind: type  # of a single value
+    many: bool
+    optional: bool
+    help: str
+    short: str | None
+    metavar: str | None
+    choices: tuple | None
+    minimum: float | None
+    maximum: float | None
+    ignored: bool
+    refused: bool
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name}"
+
+    @property
+    def opposite_flag(self) -> str:
+        """The flag that turns a switch off, for when a stored configuration has it on."""
+        return f"--{self.name[3:]}" if self.name.startswith("no_") else f"--no_{self.name}"
+
+    def convert(self, value: Any, source: str | Path | None = None) -> Any:
+        """`value` in this option's type. `source` is the file that it came from, if any."""
+        where = f"{self.name} in {source}" if source else self.flag
+        if value is None and self.optional:
+            return None
+        if self.many:
+            items = value if isinstance(value, list | tuple) else [value]
+            return tuple(self._convert_one(item, where) for item in items)
+        return self._convert_one(value, where)
+
+    def _convert_one(self, value: Any, where: str) -> Any:
+        try:
+            result = _as_kind(value, self.kind)
+        except (ValueError, OverflowError):
+            shown = (
+                repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+            )
+            raise UserError(f"{where} must be {KIND_NAMES[self.kind]}, not {shown}.") from None
+        if self.choices is not None and result not in self.choices:
+            raise UserError(f"{where} must be one of {', '.join(map(str, self.choices))}, not {result!r}.")
+        if self.minimum is not None and result < self.minimum:
+            raise UserError(f"{where} must be at least {self.minimum}, not {result}.")
+        if self.maximum is not None and result > self.maximum:
+            raise UserError(f"{where} must be at most {self.maximum}, not {result}.")
+        return result
+
+
+def _as_kind(value: Any, kind: type) -> Any:
+    """Raises ValueError unless `value` plainly means one of `kind`. Text is parsed: YAML reads 1e-4 as text."""
+    if isinstance(value, bool) != (kind is bool) or not isinstance(value, str | int | float | Path):
+        raise ValueError(value)
+    if kind in (str, Path):
+        if "\0" in str(value):
+            raise ValueError(value)
+        return kind(str(value))
+    if isinstance(value, Path) or (kind is int and isinstance(value, float) and not value.is_integer()):
+        raise ValueError(value)
+    result = kind(value)
+    if not math.isfinite(result):
+        raise ValueError(value)
+    return result
+
+
+@cache
+def options_of(group: type) -> tuple[Option, ...]:
+    """The options that a dataclass declares, in order."""
+    hints = get_type_hints(group)
+    options = []
+    for declared in fields(group):
+        kind = hints[declared.name]
+        optional = isinstance(kind, UnionType)
+        if optional:
+            (kind,) = (part for part in get_args(kind) if part is not NoneType)
+        many = get_origin(kind) is tuple
+        kind = get_args(kind)[0] if many else kind
+        options.append(Option(declared.name, declared.default, kind, many, optional, **declared.metadata))
+    return tuple(options)

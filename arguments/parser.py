@@ -1,0 +1,147 @@
+"""From a command line to groups of options: defaults < stored configuration < --yaml FILE < flags."""
+
+import argparse
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from arguments.option import Option, options_of
+from arguments.stored import read_yaml
+from utils.errors import UserError
+from utils.log import log
+
+Group = TypeVar("Group")
+
+YAML_HELP = (
+    "read options from a YAML file of `name: value` lines, such as a run's config.yaml; flags override it"
+)
+EPILOG = "A switch --x is turned off by --no_x."
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command's name and the dataclasses that hold its options."""
+
+    name: str
+    description: str
+    groups: tuple[type, ...]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from the groups' own
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {
+            option.name: replace(option, default=self.defaults.get(option.name, option.default))
+            for group in self.groups
+            for option in options_of(group)
+        }
+
+    def parse(self, argv: Sequence[str] | None = None) -> "Configuration":
+        """Read a command line (sys.argv by default). Raises UserError, or SystemExit for --help."""
+        flags = vars(self._parser().parse_args(argv))
+        options = self.options
+        given = self._read_yaml(Path(flags.pop("yaml"))) if "yaml" in flags else {}
+        given |= {name: options[name].convert(value) for name, value in flags.items()}
+        for name, value in given.items():
+            if options[name].ignored and value != options[name].default:
+                log.info(f"--{name} has no effect: {options[name].help}.")
+        return Configuration(
+            self, {name: option.default for name, option in options.items()}, frozenset()
+        )._with(given, frozenset(given))
+
+    def _read_yaml(self, path: Path) -> dict[str, Any]:
+        options, values = self.options, read_yaml(path)
+        for name in values.keys() - options.keys():
+            close = difflib.get_close_matches(name, options, n=1)
+            cure = f"Did you mean {close[0]}?" if close else "--help lists the options."
+            raise UserError(f"{path} sets {name!r}, which is not an option of {self.name}. {cure}")
+        return {name: options[name].convert(value, path) for name, value in values.items()}
+
+    def _parser(self) -> argparse.ArgumentParser:
+        parser = _Parser(description=self.description, epilog=EPILOG, argument_default=argparse.SUPPRESS)
+        parser.usage = "%(prog)s [options]"
+        parser.add_argument("--yaml", metavar="FILE", help=YAML_HELP)
+        options = self.options
+        for group in self.groups:
+            section = parser.add_argument_group(group_title(group))
+            for declared in options_of(group):
+                _add_flag(section, options[declared.name])
+        return parser
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The value of each of a command's options. `configuration[ModelOptions]` gives one group."""
+
+    command: Command
+    values: Mapping[str, Any]
+    given: frozenset[str]  # the names that the user set, by flag or --yaml
+
+    def __getitem__(self, group: type[Group]) -> Group:
+        return group(**{option.name: self.values[option.name] for option in options_of(group)})
+
+    def with_stored(self, stored: Mapping[str, Any], source: str | Path) -> "Configuration":
+        """Stored values in place of those that the user did not set. Unknown names are passed over."""
+        options = self.command.options
+        names = (stored.keys() & options.keys()) - self.given
+        return self._with({name: options[name].convert(stored[name], source) for name in names}, self.given)
+
+    def with_values(self, **values: Any) -> "Configuration":
+        """With values that the program has worked out."""
+        return self._with(values, self.given)
+
+    def _with(self, values: Mapping[str, Any], given: frozenset[str]) -> "Configuration":
+        options = self.command.options
+        for name, value in values.items():
+            if options[name].refused and value != options[name].default:
+                raise UserError(f"--{name} is not supported: {options[name].help}.")
+        return Configuration(self.command, {**self.values, **values}, given)
+
+
+def group_title(group: type) -> str:
+    """The first line of the group's docstring."""
+    return inspect.cleandoc(group.__doc__ or group.__name__).splitlines()[0].rstrip(".")
+
+
+def describe(option: Option) -> str:
+    """An option's help, with whether it is honoured."""
+    prefix = "no effect: " if option.ignored else "not supported: " if option.refused else ""
+    return prefix + option.help
+
+
+def shown_default(option: Option) -> str:
+    """The default as one would type it; empty if there is nothing to say."""
+    if option.default is None or option.default is False or option.ignored or option.refused:
+        return ""
+    if option.default is True:
+        return "on"
+    return " ".join(map(str, option.default)) if option.many else str(option.default)
+
+
+def value_name(option: Option) -> str:
+    """What stands for the option's value in help."""
+    if option.choices and not option.metavar:
+        return "{" + ",".join(map(str, option.choices)) + "}"
+    return option.metavar or {int: "N", float: "X", Path: "PATH"}.get(option.kind, "TEXT")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. --help lists the options.")
+
+
+def _add_flag(section: argparse._ArgumentGroup, option: Option) -> None:
+    flags = [option.flag, option.short] if option.short else [option.flag]
+    default = shown_default(option)
+    text = (describe(option) + (f" (default: {default})" if default else "")).replace("%", "%%")
+    if option.kind is bool:
+        section.add_argument(*flags, action="store_true", help=text)
+        section.add_argument(
+            option.opposite_flag, dest=option.name, action="store_false", help=argparse.SUPPRESS
+        )
+    else:
+        section.add_argument(
+            *flags, nargs="+" if option.many else None, metavar=value_name(option), help=text
+        )

@@ -1,0 +1,35 @@
+"""What a training or merging run starts from, reports and saves."""
+
+from dataclasses import dataclass
+
+from arguments.option import option
+
+NO_VIEWER = "there is no network viewer"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Run."""
+
+    start_checkpoint: str | None = option(
+        None, "the model to start from: a model folder, a PLY or a chkpntN.pth", metavar="MODEL"
+    )
+    resume: bool = option(
+        False, "go on from the newest checkpoint in the run folder, with that run's options"
+    )
+    overwrite: bool = option(False, "replace the run that is in the run folder")
+    test_iterations: tuple[int, ...] = option((7000, 30_000), "steps at which to score the model")
+    save_iterations: tuple[int, ...] = option(
+        (7000, 30_000), "steps at which to save a PLY, besides the last"
+    )
+    checkpoint_iterations: tuple[int, ...] = option(
+        (), "steps at which to keep a checkpoint, besides the last"
+    )
+    checkpoint_minutes: float = option(
+        5.0, "minutes between automatic checkpoints, each replacing the one before; 0 for none", minimum=0
+    )
+    ip: str = option("127.0.0.1", NO_VIEWER, ignored=True)
+    port: int = option(6009, NO_VIEWER, ignored=True)
+    disable_viewer: bool = option(False, NO_VIEWER, ignored=True)
+    debug_from: int = option(-1, "the rasteriser has no debug mode", ignored=True)
+    detect_anomaly: bool = option(False, "non-finite steps are always skipped and logged", ignored=True)
