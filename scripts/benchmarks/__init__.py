@@ -1,0 +1,1 @@
+"""Measurements of splatmerge, alone and beside other implementations."""
