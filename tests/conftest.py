@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.emulator import emulated
+
+# Fixtures such as kernel_device hold no state that one example could pass to the next.
+settings.register_profile(
+    "splatmerge",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("splatmerge")
+
+
+@pytest.fixture(params=["emulated", "cuda"])
+def kernel_device(request):
+    """A device whose tensors go to the CUDA kernels: the CPU under the emulator, then a GPU."""
+    if request.param == "emulated":
+        with emulated():
+            yield torch.device("cpu")
+    elif torch.cuda.is_available():
+        yield torch.device("cuda", torch.cuda.current_device())
+    else:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real captures and models, which are not part of the repository."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SPLATMERGE_TEST_DATA") or default)
+    if not folder.is_dir():
+        pytest.skip("needs real captures: set SPLATMERGE_TEST_DATA to their folder")
+    return folder
