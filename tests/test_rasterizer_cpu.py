@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
-import dense
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies
-from scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
 from scipy.special import sph_harm_y
 
 from scene.cameras import Camera
 from submodules.rasterizer import Settings, Splats, add_scores, rasterize
 from submodules.rasterizer.projection import sh_basis
+from tests import dense
+from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
 
 GREY = Settings(background=(0.2, 0.5, 0.7))
 AHEAD = Camera("ahead", 48, 40, 50.0, 50.0, 24.0, 20.0, np.eye(4))
@@ -126,7 +126,7 @@ def test_the_optical_axis_lands_on_the_principal_point():
 def test_equal_depths_go_by_row():
     count = 40
     splats = balls([[0.0, 0, 2]] * count, 1.0, [1.0] * count, [[1.0, 0, 0]] + [[0.0, 1, 0]] * (count - 1))
-    assert rasterize(splats, AHEAD, Settings()).image[0, 20, 24] == pytest.approx(0.99)
+    assert rasterize(splats, AHEAD, Settings()).image[0, 20, 24].item() == pytest.approx(0.99)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -143,7 +143,7 @@ def test_rows_with_non_finite_values_are_dropped(kind, bad):
     actual, expected = rasterize(splats, camera, GREY), rasterize(rest, camera, GREY)
     torch.testing.assert_close(actual.image, expected.image)
     assert not actual.radii[:spoilt].any()
-    assert not scores_of(splats, camera)[:spoilt].any()
+    assert not scores_of(splats, camera)[: spoilt - (splats.gates is not None)].any()  # scores ignore gates
     wanted = gradients(expected.image, rest)
     for name, gradient in gradients(actual.image, splats).items():
         assert not gradient[:spoilt].any(), name

@@ -28,7 +28,7 @@ _ENTRIES_PER_THREAD = 1000  # less work than this does not pay for starting a th
 
 _f32 = np.float32
 _ZERO, _ONE = _f32(0), _f32(1)
-# Sums over pixels may be reordered. What decides whether a pixel is blended may not, as the passes must agree.
+# Sums over pixels may be reordered. The tests that pick the pixels may not: all passes must agree.
 _kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
 _inline = njit(cache=True, forceinline=True, error_model="numpy", fastmath={"contract"})
 
@@ -178,7 +178,7 @@ def _read_entry(entry: int, table: np.ndarray, bins: Bins) -> tuple:
 
 @_inline
 def _falloff(squared_distance: np.float32) -> np.float32:
-    """exp(−d²/2) within 2e-6 for d² up to 2·ln 255, as (eˣ)⁸ by Taylor's series: libm's does not vectorise."""
+    """exp(−d²/2) for d² up to 2·ln 255, as (eˣ)⁸ by Taylor's series. np.exp would not vectorise."""
     x = squared_distance * _f32(-1 / 16)
     y = _f32(1 / 720) + x * (_f32(1 / 5040) + x * _f32(1 / 40320))
     y = _f32(1 / 6) + x * (_f32(1 / 24) + x * (_f32(1 / 120) + x * y))
