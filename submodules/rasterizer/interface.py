@@ -96,5 +96,5 @@ class Raster:
     """A rendered view. Only `image` carries gradients."""
 
     image: Tensor  # [3,H,W], not clamped
-    alpha: Tensor  # [H,W] one minus the final transmittance
+    alpha: Tensor | None  # [H,W] one minus the final transmittance; None from diff-gaussian-rasterization
     radii: Tensor  # [N] int32, the reference's 3σ radius in pixels; 0 outside the view
