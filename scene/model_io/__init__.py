@@ -1,0 +1,23 @@
+"""Model files: PLY, compressed PLY, .splat, SPZ and checkpoints. docs/formats.md describes them."""
+
+from scene.model_io.checkpoint import read_checkpoint, safe_load, write_checkpoint
+from scene.model_io.load import load_gaussians, load_model
+from scene.model_io.model import LoadedModel
+from scene.model_io.save import FORMATS, format_of, save_gaussians
+from scene.model_io.trainers import to_dataset_frame
+from scene.model_io.transform import axes_matrix, transform_gaussians
+
+__all__ = [
+    "FORMATS",
+    "LoadedModel",
+    "axes_matrix",
+    "format_of",
+    "load_gaussians",
+    "load_model",
+    "read_checkpoint",
+    "safe_load",
+    "save_gaussians",
+    "to_dataset_frame",
+    "transform_gaussians",
+    "write_checkpoint",
+]

@@ -1,0 +1,121 @@
+"""Our own checkpoint: a versioned dictionary of tensors and plain data."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scene.gaussians import Gaussians
+from scene.model_io.limits import FormatError, check_count, damaged, reading
+from scene.model_io.unpickle import unpickle
+from utils.atomic import atomic_write
+
+FORMAT = "splatmerge"
+VERSION = 1
+
+
+def safe_load(path: Path) -> Any:
+    """The tensors (on the CPU) and plain data of a torch.save file. Anything else in it is a UserError."""
+    with reading(path):
+        return unpickle(path)
+
+
+def write_checkpoint(path: Path, gaussians: Gaussians, step: int, state: dict) -> None:
+    """Write atomically. `state` nests dicts, lists and tuples of tensors, numbers, strings and None."""
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "step": int(step),
+        "gaussians": {**gaussians.tensors(), "antialiased": bool(gaussians.antialiased)},
+        "state": state,
+    }
+    content = _plain(content)
+    with atomic_write(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # After a failed write torch still closes its archive, and that failure hides the first.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def read_checkpoint(path: Path) -> tuple[Gaussians, int, dict]:
+    """The model, step and state exactly as they were written, on the CPU."""
+    with reading(path):
+        content = unpickle(path)
+        if not is_ours(content):
+            raise FormatError(
+                "is not a splatmerge checkpoint, so no run can go on from it. "
+                "To start a new run from it, use --start_checkpoint."
+            )
+        return parse(content)
+
+
+def is_ours(content: Any) -> bool:
+    return (
+        isinstance(content, dict) and isinstance(content.get("format"), str) and content["format"] == FORMAT
+    )
+
+
+def parse(content: dict) -> tuple[Gaussians, int, dict]:
+    match content:
+        case {"version": int(version)} if version > VERSION:
+            raise FormatError(
+                f"is a version {version} checkpoint, and this release reads up to version {VERSION}. "
+                "Upgrade splatmerge."
+            )
+        case {
+            "version": int(1),
+            "step": int(step),
+            "gaussians": {"antialiased": bool(mark), **tensors},
+            "state": dict(state),
+        }:
+            if not tensors.keys() <= {field.name for field in dataclasses.fields(Gaussians)}:
+                raise FormatError(
+                    "has per-Gaussian values that this release does not know. Upgrade splatmerge."
+                )
+            return assemble({name: float_tensor(value) for name, value in tensors.items()}, mark), step, state
+    raise damaged("it lacks its version, step, Gaussians or state")
+
+
+def float_tensor(value: Any) -> Tensor:
+    """A checkpoint's per-Gaussian tensor [N,...] as contiguous float32."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.ndim == 0:
+        raise damaged("one of its per-Gaussian values is not a tensor of floats")
+    check_count(len(value))
+    if value.nbytes > value.untyped_storage().nbytes():
+        raise damaged(f"a tensor of shape {tuple(value.shape)} claims more values than are stored")
+    return value.detach().float().contiguous()
+
+
+def assemble(tensors: dict[str, Any], antialiased: bool = False) -> Gaussians:
+    """Gaussians from a file's tensors by field name."""
+    try:
+        gaussians = Gaussians(**tensors, antialiased=antialiased)
+    except (ValueError, TypeError, IndexError) as error:
+        raise damaged(f"its tensors do not make a model ({error})") from error
+    if gaussians.sh_degree < 0:
+        raise damaged("it has no colour coefficients")
+    return gaussians
+
+
+def _plain(value: Any) -> Any:
+    """`value` with its tensors on the CPU. What could not be read back is refused now."""
+    if isinstance(value, Tensor):
+        tensor = value.detach().cpu().contiguous()
+        # torch.save would write all of the storage behind a slice.
+        return tensor.clone() if tensor.nbytes < tensor.untyped_storage().nbytes() else tensor
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_plain(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(f"a checkpoint holds only tensors and plain data, not {type(value).__name__}")

@@ -1,0 +1,65 @@
+"""Finding a model's file in its folder, and the folder from the file."""
+
+import re
+from pathlib import Path
+
+from scene.model_io import foreign
+from utils.errors import UserError
+
+_SAVED_FOLDER = re.compile(r"iteration_(\d+)")
+_CHECKPOINT = re.compile(r"chkpnt(\d+)\.pth|ckpt_(\d+)_rank0\.pt|step-(\d+)\.ckpt")
+_CHECKPOINT_FOLDERS = (".", "ckpts", "nerfstudio_models")  # ours and the reference's, gsplat's, nerfstudio's
+
+
+def saved_iteration(file: Path) -> int | None:
+    """N for a file in a folder iteration_N."""
+    found = _SAVED_FOLDER.fullmatch(file.parent.name)
+    return int(found[1]) if found else None
+
+
+def _saved_models(folder: Path) -> dict[int, Path]:
+    files = [
+        *folder.glob("iteration_*/point_cloud.ply"),
+        *folder.glob("point_cloud/iteration_*/point_cloud.ply"),
+    ]
+    return {iteration: file for file in files if (iteration := saved_iteration(file)) is not None}
+
+
+def _checkpoints(folder: Path) -> dict[int, Path]:
+    files = (file for name in _CHECKPOINT_FOLDERS for file in (folder / name).glob("*"))
+    return {
+        int("".join(found.groups(""))): file for file in files if (found := _CHECKPOINT.fullmatch(file.name))
+    }
+
+
+def find_model_file(folder: Path, iteration: int) -> Path:
+    """The saved model of an iteration, or else its checkpoint. −1 is the highest saved, or else the newest."""
+    saved, checkpoints = _saved_models(folder), _checkpoints(folder)
+    files = checkpoints | saved
+    if files and iteration == -1:
+        return files[max(saved or checkpoints)]
+    if iteration in files:
+        return files[iteration]
+    if files:
+        present = ", ".join(map(str, sorted(files)))
+        raise UserError(f"{folder} has no model of iteration {iteration}. Choose one of {present}.")
+    if (folder / "point_cloud.ply").is_file():
+        return folder / "point_cloud.ply"
+    if any(folder.glob("point_cloud/iteration_*/point_cloud*.npz")):
+        raise foreign.colourless()
+    raise UserError(
+        f"{folder} holds no model: neither point_cloud/iteration_N/point_cloud.ply nor a checkpoint. "
+        "Give a training run's output folder, or the model file itself."
+    )
+
+
+def find_model_folder(file: Path) -> Path | None:
+    """The folder with cfg_args or cameras.json that `file` belongs to."""
+    for place in (file, file.resolve()):  # as given first, since the file alone may be a link
+        candidates = [place.parent]
+        if saved_iteration(place) is not None and place.parent.parent.name == "point_cloud":
+            candidates.insert(0, place.parents[2])
+        for folder in candidates:
+            if (folder / "cfg_args").is_file() or (folder / "cameras.json").is_file():
+                return folder
+    return None

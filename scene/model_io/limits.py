@@ -1,0 +1,50 @@
+"""What a file may claim before any memory is spent on it, and the errors that readers raise."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from utils.errors import UserError
+
+MAX_GAUSSIANS = 200_000_000  # 47 GB at SH degree 3: beyond what one GPU can train
+MAX_HEADER_BYTES = 1 << 20  # real PLY headers take under 2 kB
+MAX_PICKLE_BYTES = 16 << 20  # a checkpoint's structure, without its tensors; real ones take under 1 MB
+MAX_EXPANSION = 100  # real models deflate by a factor below 10
+SMALL_BYTES = 64 << 20  # streams up to this size are harmless, however well they compress
+
+
+class FormatError(UserError):
+    """A fault in a model file. The message goes on from the file's name, which the caller puts first."""
+
+
+def damaged(detail: str) -> FormatError:
+    return FormatError(f"is truncated or damaged: {detail}. Copy, download or export it again.")
+
+
+def check_count(count: int) -> None:
+    if count == 0:
+        raise FormatError("holds no Gaussians. Export it again.")
+    if count > MAX_GAUSSIANS:
+        raise FormatError(
+            f"claims {count:,} Gaussians, above the limit of {MAX_GAUSSIANS:,}. "
+            "If the file is not damaged, split the scene."
+        )
+
+
+def check_expansion(packed_bytes: int, unpacked_bytes: int) -> None:
+    if unpacked_bytes > max(SMALL_BYTES, MAX_EXPANSION * packed_bytes):
+        raise damaged(
+            f"its {packed_bytes:,} bytes claim to unpack to {unpacked_bytes:,}, "
+            f"over {MAX_EXPANSION} times as many"
+        )
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn what goes wrong while `path` is read into a UserError that names it."""
+    try:
+        yield
+    except FormatError as error:
+        raise UserError(f"{path} {error}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error

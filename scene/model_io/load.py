@@ -1,0 +1,76 @@
+"""Reading a model from any supported file or folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from scene.gaussians import MAX_SH_DEGREE, Gaussians
+from scene.model_io import compressed_ply, folders, ply, ply_container, splat, spz, spz_container, trainers
+from scene.model_io.limits import FormatError, reading
+from scene.model_io.model import LoadedModel
+from scene.model_io.sanitise import sanitise
+from scene.model_io.unpickle import ZIP_MAGIC
+from utils.errors import UserError
+from utils.log import log
+
+_PLY_STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
+_LFS_START = b"version https://git-lfs"
+_PICKLE_START = b"\x80"
+
+
+def load_model(path: Path, iteration: int = -1) -> LoadedModel:
+    """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite."""
+    with reading(path):
+        file = folders.find_model_file(path, iteration) if path.is_dir() else path
+    with reading(file), np.errstate(all="ignore"):  # NaN and overflow are dealt with row by row, below
+        model = _read_file(file)
+        gaussians = model.gaussians
+        if gaussians.sh_degree > MAX_SH_DEGREE:
+            log.warning(f"{file} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}.")
+            gaussians = gaussians.with_sh_degree(MAX_SH_DEGREE)
+        model = replace(model, gaussians=sanitise(gaussians, file), folder=folders.find_model_folder(file))
+    if iteration != -1 and file == path and model.iteration not in (None, iteration):
+        raise UserError(f"{file} is of iteration {model.iteration}, not {iteration}. Give its model folder.")
+    return model
+
+
+def load_gaussians(path: Path) -> Gaussians:
+    """The Gaussians of `load_model(path)`."""
+    return load_model(path).gaussians
+
+
+def _read_file(path: Path) -> LoadedModel:
+    """Choose the reader by content, as files get renamed. Only .splat has no signature."""
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_START))
+        file.seek(0)
+        if not start:
+            raise FormatError("is empty. Copy, download or export it again.")
+        if start == _LFS_START:
+            raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
+        if start.startswith(_PLY_STARTS):
+            header = ply_container.read_header(file)
+            mark = ply_container.antialiasing_mark(header)
+            gaussians = (compressed_ply if compressed_ply.matches(header) else ply).read(file, header)
+            iteration = folders.saved_iteration(path.absolute())
+            return LoadedModel(
+                replace(gaussians, antialiased=bool(mark)),
+                path,
+                iteration=iteration,
+                frame="unknown" if iteration is None else "dataset",
+                antialiasing_recorded=mark is not None,
+            )
+        if path.suffix.lower() == ".splat":
+            return LoadedModel(splat.read(file), path)
+        if start.startswith((spz_container.MAGIC, spz_container.GZIP_MAGIC)):
+            gaussians = spz.read(file)
+            # Converters clear the flag when they do not know, so only a set flag is evidence.
+            return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
+    if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
+        raise FormatError(
+            "is a packed Compact-3DGS model, whose colours come from a neural field. Give a model with SH colours."
+        )
+    if start.startswith((ZIP_MAGIC, _PICKLE_START)):
+        return trainers.read(path)
+    raise FormatError("is not a PLY, .splat, SPZ or checkpoint file. Convert it to PLY first.")

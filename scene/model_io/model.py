@@ -1,0 +1,40 @@
+"""What the readers return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from scene.gaussians import Gaussians
+
+Frame = Literal["dataset", "original", "unknown"]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """A model, and what its file and the files around it say about it.
+
+    `frame` is "dataset" where the trainer is known to keep its dataset's coordinates. It is "original" for a
+    nerfstudio model taken back to the capture's coordinates, which `to_dataset_frame` matches to a dataset.
+    It is "unknown" where nothing records it: the model may or may not line up with a dataset.
+    """
+
+    gaussians: Gaussians  # on the CPU, float32, contiguous
+    path: Path  # the file that was read
+    folder: Path | None = None  # the model folder, which holds cfg_args or cameras.json
+    iteration: int | None = None
+    frame: Frame = "unknown"
+    antialiasing_recorded: bool = False  # if not, `gaussians.antialiased` is False for want of evidence
+    dataparser_transform: np.ndarray | None = None  # [4,4] nerfstudio's saved rigid motion, already undone
+
+    @property
+    def frame_hint(self) -> str:
+        """What to tell a user whose model may not line up with the cameras. Empty if it should."""
+        if self.frame != "unknown":
+            return ""
+        return (
+            f"Nothing records which coordinates {self.path.name} is in, and many trainers and exporters "
+            "move, turn and rescale the scene. If it does not line up with the photos, leave out -s: "
+            "the photo-free mode trains on the model's own renders."
+        )

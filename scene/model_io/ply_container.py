@@ -1,0 +1,160 @@
+"""The PLY container: a header, then tables. Sizes are checked first, and rows stream in blocks."""
+
+import io
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import numpy as np
+
+from scene.model_io import foreign
+from scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
+
+BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
+MAX_COUNT_DIGITS = 20  # those of 2⁶⁴
+MAX_ASCII_VALUE_BYTES = 400  # the largest double, written out in full
+
+_BYTE_ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
+_TYPES = {
+    **{"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"},
+    **{"int8": "i1", "uint8": "u1", "int16": "i2", "uint16": "u2", "int32": "i4", "uint32": "u4"},
+    **{"half": "f2", "float": "f4", "double": "f8", "float16": "f2", "float32": "f4", "float64": "f8"},
+}
+_LIST = "list"
+
+
+@dataclass
+class Element:
+    """One table of a PLY file."""
+
+    name: str
+    count: int
+    properties: dict[str, str] = field(default_factory=dict)  # name → NumPy type code, or _LIST
+
+
+@dataclass
+class Header:
+    byte_order: str  # "<", ">", or "" for ASCII
+    elements: list[Element]
+    comments: list[str]
+
+    def find(self, name: str) -> Element | None:
+        return next((element for element in self.elements if element.name == name), None)
+
+    def row_type(self, element: Element) -> np.dtype:
+        """A row as `read_blocks` yields it: as stored, or as doubles if the file is ASCII."""
+        if _LIST in element.properties.values():
+            raise FormatError(
+                f"has a list property in its {element.name!r} element, which Gaussian models do not use. "
+                "Export it again without that property."
+            )
+        order = self.byte_order
+        return np.dtype(
+            [(name, order + code if order else "f8") for name, code in element.properties.items()]
+        )
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Parse the header and leave `file` at the first row."""
+    file.readline(MAX_HEADER_BYTES)  # the magic word, by which the caller knew the format
+    byte_order = None
+    elements: list[Element] = []
+    comments = []
+    while True:
+        line = file.readline(max(0, MAX_HEADER_BYTES - file.tell()))
+        if not line.endswith(b"\n"):
+            raise damaged("its PLY header has no end")
+        match [word.decode("latin-1") for word in line.split()]:
+            case ["end_header"] if byte_order is not None:
+                return Header(byte_order, elements, comments)
+            case ["format", encoding, _] if encoding in _BYTE_ORDERS:
+                byte_order = _BYTE_ORDERS[encoding]
+            case ["comment" | "obj_info", *words]:
+                comments.append(" ".join(words))
+            case ["element", name, count] if count.isdecimal() and len(count) <= MAX_COUNT_DIGITS:
+                if any(element.name == name for element in elements):
+                    raise damaged(f"its PLY header has two elements named {name!r}")
+                elements.append(Element(name, int(count)))
+            case ["property", "list", _, _, name] if elements:
+                elements[-1].properties[name] = _LIST
+            case ["property", kind, name] if elements and kind in _TYPES:
+                if name in elements[-1].properties:
+                    raise damaged(f"its PLY header has two properties named {name!r}")
+                elements[-1].properties[name] = _TYPES[kind]
+            case []:
+                pass
+            case _:
+                raise damaged(f"its PLY header has the line {line[:60]!r}")
+
+
+def needed_elements(file: BinaryIO, header: Header, names: Sequence[str]) -> list[Element]:
+    """The non-empty tables up to the last of `names`, once the rest of `file` is known to have room for them."""
+    last = max(index for index, element in enumerate(header.elements) if element.name in names)
+    elements = [element for element in header.elements[: last + 1] if element.count and element.properties]
+    needed = 0
+    for element in elements:
+        row_bytes = header.row_type(element).itemsize
+        needed += element.count * (row_bytes if header.byte_order else 2 * len(element.properties) - 1)
+    present = os.fstat(file.fileno()).st_size - file.tell()
+    if needed > present:
+        raise damaged(f"its header promises {needed:,} bytes of rows, and {present:,} follow")
+    return elements
+
+
+def read_blocks(file: BinaryIO, header: Header, element: Element) -> Iterator[np.ndarray]:
+    """The rows of the table that `file` stands at, as structured arrays."""
+    row_type = header.row_type(element)
+    block_rows = max(1, BLOCK_BYTES // row_type.itemsize)
+    for start in range(0, element.count, block_rows):
+        rows = min(block_rows, element.count - start)
+        if header.byte_order:
+            data = file.read(rows * row_type.itemsize)
+        else:
+            data = _parse_ascii(file, rows, len(element.properties))
+        if len(data) != rows * row_type.itemsize:
+            raise damaged(f"its {element.name!r} rows do not match its header")
+        yield np.frombuffer(data, row_type)
+
+
+def _parse_ascii(file: BinaryIO, rows: int, columns: int) -> bytes:
+    lines = iter(lambda: file.readline(columns * MAX_ASCII_VALUE_BYTES), b"")
+    text = b"".join(itertools.islice(filter(bytes.strip, lines), rows)).decode("latin-1")
+    if not text.strip():
+        return b""
+    try:
+        return np.loadtxt(io.StringIO(text), dtype="f8", comments=None).tobytes()
+    except ValueError as error:
+        raise damaged(f"one of its text rows is not {columns} numbers") from error
+
+
+def columns(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) -> np.ndarray:
+    """The named properties [n,C] of structured rows [n]."""
+    return np.stack([rows[name].astype(dtype) for name in names], axis=1)
+
+
+def encode_header(elements: Sequence[Element], antialiased: bool) -> bytes:
+    """The header of a little-endian file."""
+    type_names = {"u1": "uchar", "u4": "uint", "f4": "float"}
+    lines = ["ply", "format binary_little_endian 1.0"]
+    if antialiased:
+        lines.append("comment SplatRenderMode: mip")
+    for element in elements:
+        lines.append(f"element {element.name} {element.count}")
+        lines += [f"property {type_names[code]} {name}" for name, code in element.properties.items()]
+    return "\n".join([*lines, "end_header", ""]).encode()
+
+
+def antialiasing_mark(header: Header) -> bool | None:
+    """What Brush's or Postshot's comment says, or None. The last one counts."""
+    mark = None
+    for comment in header.comments:
+        match comment.lower().split():
+            case ["splatrendermode:", "2dgs"]:
+                raise foreign.surfels()
+            case ["splatrendermode:", "mip"] | ["antialiased", "1"]:
+                mark = True
+            case ["splatrendermode:", "default"] | ["antialiased", "0"]:
+                mark = False
+    return mark

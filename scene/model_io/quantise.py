@@ -1,0 +1,119 @@
+"""What the compact formats share: rounding, bit fields, and the rules for values out of range."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+
+from scene.gaussians import SH_C0, Gaussians
+from scene.model_io.sanitise import usable_rows, without_infinities
+from utils.errors import UserError
+from utils.log import log
+
+# Trained models have a few colours out of any format's range, mostly on faint Gaussians. Clipping them is
+# refused once it changes colour × opacity by more than this, averaged over Gaussians and channels.
+MAX_MEAN_CLIPPING = 0.02
+
+_OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Applies one format's limits. With `clip`, what would be an error is a warning."""
+
+    format_name: str
+    clip: bool
+
+    def exceed(self, problem: str, remedy: str) -> None:
+        """Report a visible loss. If this returns, the caller applies `remedy`."""
+        if not self.clip:
+            raise UserError(
+                f"{self.format_name} cannot hold this model: {problem}. "
+                f"Save it as .ply, or use export.py --clip to {remedy}."
+            )
+        log.warning(f"{self.format_name}: {problem}; going on to {remedy}.")
+
+    def log_scales(self, gaussians: Gaussians, low: float, high: float) -> np.ndarray:
+        """Log-scales [N,3] within the bounds. `low` is below anything that the format's viewers resolve."""
+        values = gaussians.log_scales.numpy()
+        if count := int((values > high).any(axis=1).sum()):
+            self.exceed(f"{count:,} Gaussians have a scale above {np.exp(high):.3g}", "shrink them")
+        return values.clip(low, high)
+
+    def sh(self, gaussians: Gaussians, dc_limit: float, rest_limit: float) -> np.ndarray:
+        """SH coefficients [N,K,3] within ± the limits."""
+        values = gaussians.sh.numpy()
+        limits = np.full((values.shape[1], 1), rest_limit, np.float32)
+        limits[0] = dc_limit
+        clipped = values.clip(-limits, limits)
+        rows = np.flatnonzero((clipped != values).any(axis=(1, 2)))
+        if len(rows):
+            # The basis is orthonormal, so this is the colour change's RMS over directions.
+            change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
+            mean_change = (change * opacities(gaussians)[rows]).sum() / len(values)
+            problem = f"{len(rows):,} of {len(values):,} Gaussians have colours out of its range"
+            if mean_change > MAX_MEAN_CLIPPING:
+                self.exceed(problem, "clip them")
+            else:
+                log.warning(f"{self.format_name}: {problem}; they were clipped.")
+        return clipped
+
+
+def ready_to_round(gaussians: Gaussians) -> Gaussians:
+    """The model with finite values and unit quaternions."""
+    gaussians = without_infinities(gaussians)
+    if count := int((~usable_rows(gaussians)).sum()):
+        raise UserError(
+            f"{count:,} Gaussians have NaN, an infinite value or a zero quaternion, which only .ply can hold. "
+            "Save as .ply first: export.py drops those rows when it reads the file."
+        )
+    return replace(gaussians, quats=torch.nn.functional.normalize(gaussians.quats, dim=1))
+
+
+def opacities(gaussians: Gaussians) -> np.ndarray:
+    return expit(gaussians.opacity_logits.numpy())
+
+
+def from_arrays(
+    means: np.ndarray, log_scales: np.ndarray, quats: np.ndarray, alphas: np.ndarray, sh: np.ndarray
+) -> Gaussians:
+    """A model from decoded values. `alphas` [N] are opacities in [0,1]."""
+    arrays = (means, log_scales, quats, logit(alphas), sh)
+    means_, log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
+    return Gaussians(means_, log_scales_, quats_, logits, sh_)
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """The nearest uint8 values."""
+    return np.rint(values).clip(0, 255).astype(np.uint8)
+
+
+def pack_bits(fields: np.ndarray, widths: Sequence[int]) -> np.ndarray:
+    """32-bit words [N] from whole numbers [N,F], the first in the highest bits."""
+    words = np.zeros(len(fields), "<u4")
+    for column, width in enumerate(widths):
+        words <<= width
+        words |= fields[:, column].astype(np.uint32)
+    return words
+
+
+def unpack_bits(words: np.ndarray, widths: Sequence[int]) -> np.ndarray:
+    """The inverse of `pack_bits`."""
+    shifts = (32 - np.cumsum(widths)).astype(np.uint32)
+    return (words[:, None] >> shifts) & np.array([(1 << width) - 1 for width in widths], np.uint32)
+
+
+def drop_largest(quats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The index [N] of each unit quaternion's largest component, and the others [N,3] once it is positive."""
+    largest = np.abs(quats).argmax(axis=1)
+    signs = np.sign(np.take_along_axis(quats, largest[:, None], axis=1))
+    return largest, np.take_along_axis(quats, _OTHERS[largest], axis=1) * signs
+
+
+def restore_largest(largest: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The inverse of `drop_largest`."""
+    quats = np.repeat(np.sqrt((1 - (others**2).sum(axis=1, keepdims=True)).clip(min=0)), 4, axis=1)
+    np.put_along_axis(quats, _OTHERS[largest], others, axis=1)
+    return quats

@@ -1,0 +1,52 @@
+"""Making loaded values safe to render and to train."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from scene.gaussians import Gaussians
+from scene.model_io.limits import FormatError
+from utils.log import log
+
+EXP_LIMIT = 87.0  # beyond ± this, exp leaves float32's normal range: such values count as infinite
+OPAQUE_LOGIT = 16.0  # stands for +inf: the opacity is 1 − 1e-7, and its gradient is not yet zero
+FLAT_LOG_SCALE = -20.0  # stands for −inf: 2e-9 units, and a product of three still fits float32
+MIN_QUAT_NORM = 1e-12  # torch's `normalize` leaves shorter quaternions short
+
+
+def without_infinities(gaussians: Gaussians) -> Gaussians:
+    """Infinite logits and −inf log-scales replaced by finite values that render the same."""
+    logits, log_scales = gaussians.opacity_logits, gaussians.log_scales
+    return replace(
+        gaussians,
+        opacity_logits=torch.where(logits.abs() > EXP_LIMIT, logits.sign() * OPAQUE_LOGIT, logits),
+        log_scales=log_scales.masked_fill(log_scales < -EXP_LIMIT, FLAT_LOG_SCALE),
+    )
+
+
+def usable_rows(gaussians: Gaussians) -> Tensor:
+    """The mask [N] of rows with finite values, a finite variance and a rotation."""
+    norms = torch.linalg.vector_norm(gaussians.quats, dim=1)
+    usable = (norms >= MIN_QUAT_NORM) & norms.isfinite()
+    if not gaussians.log_scales.max() < EXP_LIMIT / 2:
+        usable &= (gaussians.log_scales < EXP_LIMIT / 2).all(dim=1)
+    for values in gaussians.tensors().values():
+        if not values.sum().isfinite():  # one quick pass clears a clean tensor
+            usable &= values.isfinite().reshape(len(values), -1).all(dim=1)
+    return usable
+
+
+def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
+    """The usable rows, all finite. Those dropped are counted in a warning."""
+    gaussians = without_infinities(gaussians)
+    usable = usable_rows(gaussians)
+    dropped = len(gaussians) - int(usable.sum())
+    faults = "NaN, an infinite position, size or colour, or a zero quaternion"
+    if dropped == len(gaussians):
+        raise FormatError(f"has no usable Gaussian: each has {faults}. Use an earlier save of the model.")
+    if dropped:
+        log.warning(f"Dropped {dropped:,} of {len(gaussians):,} Gaussians in {path} that have {faults}.")
+        gaussians = gaussians.select(usable)
+    return gaussians.to("cpu")

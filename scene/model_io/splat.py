@@ -1,0 +1,50 @@
+"""antimatter15's .splat: 32 bytes per Gaussian, with no header and no view-dependent colour."""
+
+import os
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+
+from scene.gaussians import SH_C0, Gaussians
+from scene.model_io import quantise
+from scene.model_io.limits import check_count, damaged
+from utils.log import log
+
+BLACK_DC = -0.5 / SH_C0  # the constant SH term of colour 0; white is its negative
+
+_ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("quat", "u1", 4)])
+
+
+def read(file: BinaryIO) -> Gaussians:
+    size = os.fstat(file.fileno()).st_size
+    if size % _ROW.itemsize:
+        raise damaged(f"its {size:,} bytes are not a whole number of {_ROW.itemsize}-byte rows")
+    check_count(size // _ROW.itemsize)
+    rows = np.frombuffer(file.read(), _ROW)
+    rgba = rows["rgba"] / 255
+    sh = (rgba[:, None, :3] - 0.5) / SH_C0
+    log_scales = np.log(np.abs(rows["scale"]))  # viewers square the scales
+    return quantise.from_arrays(rows["mean"], log_scales, rows["quat"] / 128 - 1, rgba[:, 3], sh)
+
+
+def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
+    """Write a finite CPU model with unit quaternions, the most conspicuous Gaussians first."""
+    # Renderers clamp colours at black, so raising darker ones to it loses nothing.
+    constant = replace(gaussians, sh=gaussians.sh[:, :1].clamp(min=BLACK_DC))
+    dc = quantise.Ranges(".splat", clip).sh(constant, -BLACK_DC, 0.0)[:, 0]
+    if gaussians.sh_degree:
+        log.warning(f".splat has no view-dependent colour: SH degree {gaussians.sh_degree} was cut to 0.")
+    if gaussians.antialiased:
+        log.warning(".splat has no antialiasing mark: viewers will draw small Gaussians too opaque.")
+    log_scales, alphas = gaussians.log_scales.numpy(), quantise.opacities(gaussians)
+    quats = gaussians.quats.numpy()
+    # A byte reaches −1 but not +1, and q and −q are one rotation.
+    quats = np.where(quats.max(axis=1, keepdims=True) > 127.5 / 128, -quats, quats)
+    rows = np.empty(len(gaussians), _ROW)
+    rows["mean"] = gaussians.means.numpy()
+    rows["scale"] = np.exp(log_scales)
+    rows["rgba"] = quantise.to_bytes(255 * np.column_stack((0.5 + SH_C0 * dc, alphas)))
+    rows["quat"] = quantise.to_bytes(128 * quats + 128)
+    importance = np.exp(log_scales.sum(axis=1, dtype=np.float64)) * alphas
+    file.write(rows[np.argsort(-importance, kind="stable")].tobytes())

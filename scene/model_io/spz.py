@@ -1,0 +1,106 @@
+"""Niantic's SPZ: fixed-point values. Axes are stored as they are, as PlayCanvas stores them."""
+
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+
+from scene.gaussians import Gaussians
+from scene.model_io import quantise
+from scene.model_io import spz_container as container
+from utils.errors import UserError
+from utils.log import log
+
+FRACTIONAL_BITS = 12  # what every writer uses: steps of 1/4096 within ±2048
+MAX_FIXED = 2 ** (container.POSITION_BITS - 1) - 1
+DC_FACTOR = 0.15  # a byte spans ±0.5 of DC_FACTOR · dc
+MIN_LOG_SCALE = -10.0  # byte 0: a fifth of a position step
+MAX_LOG_SCALE = MIN_LOG_SCALE + 255 / 16
+FIRST_BAND_STEP, HIGHER_BAND_STEP = 8, 16  # the format's coarser rounding of SH bytes, which packs better
+
+_ROTATION_BITS = (2, 1, 9, 1, 9, 1, 9)  # the largest component's index, then three signs and magnitudes
+_MAGNITUDE_STEPS = 511 * np.sqrt(2)
+
+
+def _decode_quats(data: np.ndarray, version: int) -> np.ndarray:
+    """wxyz [N,4] from the bytes [N,3 or 4] of xyzw quaternions."""
+    if version == 2:
+        xyzw = quantise.restore_largest(np.full(len(data), 3), data / 127.5 - 1)
+    else:
+        fields = quantise.unpack_bits(data.view("<u4")[:, 0], _ROTATION_BITS)
+        others = (1 - 2.0 * fields[:, 1::2]) * fields[:, 2::2] / _MAGNITUDE_STEPS
+        xyzw = quantise.restore_largest(fields[:, 0], others)
+    return np.roll(xyzw, 1, axis=1)
+
+
+def _encode_quats(quats: np.ndarray) -> np.ndarray:
+    """Words [N] from unit wxyz quaternions [N,4]."""
+    largest, others = quantise.drop_largest(np.roll(quats, -1, axis=1))
+    fields = np.empty((len(quats), len(_ROTATION_BITS)), np.uint32)
+    fields[:, 0] = largest
+    fields[:, 1::2] = others < 0
+    fields[:, 2::2] = np.rint(np.abs(others) * _MAGNITUDE_STEPS).clip(max=511)
+    return quantise.pack_bits(fields, _ROTATION_BITS)
+
+
+def read(file: BinaryIO) -> Gaussians:
+    header, arrays = container.read(file)
+    if header.extended:
+        log.warning("This SPZ file has vendor extensions, which were ignored.")
+    n = header.count
+    position, alpha, colour, scale, rotation, rest = (
+        np.frombuffer(array, np.uint8).reshape(n, len(array) // n) for array in arrays
+    )
+    words = np.zeros((n, 3, 4), np.uint8)
+    words[..., 1:] = position.reshape(n, 3, 3)  # in the high bytes, so that the shift extends the sign
+    means = (words.view("<i4")[..., 0] >> 8) / 2.0**header.fractional_bits
+    dc = ((colour / 255 - 0.5) / DC_FACTOR).astype(np.float32)
+    sh = np.hstack((dc, rest.astype(np.float32) / 128 - 1)).reshape(n, -1, 3)
+    quats = _decode_quats(rotation, header.version)
+    gaussians = quantise.from_arrays(means, scale / 16 + MIN_LOG_SCALE, quats, alpha[:, 0] / 255, sh)
+    return replace(gaussians, antialiased=header.antialiased)
+
+
+def _fractional_bits(gaussians: Gaussians, ranges: quantise.Ranges) -> int:
+    """The usual number of bits after the point, or with `clip` fewer, so that the farthest Gaussian fits."""
+    reach = gaussians.means.abs().amax(dim=1).double()
+    farthest = float(reach.max())
+    if farthest > MAX_FIXED:
+        raise UserError(f"SPZ cannot hold positions as far out as {farthest:.3g}. Save the model as .ply.")
+    bits = next(bits for bits in range(FRACTIONAL_BITS, -1, -1) if farthest * 2**bits <= MAX_FIXED)
+    if bits < FRACTIONAL_BITS:
+        limit = MAX_FIXED / 2**FRACTIONAL_BITS
+        ranges.exceed(
+            f"{int((reach > limit).sum()):,} Gaussians lie beyond ±{limit:.0f}",
+            f"round all positions to steps of {2.0**-bits:.2g}",
+        )
+    typical_size = float(gaussians.log_scales.amax(dim=1).median().exp())
+    if typical_size < 2.0**-bits / 2:
+        ranges.exceed(
+            f"most Gaussians are smaller than the rounding of their positions, {2.0**-bits / 2:.2g}",
+            "round them all the same",
+        )
+    return bits
+
+
+def write(gaussians: Gaussians, file: BinaryIO, clip: bool, version: int) -> None:
+    """Write a finite CPU model with unit quaternions, as version 3 or 4."""
+    if version not in (3, 4):
+        raise UserError(f"Cannot write SPZ version {version}. Choose 3 or 4.")
+    ranges = quantise.Ranges("SPZ", clip)
+    bits = _fractional_bits(gaussians, ranges)
+    log_scales = ranges.log_scales(gaussians, MIN_LOG_SCALE, MAX_LOG_SCALE)
+    sh = ranges.sh(gaussians, 0.5 / DC_FACTOR, 1.0)
+    fixed = np.rint(gaussians.means.numpy() * 2.0**bits).astype("<i4")
+    steps = np.full((sh.shape[1] - 1, 1), HIGHER_BAND_STEP, np.float32)
+    steps[:3] = FIRST_BAND_STEP
+    arrays = (
+        fixed.reshape(-1, 1).view(np.uint8)[:, :3],
+        quantise.to_bytes(255 * quantise.opacities(gaussians)),
+        quantise.to_bytes(255 * (DC_FACTOR * sh[:, 0] + 0.5)),
+        quantise.to_bytes(16 * (log_scales - MIN_LOG_SCALE)),
+        _encode_quats(gaussians.quats.numpy()),
+        quantise.to_bytes(np.rint(128 * sh[:, 1:] / steps) * steps + 128),
+    )
+    header = container.Header(version, len(gaussians), gaussians.sh_degree, bits, gaussians.antialiased)
+    container.write(file, header, [array.tobytes() for array in arrays])

@@ -1,0 +1,217 @@
+"""The checkpoints of the reference 3DGS code, gsplat and nerfstudio, and the files beside them."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from scene.gaussians import SH_C0, Gaussians
+from scene.model_io import checkpoint, foreign
+from scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
+from scene.model_io.model import LoadedModel
+from scene.model_io.transform import similarity_matrix, transform_gaussians
+from scene.model_io.unpickle import unpickle
+from utils.errors import UserError
+from utils.log import log
+
+_GSPLAT_NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
+_NERFSTUDIO_NAMES = ("means", "scales", "quats", "opacities", "features_dc", "features_rest")
+_REFERENCE_LENGTH, _COMPACT_LENGTH = 12, 10  # items in a checkpoint's tuple
+# What nerfstudio assumes of a COLMAP-made transforms.json from before `applied_transform` was recorded.
+_EARLY_APPLIED_TRANSFORM = [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0]]
+
+
+def read(path: Path) -> LoadedModel:
+    """The model in any known kind of checkpoint."""
+    content = unpickle(path)
+    if checkpoint.is_ours(content):
+        gaussians, step, _ = checkpoint.parse(content)
+        return LoadedModel(gaussians, path, iteration=step, frame="dataset", antialiasing_recorded=True)
+    match content:
+        case [tuple() | list() as state, int(step)]:
+            return LoadedModel(_reference(state), path, iteration=step, frame="dataset")
+        case {"splats": dict(splats), "step": int(step)}:
+            return _gsplat(splats, step, path)
+        case {"pipeline": dict(pipeline), "step": int(step)}:
+            return _nerfstudio(pipeline, step, path)
+        case {"0.params": _, "1.params": _}:
+            raise FormatError("holds only a Compact-3DGS colour field. Give a model with SH colours.")
+        case {"model_state_dict": {"hash_encoding.embeddings": _}}:
+            raise FormatError("holds only a NeST splatting colour field. Give a 3D Gaussian model.")
+    raise FormatError(
+        "is not a checkpoint of splatmerge, the reference 3DGS code, gsplat or nerfstudio. "
+        "Export a PLY from the program that wrote it."
+    )
+
+
+def _gaussians(*values: Any) -> Gaussians:
+    """A model from means, log-scales, quaternions, logits, and the constant and higher SH terms."""
+    means, log_scales, quats, logits, dc, rest = map(checkpoint.float_tensor, values)
+    if log_scales.shape[1:] == (2,):
+        raise foreign.surfels()
+    n = len(means)
+    if dc.shape not in ((n, 3), (n, 1, 3)) or rest.ndim != 3 or (len(rest), rest.shape[2]) != (n, 3):
+        raise damaged("its colour tensors have the wrong shapes")
+    sh = torch.cat((dc.reshape(n, 1, 3), rest), dim=1)
+    return checkpoint.assemble(
+        {
+            "means": means,
+            "log_scales": log_scales,
+            "quats": quats,
+            "opacity_logits": logits.flatten(),
+            "sh": sh,
+        }
+    )
+
+
+def _reference(state: tuple | list) -> Gaussians:
+    if len(state) == _COMPACT_LENGTH:
+        raise foreign.colourless()
+    if len(state) >= _REFERENCE_LENGTH and isinstance(state[0], int) and state[0] >= 0:
+        degree, means, dc, rest, log_scales, quats, logits = state[:7]
+        gaussians = _gaussians(means, log_scales, quats, logits, dc, rest)
+        if len(state) == _REFERENCE_LENGTH:
+            gaussians.sh[:, min(degree + 1, gaussians.sh_degree + 1) ** 2 :] = 0  # not active, so not drawn
+            return gaussians
+    raise FormatError(
+        f"is not the reference's checkpoint of {_REFERENCE_LENGTH} items (it has {len(state)}), so it may "
+        "come from a fork with another kind of model. Give the run's point_cloud.ply instead."
+    )
+
+
+def _setting(config: Path, key: str) -> str | None:
+    """A scalar of a YAML file. These files carry Python tags, so they are searched, never loaded."""
+    if not config.is_file():
+        return None
+    with config.open(encoding="utf-8", errors="replace") as file:
+        found = re.search(rf"^ *{key}: *(\w+)", file.read(MAX_HEADER_BYTES), re.MULTILINE)
+    return found[1].lower() if found else None
+
+
+def _beside(path: Path, name: str) -> Path:
+    """A run's file: next to the checkpoint, or else one folder up, where the trainers put it."""
+    near = path.with_name(name)
+    return near if near.is_file() else path.resolve().parent.parent / name
+
+
+def _gsplat_shard(splats: dict) -> Gaussians:
+    if "features" in splats:
+        raise FormatError(
+            "is a gsplat model whose colours come from an appearance network (app_opt). "
+            "Give the PLY that gsplat's --save_ply writes."
+        )
+    return _gaussians(*(splats.get(name) for name in _GSPLAT_NAMES))
+
+
+def _gsplat_shards(splats: dict, path: Path) -> list[Gaussians]:
+    """The parts that the GPUs of one run saved at one step."""
+    name = re.fullmatch(r"(ckpt_\d+_rank)\d+\.pt", path.name)
+    if name is None:
+        return [_gsplat_shard(splats)]
+    files = {
+        file.name for file in path.parent.glob(f"{name[1]}*.pt") if file.stem[len(name[1]) :].isdecimal()
+    }
+    shards = []
+    for rank in range(len(files)):
+        file = path.with_name(f"{name[1]}{rank}.pt")
+        if file.name not in files:
+            raise FormatError(
+                f"is one part of a multi-GPU model, and {file.name} is missing. Put it beside it."
+            )
+        match {"splats": splats} if file == path else checkpoint.safe_load(file):
+            case {"splats": dict(part)}:
+                shards.append(_gsplat_shard(part))
+            case _:
+                raise UserError(f"{file} is not a gsplat checkpoint. Move it away from {path.name}.")
+    if len({shard.sh_degree for shard in shards}) > 1:
+        raise FormatError(
+            "has another SH degree than the other ranks beside it. Keep each run in its own folder."
+        )
+    return shards
+
+
+def _gsplat(splats: dict, step: int, path: Path) -> LoadedModel:
+    shards = [shard.tensors() for shard in _gsplat_shards(splats, path)]
+    config = _beside(path, "cfg.yml")
+    antialiased = _setting(config, "antialiased")
+    tensors = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+    return LoadedModel(
+        checkpoint.assemble(tensors, antialiased == "true"),
+        path,
+        iteration=step,
+        frame="dataset" if _setting(config, "normalize_world_space") == "false" else "unknown",
+        antialiasing_recorded=antialiased is not None,
+    )
+
+
+def _nerfstudio(pipeline: dict, step: int, path: Path) -> LoadedModel:
+    # Multi-GPU runs put "module." into the names.
+    values = {key.replace("module.", ""): value for key, value in pipeline.items() if isinstance(key, str)}
+    prefix = next((start for start in ("_model.gauss_params.", "_model.") if start + "means" in values), None)
+    if prefix is None:
+        raise FormatError(
+            "is a nerfstudio checkpoint without Gaussians, such as a NeRF's. Give a splatfacto run."
+        )
+    gaussians = _gaussians(*(values.get(prefix + name) for name in _NERFSTUDIO_NAMES))
+    if gaussians.sh_degree == 0:  # splatfacto then stores the colour's logit
+        gaussians = replace(gaussians, sh=(gaussians.sh.sigmoid() - 0.5) / SH_C0)
+    mode = _setting(_beside(path, "config.yml"), "rasterize_mode")
+    gaussians = replace(gaussians, antialiased=mode == "antialiased")
+    model = LoadedModel(gaussians, path, iteration=step, antialiasing_recorded=mode is not None)
+    saved = _beside(path, "dataparser_transforms.json")
+    if not saved.is_file():
+        log.warning(f"There is no {saved}, so the model stays in nerfstudio's own coordinates.")
+        return model
+    data = _read_json(saved)
+    rigid = _matrix(data.get("transform"), saved)
+    to_model = _scaling(data.get("scale"), saved) @ rigid
+    gaussians = transform_gaussians(gaussians, np.linalg.inv(to_model))
+    return replace(model, gaussians=gaussians, frame="original", dataparser_transform=rigid)
+
+
+def to_dataset_frame(model: LoadedModel, source: Path) -> LoadedModel:
+    """A model of frame "original" in the coordinates of a dataset's poses. Others come back unchanged.
+
+    `source` is the transforms.json that the poses were read from, or its folder. Anything else stands for
+    COLMAP's own poses, which are in the original frame already.
+    """
+    if model.frame != "original" or model.dataparser_transform is None:
+        return model
+    file = source / "transforms.json" if source.is_dir() else source
+    if file.suffix != ".json" or not file.is_file():
+        return replace(model, frame="dataset")
+    data = _read_json(file)
+    early = (file.parent / "colmap" / "sparse" / "0").exists()
+    applied = _matrix(data.get("applied_transform", _EARLY_APPLIED_TRANSFORM if early else np.eye(4)), file)
+    # nerfstudio folds `applied_scale` into the saved scale, which acts after the saved rigid motion.
+    rigid = model.dataparser_transform
+    matrix = applied @ np.linalg.inv(rigid) @ _scaling(data.get("applied_scale", 1.0), file) @ rigid
+    return replace(model, gaussians=transform_gaussians(model.gaussians, matrix), frame="dataset")
+
+
+def _read_json(file: Path) -> dict:
+    try:
+        data = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {file}: {error}. Copy it again from where it was made.") from error
+    if not isinstance(data, dict):
+        raise UserError(f"{file} is not a JSON object. Copy it again from where it was made.")
+    return data
+
+
+def _matrix(rows: Any, file: Path) -> np.ndarray:
+    try:
+        return similarity_matrix(rows)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UserError(
+            f"{file} has a transform or scale that is missing or not a rotation, shift and uniform scaling. "
+            "Copy it again from where it was made."
+        ) from error
+
+
+def _scaling(scale: Any, file: Path) -> np.ndarray:
+    return _matrix([[scale, 0, 0, 0], [0, scale, 0, 0], [0, 0, scale, 0]], file)

@@ -1,0 +1,86 @@
+"""Moving a model to other coordinates, so that it looks the same from cameras moved likewise."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+from scipy.special import sph_harm_y
+
+from scene.gaussians import Gaussians
+from utils.errors import UserError
+from utils.geometry import multiply_quats
+
+ORTHOGONALITY_TOLERANCE = 1e-3  # room for matrices that were printed with four decimals
+FIT_DIRECTIONS = 64  # well over the 9 unknowns of the widest band, so that the fit is well conditioned
+
+
+def similarity_matrix(rows: ArrayLike) -> np.ndarray:
+    """[4,4] from the rows [3 or 4,4] of a rotation or mirroring, uniform scaling and shift; else ValueError."""
+    given = np.array(rows, np.float64)
+    if given.shape not in ((3, 4), (4, 4)) or not (np.abs(given) < np.finfo(np.float32).max).all():
+        raise ValueError("expected a finite 3×4 or 4×4 matrix")
+    gram = given[:3, :3] @ given[:3, :3].T
+    square = gram.trace() / 3
+    if not (
+        square > np.finfo(np.float32).tiny
+        and np.abs(gram / square - np.eye(3)).max() < ORTHOGONALITY_TOLERANCE
+    ):
+        raise ValueError("the matrix is not a similarity")
+    return np.vstack((given[:3], (0, 0, 0, 1)))
+
+
+def axes_matrix(axes: str) -> np.ndarray:
+    """[4,4] from the new x, y and z in terms of the old, such as "x,-y,-z"."""
+    terms = [term.strip() for term in axes.lower().split(",")]
+    letters = [term[1:] if term.startswith(("-", "+")) else term for term in terms]
+    if sorted(letters) != ["x", "y", "z"]:
+        raise UserError(f"Cannot read the axes {axes!r}. Name x, y and z once each, as in x,-y,-z or x,z,-y.")
+    matrix = np.diag([0.0, 0.0, 0.0, 1.0])
+    for row, (term, letter) in enumerate(zip(terms, letters, strict=True)):
+        matrix[row, "xyz".index(letter)] = -1 if term.startswith("-") else 1
+    return matrix
+
+
+def _band(degree: int, directions: np.ndarray) -> np.ndarray:
+    """One band [D,2·degree+1] of the real basis of 3DGS, which keeps the Condon–Shortley sign."""
+    x, y, z = directions.T[..., None]
+    orders = np.arange(-degree, degree + 1)
+    values = sph_harm_y(degree, np.abs(orders), np.arctan2(np.hypot(x, y), z), np.arctan2(y, x))
+    return np.where(orders < 0, values.imag, values.real) * np.where(orders == 0, 1, np.sqrt(2))
+
+
+def _turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
+    """Coefficients [N,K,3] that give towards turn·d the colour that `sh` gives towards d.
+
+    Each band maps linearly onto itself, so a fit at a few directions is exact.
+    """
+    directions = np.random.default_rng(0).normal(size=(FIT_DIRECTIONS, 3))
+    bands = [sh[:, :1]]
+    for degree in range(1, math.isqrt(sh.shape[1])):
+        mixing = np.linalg.lstsq(_band(degree, directions @ turn.T), _band(degree, directions), rcond=None)[0]
+        band = sh[:, degree**2 : (degree + 1) ** 2]
+        # Rounding makes a swap of axes exact where it only permutes coefficients.
+        bands.append(torch.einsum("jk,nkc->njc", sh.new_tensor(mixing.round(12)), band))
+    return torch.cat(bands, dim=1)
+
+
+def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
+    """The model after p → matrix·[p,1], for a similarity [3 or 4,4]. Mirroring is allowed."""
+    similarity = similarity_matrix(matrix)
+    if np.array_equal(similarity, np.eye(4)):
+        return gaussians
+    linear, shift = similarity[:3, :3], similarity[:3, 3]
+    signed_scale = np.cbrt(np.linalg.det(linear))
+    # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.
+    quat = np.roll(Rotation.from_matrix(linear / signed_scale).as_quat(), 1)
+    means = gaussians.means.double()
+    return replace(
+        gaussians,
+        means=(means @ means.new_tensor(linear.T) + means.new_tensor(shift)).float(),
+        log_scales=gaussians.log_scales + math.log(abs(signed_scale)),
+        quats=multiply_quats(gaussians.quats.new_tensor(quat), gaussians.quats),
+        sh=_turned_sh(gaussians.sh, linear / abs(signed_scale)),
+    )
