@@ -1,0 +1,65 @@
+"""The reference's cameras.json, with optional `cx` and `cy` for an off-centre principal point."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from scene.cameras import Camera
+from scene.json_fields import array, image_side, invert_pose, number, positive, read_json
+from utils.atomic import write_text
+from utils.errors import UserError
+
+MAX_PIXELS = 1 << 28  # 16384²: one float image of this size takes 3 GiB
+
+
+def read_cameras_json(path: Path) -> list[Camera]:
+    """The cameras in the order of the file."""
+    entries = read_json(path)
+    if not isinstance(entries, list) or not entries:
+        raise UserError(
+            f"{path} must hold a list of one or more cameras, each with width, height, position, "
+            "rotation, fx and fy, like the cameras.json in a model folder."
+        )
+    return [_camera(entry, index, f"{path}, camera {index}") for index, entry in enumerate(entries)]
+
+
+def write_cameras_json(path: Path, cameras: Iterable[Camera]) -> None:
+    """Write one camera a line, atomically."""
+    lines = (json.dumps(_entry(camera, index)) for index, camera in enumerate(cameras))
+    write_text(path, "[\n" + ",\n".join(lines) + "\n]\n")
+
+
+def _camera(entry: Any, index: int, where: str) -> Camera:
+    if not isinstance(entry, dict):
+        raise UserError(f"{where} must be an object with width, height, position, rotation, fx and fy.")
+    width, height = image_side(entry, "width", where), image_side(entry, "height", where)
+    if width * height > MAX_PIXELS:
+        raise UserError(f"{where} is {width}×{height}, over {MAX_PIXELS:,} pixels. Make it smaller.")
+    name = entry.get("img_name")
+    rotation, position = array(entry, "rotation", where, (3, 3)), array(entry, "position", where, (3,))
+    return Camera(
+        name=f"{index:05d}" if name is None else str(name),
+        width=width,
+        height=height,
+        fx=positive(entry, "fx", where),
+        fy=positive(entry, "fy", where),
+        cx=number(entry, "cx", where, default=width / 2),
+        cy=number(entry, "cy", where, default=height / 2),
+        world_to_camera=invert_pose(rotation, position, where),
+    )
+
+
+def _entry(camera: Camera, index: int) -> dict[str, Any]:
+    return {
+        "id": index,
+        "img_name": camera.name,
+        "width": int(camera.width),
+        "height": int(camera.height),
+        "position": camera.centre.tolist(),
+        "rotation": camera.world_to_camera[:3, :3].T.tolist(),
+        "fx": float(camera.fx),
+        "fy": float(camera.fy),
+        "cx": float(camera.cx),
+        "cy": float(camera.cy),
+    }

@@ -1,0 +1,107 @@
+"""COLMAP's cameras.bin, images.bin and points3D.bin. Every count is checked against the file's size."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scene.datasets.capture import Points
+from scene.datasets.colmap_records import MODEL_NAMES, ImageRecord, make_image, make_lens, parameter_names
+from scene.datasets.finder import decode_name
+from scene.datasets.lenses import Lens
+from utils.errors import UserError
+
+MAX_NAME_BYTES = 4096  # the longest path on Linux
+
+_COUNT = struct.Struct("<Q")
+_CAMERA = struct.Struct("<IiQQ")  # id, model, width, height
+_IMAGE = struct.Struct("<I7dI")  # id, pose, camera
+_POINT = np.dtype([("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")])
+_OBSERVATION_BYTES = 24
+_TRACK_ENTRY_BYTES = 8
+
+
+def read_cameras(path: Path) -> dict[int, Lens]:
+    lenses = {}
+    with _records(path) as cursor:
+        for _ in range(cursor.count(_CAMERA.size)):
+            camera_id, model_id, width, height = cursor.unpack(_CAMERA)
+            model, where = MODEL_NAMES.get(model_id, f"number {model_id}"), f"{path}, camera {camera_id}"
+            parameters = cursor.unpack(struct.Struct(f"<{len(parameter_names(model, where))}d"))
+            lenses[camera_id] = make_lens(model, width, height, parameters, where)
+    return lenses
+
+
+def read_images(path: Path) -> list[ImageRecord]:
+    images = []
+    with _records(path) as cursor:
+        for _ in range(cursor.count(_IMAGE.size + 1 + _COUNT.size)):
+            image_id, *pose, camera_id = cursor.unpack(_IMAGE)
+            images.append(make_image(cursor.name(), camera_id, pose, f"{path}, image {image_id}"))
+            cursor.skip_list(_OBSERVATION_BYTES)
+    return images
+
+
+def read_points(path: Path) -> Points:
+    rows = bytearray()
+    with _records(path) as cursor:
+        for _ in range(cursor.count(_POINT.itemsize + _COUNT.size)):
+            rows += cursor.take(_POINT.itemsize)
+            cursor.skip_list(_TRACK_ENTRY_BYTES)
+    points = np.frombuffer(rows, dtype=_POINT)
+    return points["xyz"], points["rgb"] / 255
+
+
+def _damaged(path: Path, symptom: str) -> UserError:
+    return UserError(f"{path} is truncated or damaged: {symptom}. Copy it or export the model again.")
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap, path: Path) -> None:
+        self._data, self._path = data, path
+        self._offset = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._data) - self._offset
+
+    def take(self, size: int) -> bytes:
+        if size > self.remaining:
+            raise _damaged(self._path, "it ends inside a record")
+        self._offset += size
+        return self._data[self._offset - size : self._offset]
+
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size))
+
+    def count(self, least_bytes_each: int) -> int:
+        (count,) = self.unpack(_COUNT)
+        if count * least_bytes_each > self.remaining:
+            raise _damaged(self._path, f"it claims {count:,} records in its last {self.remaining:,} bytes")
+        return count
+
+    def skip_list(self, bytes_each: int) -> None:
+        count = self.count(bytes_each)
+        self._offset += count * bytes_each
+
+    def name(self) -> str:
+        end = self._data.find(b"\0", self._offset, self._offset + MAX_NAME_BYTES)
+        if end < 0:
+            raise _damaged(self._path, "an image's name has no end")
+        return decode_name(self.take(end + 1 - self._offset)[:-1])
+
+
+@contextmanager
+def _records(path: Path) -> Iterator[_Cursor]:
+    """A cursor that must be read to the end. The file is mapped, so skipped lists are never loaded."""
+    if path.stat().st_size == 0:
+        raise _damaged(path, "it is empty")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor = _Cursor(data, path)
+        yield cursor
+        if cursor.remaining:
+            raise _damaged(path, f"{cursor.remaining:,} bytes follow its last record")

@@ -1,0 +1,96 @@
+"""The camera and image records of a COLMAP model, checked alike for its binary and text forms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from scene.datasets.lenses import Distortion, Lens
+from scene.json_fields import MAX_IMAGE_SIDE, MAX_MAGNITUDE
+from utils.errors import UserError
+
+# In the order of COLMAP's model ids. k is a radial term, d one of its divisor, p tangential, s thin prism.
+PARAMETERS = {
+    name: parameters.split()
+    for name, parameters in {
+        "SIMPLE_PINHOLE": "f cx cy",
+        "PINHOLE": "fx fy cx cy",
+        "SIMPLE_RADIAL": "f cx cy k1",
+        "RADIAL": "f cx cy k1 k2",
+        "OPENCV": "fx fy cx cy k1 k2 p1 p2",
+        "OPENCV_FISHEYE": "fx fy cx cy k1 k2 k3 k4",
+        "FULL_OPENCV": "fx fy cx cy k1 k2 p1 p2 k3 d1 d2 d3",
+        "FOV": "",
+        "SIMPLE_RADIAL_FISHEYE": "f cx cy k1",
+        "RADIAL_FISHEYE": "f cx cy k1 k2",
+        "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 p1 p2 k3 k4 sx sy",
+        "RAD_TAN_THIN_PRISM_FISHEYE": "",
+        "SIMPLE_DIVISION": "",
+        "DIVISION": "",
+        "SIMPLE_FISHEYE": "f cx cy",
+        "FISHEYE": "fx fy cx cy",
+        "EUCM": "",
+        "EQUIRECTANGULAR": "",
+    }.items()
+}
+MODEL_NAMES = dict(enumerate(PARAMETERS))
+QUATERNION_TOLERANCE = 0.05  # passes rounding; more than this means that the columns hold something else
+
+
+@dataclass(frozen=True, eq=False)
+class ImageRecord:
+    name: str
+    camera_id: int
+    world_to_camera: np.ndarray  # [4,4]
+
+
+def parameter_names(model: str, where: str) -> list[str]:
+    """The parameters of a supported camera model, in stored order."""
+    if not PARAMETERS.get(model):
+        raise UserError(
+            f"{where}: the camera model {model!r} is not supported. Convert the scene to pinhole cameras, "
+            "for example with `colmap image_undistorter`."
+        )
+    return PARAMETERS[model]
+
+
+def make_lens(model: str, width: int, height: int, parameters: Sequence[float], where: str) -> Lens:
+    names = parameter_names(model, where)
+    if len(parameters) != len(names):
+        raise UserError(
+            f"{where}: {model} takes {len(names)} parameters, not {len(parameters)}. Export the model again."
+        )
+    given = dict(zip(names, parameters, strict=True))
+    fx, fy = (given["f"], given["f"]) if "f" in given else (given["fx"], given["fy"])
+    if not (
+        all(1 <= side <= MAX_IMAGE_SIDE for side in (width, height))
+        and all(abs(value) < MAX_MAGNITUDE for value in parameters)
+        and min(fx, fy) > 1 / MAX_MAGNITUDE
+    ):
+        raise UserError(
+            f"{where}: {width}×{height} with parameters {list(parameters)} is not a possible camera. "
+            "Export the model again."
+        )
+    distortion = Distortion(
+        fisheye="FISHEYE" in model,
+        radial=tuple(given[name] for name in names if name[0] == "k"),
+        divisor=tuple(given[name] for name in names if name[0] == "d"),
+        tangential=(given.get("p1", 0.0), given.get("p2", 0.0)),
+        prism=(given.get("sx", 0.0), given.get("sy", 0.0)),
+    )
+    return Lens(width, height, fx, fy, given["cx"], given["cy"], distortion)
+
+
+def make_image(name: str, camera_id: int, pose: Sequence[float], where: str) -> ImageRecord:
+    """`pose` is the world-to-camera quaternion (w, x, y, z), then the translation."""
+    finite = all(abs(value) < MAX_MAGNITUDE for value in pose)
+    if not (finite and abs(np.linalg.norm(pose[:4]) - 1) < QUATERNION_TOLERANCE):
+        raise UserError(
+            f"{where}: the pose of {name!r}, {list(pose)}, is not a unit quaternion and a finite "
+            "translation. Export the model again."
+        )
+    world_to_camera = np.eye(4)
+    world_to_camera[:3, :3] = Rotation.from_quat([*pose[1:4], pose[0]]).as_matrix()
+    world_to_camera[:3, 3] = pose[4:]
+    return ImageRecord(name, camera_id, world_to_camera)

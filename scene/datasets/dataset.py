@@ -1,0 +1,157 @@
+"""Recognising a scene's format, checking it, and splitting it into training and test views."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scene.cameras import Camera, camera_extent
+from scene.datasets.cache import PhotoCache
+from scene.datasets.capture import Capture, Shot, name_list
+from scene.datasets.colmap import find_models, read_colmap
+from scene.datasets.lenses import least_zoom
+from scene.datasets.photos import Photos
+from scene.datasets.pixels import Photo, stored_size
+from scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
+from scene.datasets.sizes import AUTOMATIC, check_shape, training_size
+from scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
+from scene.json_fields import MAX_IMAGE_SIDE
+from utils.errors import UserError
+from utils.log import log
+
+NERFSTUDIO_FILE = "transforms.json"
+BLENDER_FILE = "transforms_train.json"
+
+
+class Dataset:
+    """A scene's views, in the world frame of its own files."""
+
+    def __init__(self, train: Photos, test: Photos, capture: Capture, seed: int) -> None:
+        self.train = train
+        self.test = test
+        self.extent = camera_extent(train.cameras)
+        # [4,4] from the original reconstruction's world to this one, if transforms.json states it
+        self.applied_transform = capture.applied_transform
+        self._capture = capture
+        self._seed = seed
+
+    def seed_points(self) -> tuple[Tensor, Tensor]:
+        """Positions [P,3] and colours [P,3] from 0 to 1, float32 on the CPU; random if the scene has none."""
+        xyz = rgb = np.empty((0, 3))
+        if self._capture.read_points is not None:
+            with _reading():
+                xyz, rgb = finite_points(self._capture.read_points())
+        if len(xyz) == 0 and self._capture.synthetic:
+            xyz, rgb = random_points(np.zeros(3), BLENDER_HALF_SIDE, self._seed)
+        elif len(xyz) == 0:
+            log.warning("The scene has no seed points, so training starts from random ones.")
+            xyz, rgb = random_points(*viewed_cube(self.train.cameras), self._seed)
+        return torch.from_numpy(xyz), torch.from_numpy(rgb)
+
+
+def load_dataset(
+    source: Path,
+    *,
+    images: str = DEFAULT_IMAGES,
+    resolution: int = AUTOMATIC,
+    hold_out: bool = False,
+    device: torch.device,
+    data_device: torch.device | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """Read a scene's cameras and check its photos' headers. No pixels or seed points are read.
+
+    `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
+    `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
+    """
+    if resolution != AUTOMATIC and not 1 <= resolution <= MAX_IMAGE_SIDE:
+        raise UserError(f"--resolution is {resolution}. Give 1, 2, 4 or 8 to divide by, a width, or -1.")
+    with _reading():
+        capture = _read_capture(source, images)
+    shots = _present_shots(capture, source)
+    train = [shot for shot in shots if not (hold_out and shot.held_out)]
+    test = [shot for shot in shots if hold_out and shot.held_out]
+    if not train:
+        raise UserError(f"Every photo of {source} is a test view. Add photos, or leave out --eval.")
+    if hold_out and not test:
+        log.warning("%s has no test photos, so --eval has nothing to score.", source)
+    cache = PhotoCache(device, data_device if data_device and device.type != "cpu" else device)
+    return Dataset(_photos(train, resolution, cache), _photos(test, resolution, cache), capture, seed)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or 'the scene'}: {error.strerror or error}.") from error
+
+
+def _read_capture(source: Path, images: str) -> Capture:
+    if source.is_file() and source.suffix.lower() == ".json":
+        return (read_blender if source.name == BLENDER_FILE else read_nerfstudio)(source, images)
+    if not source.is_dir():
+        raise UserError(f"There is no scene folder at {source}. Give the right one with -s.")
+    if models := find_models(source / "sparse"):
+        return read_colmap(source, models, images)
+    if (source / BLENDER_FILE).is_file():
+        return read_blender(source / BLENDER_FILE, images)
+    if (source / NERFSTUDIO_FILE).is_file():
+        return read_nerfstudio(source / NERFSTUDIO_FILE, images)
+    if models := find_models(source / "colmap" / "sparse"):
+        return read_colmap(source, models, images)
+    raise UserError(
+        f"{source} is not a scene. Point -s at the folder that holds sparse/ (COLMAP's cameras and images "
+        f"files, both .bin or both .txt), {NERFSTUDIO_FILE} or {BLENDER_FILE}. Photos alone have no poses: "
+        "run COLMAP on them first."
+    )
+
+
+def _present_shots(capture: Capture, source: Path) -> list[Shot]:
+    if not capture.shots:
+        raise UserError(f"{source} lists no photos. The reconstruction has failed: run it again.")
+    missing = [shot.name for shot in capture.shots if shot.photo is None]
+    if len(missing) == len(capture.shots):
+        raise UserError(
+            f"None of the {len(missing)} photos, such as {missing[0]!r}, is in {capture.photo_folder}. "
+            "Put them there, or name their folder with --images."
+        )
+    if missing:
+        log.warning(
+            "%d of %d listed photos are missing from %s and are left out; the test split is unchanged: %s.",
+            len(missing),
+            len(capture.shots),
+            capture.photo_folder,
+            name_list(missing),
+        )
+    return [shot for shot in capture.shots if shot.photo is not None]
+
+
+def _photos(shots: Sequence[Shot], resolution: int, cache: PhotoCache) -> Photos:
+    photos = [_photo(shot, resolution) for shot in shots]
+    return Photos(map(_camera, shots, photos), photos, cache)
+
+
+def _photo(shot: Shot, resolution: int) -> Photo:
+    assert shot.photo is not None and shot.lens is not None
+    size = stored_size(shot.photo)
+    check_shape(shot.photo, size, (shot.lens.width, shot.lens.height), "its camera")
+    if shot.mask is not None:
+        check_shape(shot.mask, stored_size(shot.mask), size, "its photo")
+    zoom = least_zoom(shot.lens.resized(*size))
+    if zoom is None:
+        raise UserError(
+            f"The lens distortion of {shot.name!r} is too strong to remove, so its calibration has probably "
+            "diverged. Reconstruct with a simpler or shared camera model, or remove this photo."
+        )
+    return Photo(shot.photo, shot.mask, shot.lens.resized(*training_size(*size, resolution)), zoom)
+
+
+def _camera(shot: Shot, photo: Photo) -> Camera:
+    lens = photo.lens.pinhole(photo.zoom)
+    return Camera(
+        shot.name, lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, shot.world_to_camera
+    )

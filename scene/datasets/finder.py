@@ -1,0 +1,99 @@
+"""Finding the file that a scene means, after copies between systems have changed its spelling."""
+
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from scene.datasets.capture import name_list
+from utils.errors import UserError
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm")
+
+
+def decode_name(raw: bytes) -> str:
+    """UTF-8, or else the code page in which COLMAP wrote names on Western Windows."""
+    try:
+        return raw.decode("utf-8")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def normalise(name: str) -> str:
+    """A listed path with forward slashes and no "./"."""
+    return str(PurePosixPath(name.replace("\\", "/")))
+
+
+def is_absolute(name: str) -> bool:
+    """Whether the path is absolute on any system."""
+    return bool(PureWindowsPath(name).root)
+
+
+class Finder:
+    """Looks up listed names under one folder. Each folder is listed once."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._listings: dict[Path, dict[str, list[str]]] = {}
+
+    def find_all(self, names: Sequence[str]) -> list[Path | None]:
+        """Find each name, but never let a missing file borrow one that another name refers to."""
+        found = {name: self.find(name) for name in names}
+        claims = Counter(found.values())
+        for name, path in found.items():
+            if path is not None and claims[path] > 1 and path != self._root / name:
+                found[name] = None
+        return [found[name] for name in names]
+
+    def find(self, name: str) -> Path | None:
+        """The file called `name`, or failing that the same but for case, accent encoding or image suffix.
+
+        Of an absolute path from another machine, the longest tail that exists under the root is taken.
+        """
+        if os.path.isfile(self._root / name):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            return self._root / name
+        parts = PurePosixPath(name).parts
+        for start in range(1, len(parts)) if is_absolute(name) else range(min(1, len(parts))):
+            if path := self._find_parts(parts[start:]):
+                return path
+        return None
+
+    def _find_parts(self, parts: Sequence[str]) -> Path | None:
+        folder: Path | None = self._root
+        for part in parts[:-1]:
+            folder = folder and (folder / part if part == ".." else self._entry(folder, part, [part]))
+        if folder is None:
+            return None
+        name = parts[-1]
+        stem, suffix = PurePosixPath(name).stem, PurePosixPath(name).suffix
+        if suffix.lower() not in IMAGE_SUFFIXES:
+            stem = name
+        for spellings in ([name], [name + ".png"], [stem + other for other in IMAGE_SUFFIXES]):
+            path = self._entry(folder, name, spellings)
+            if path is not None and path.is_file():
+                return path
+        return None
+
+    def _entry(self, folder: Path, name: str, spellings: Sequence[str]) -> Path | None:
+        listing = self._listing(folder)
+        matches = [entry for spelling in spellings for entry in listing.get(_fold(spelling), ())]
+        if name in matches:
+            return folder / name
+        if len(matches) > 1:
+            raise UserError(
+                f"The scene lists {name!r}, which could be any of {name_list(sorted(matches))} in {folder}. "
+                "Give the right one that name, or remove the others."
+            )
+        return folder / matches[0] if matches else None
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            self._listings[folder] = listing = defaultdict(list)
+            for entry in folder.iterdir() if os.path.isdir(folder) else ():  # noqa: PTH112 (as above)
+                listing[_fold(decode_name(os.fsencode(entry.name)))].append(entry.name)
+        return self._listings[folder]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name.casefold())

@@ -1,0 +1,64 @@
+"""A list of cameras with their photos, decoded on demand."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+from scene.cameras import Camera
+from scene.datasets.cache import PhotoCache
+from scene.datasets.pixels import Photo, decode
+from utils.log import log
+
+MAX_THREADS = 8  # each holds a file open and a full-size photo in memory
+PHOTOS_PER_BATCH = 32  # bounds the decoded photos that wait to be stored
+
+
+class Photos:
+    """Implements `scene.cameras.Views`. Sets derived from one dataset share its cache."""
+
+    def __init__(self, cameras: Iterable[Camera], photos: Iterable[Photo], cache: PhotoCache) -> None:
+        self._cameras = tuple(cameras)
+        self._photos = tuple(photos)
+        self._cache = cache
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    @property
+    def cameras(self) -> Sequence[Camera]:
+        """Pinhole cameras at the training size, with the true principal point."""
+        return self._cameras
+
+    def image(self, index: int) -> Tensor:
+        """uint8 [H,W,3], or [H,W,4] with straight alpha, on the compute device. Shared: do not modify."""
+        return self._cache.get(self._photos[index])
+
+    def preload(self) -> None:
+        """Decode photos in threads until all are cached or the cache is full."""
+        waiting = [photo for photo in dict.fromkeys(self._photos) if photo not in self._cache]
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            for start in range(0, len(waiting), PHOTOS_PER_BATCH):
+                batch = waiting[start : start + PHOTOS_PER_BATCH]
+                for offset, pixels in enumerate(pool.map(decode, batch)):
+                    if not self._cache.keep(batch[offset], pixels):
+                        log.warning(
+                            "%d of %d photos do not fit the photo cache and are decoded at each use, which "
+                            "is slow. Smaller photos (--resolution or --images) would fit.",
+                            len(waiting) - start - offset,
+                            len(self),
+                        )
+                        return
+
+    def subset(self, indices: Iterable[int]) -> "Photos":
+        """These views, in the order given."""
+        chosen = list(indices)
+        return Photos((self._cameras[i] for i in chosen), (self._photos[i] for i in chosen), self._cache)
+
+    def with_cameras(self, cameras: Iterable[Camera]) -> "Photos":
+        """The same photos under other cameras of the same sizes."""
+        others = tuple(cameras)
+        if [(c.width, c.height) for c in others] != [(c.width, c.height) for c in self._cameras]:
+            raise ValueError("with_cameras needs one camera for each photo, of that photo's size")
+        return Photos(others, self._photos, self._cache)

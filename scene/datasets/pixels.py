@@ -1,0 +1,136 @@
+"""From an image file to the pixels that training sees: decode, mask, resize, undistort."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from scene.datasets.lenses import Lens
+from utils.errors import UserError
+
+# Pillow's other decoders include one that runs an outside program.
+FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
+MAPS_KEPT = 8  # a map takes 8 bytes a pixel, and a scene may have one camera for every photo
+
+# Pillow turns a TIFF upright as it loads. These turn it back, by orientation tag.
+_TO_STORED = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+_QUARTER_TURNS = (5, 6, 7, 8)
+_map_lock = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    """An image file and how to prepare it."""
+
+    path: Path
+    mask: Path | None
+    lens: Lens  # at the training size
+    zoom: float  # of the pinhole camera that replaces the lens
+
+
+def stored_size(path: Path) -> tuple[int, int]:
+    """Width and height from the header, before any EXIF rotation: poses refer to stored pixels."""
+    with _opened(path) as image:
+        if image.mode == "F":
+            raise UserError(f"{path} has floating-point pixels. Convert it to 8 or 16 bits.")
+        width, height = image.size
+        return (height, width) if _tiff_orientation(image) in _QUARTER_TURNS else (width, height)
+
+
+def decode(photo: Photo) -> Tensor:
+    """uint8 [H,W,3], or [H,W,4] with straight alpha if any pixel is not opaque; on the CPU."""
+    image = _read(photo.path)
+    if photo.mask is not None:
+        image = _masked(image, _read(photo.mask))
+    # Pillow resizes RGBA with premultiplied alpha, so hidden colours do not bleed.
+    image = image.resize((photo.lens.width, photo.lens.height), Image.Resampling.BICUBIC)
+    pixels = torch.from_numpy(np.array(image))
+    if photo.lens.distortion:
+        with _map_lock:  # so that threads wait for one map rather than each building it
+            grid = _sampling_map(photo.lens, photo.zoom)
+        pixels = _resample(pixels, grid)
+    if pixels.shape[2] == 4 and pixels[..., 3].min() == 255:
+        pixels = pixels[..., :3]
+    return pixels.contiguous()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{path} is too large: {error} Shrink the photos.") from error
+    except Image.UnidentifiedImageError as error:
+        raise UserError(
+            f"{path} is damaged, or is none of {', '.join(FORMATS)}. Convert it, or remove it."
+        ) from error
+    except (OSError, ValueError, SyntaxError) as error:  # Pillow reports a broken PNG as a SyntaxError
+        raise UserError(
+            f"Cannot read {path}: {error}. Copy it again, or remove it to go on without."
+        ) from error
+
+
+def _tiff_orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "TIFF" else 1
+
+
+def _read(path: Path) -> Image.Image:
+    """The stored pixels as 8-bit RGB, or RGBA if any is not opaque."""
+    with _opened(path) as image:
+        turn = _TO_STORED.get(_tiff_orientation(image))
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
+            levels = np.asarray(image).clip(0, 65535) / 257
+            image = Image.fromarray(levels.round().astype(np.uint8))
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:
+        image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _masked(image: Image.Image, mask: Image.Image) -> Image.Image:
+    """Multiply alpha by the mask. Its brightest value keeps a pixel, so 0/1 and 0/255 masks agree."""
+    mask = mask.getchannel("A") if mask.mode == "RGBA" else mask.convert("L")
+    brightest = max(1, int(np.asarray(mask).max()))
+    mask = mask.point([min(255, round(level * 255 / brightest)) for level in range(256)])
+    coverage = np.asarray(mask.resize(image.size, Image.Resampling.BILINEAR), dtype=np.uint16)
+    pixels = np.array(image.convert("RGBA"))
+    pixels[..., 3] = (pixels[..., 3] * coverage + 127) // 255
+    return image if pixels[..., 3].min() == 255 else Image.fromarray(pixels)
+
+
+@lru_cache(maxsize=MAPS_KEPT)
+def _sampling_map(lens: Lens, zoom: float) -> Tensor:
+    """grid_sample's grid [1,H,W,2]."""
+    columns, rows = (np.arange(side, dtype=np.float32) + 0.5 for side in (lens.width, lens.height))
+    u, v = lens.sources(zoom, columns, rows)
+    return torch.from_numpy(np.stack((u * (2 / lens.width) - 1, v * (2 / lens.height) - 1), axis=-1))[None]
+
+
+def _resample(pixels: Tensor, grid: Tensor) -> Tensor:
+    """Bicubic samples of uint8 [H,W,3 or 4]. Bilinear ones would blur the photo by up to half a pixel."""
+    values = pixels.permute(2, 0, 1).float()
+    has_alpha = len(values) == 4
+    if has_alpha:
+        values[:3] *= values[3:] / 255
+    values = torch.nn.functional.grid_sample(
+        values[None], grid, mode="bicubic", padding_mode="border", align_corners=False
+    )[0]
+    if has_alpha:
+        values[:3] *= 255 / values[3:].clamp(min=0.5)  # an alpha below 0.5 rounds to 0 and hides its colour
+    return values.round_().clamp_(0, 255).to(torch.uint8).permute(1, 2, 0)
