@@ -1,0 +1,12 @@
+# conda env create -f environment.yml && conda activate splatmerge
+# pip installs the packages: its torch brings the CUDA libraries that the kernels need.
+name: splatmerge
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - torch==2.13.0
+      - --editable .

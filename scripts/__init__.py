@@ -1,0 +1,1 @@
+"""The demo, batch experiments and benchmarks."""

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Set up, then run the whole job on a generated scene. Arguments go to scripts/demo.py.
+set -euo pipefail
+root=$(dirname "${BASH_SOURCE[0]}")/..
+
+bash "$root/scripts/setup.sh"
+exec "$root/.venv/bin/python" -m splatmerge demo "$@"

@@ -1,0 +1,164 @@
+"""The wheel, the launcher in it, and the set-up script."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py") if path.parent.name != "tests")
+
+ECHO = """
+import sys, scene
+def main(argv):
+    print(sys.argv[0], argv, scene.__file__)
+    return 7
+"""
+
+
+def build(folder, version):
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    (wheel,) = builder.build(directory=str(folder), versions=[version])
+    return zipfile.ZipFile(wheel)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    with build(tmp_path_factory.mktemp("dist"), "standard") as archive:
+        yield archive
+
+
+@pytest.fixture
+def site(wheel, tmp_path):
+    """The wheel unpacked, as pip would install it."""
+    wheel.extractall(tmp_path / "site")
+    return tmp_path / "site"
+
+
+def python(site, *arguments, cwd=None):
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd or site.parent, env=environment, capture_output=True, text=True)
+
+
+def test_the_wheel_adds_one_name_and_one_command(wheel):
+    information = f"splatmerge-{PROJECT['project']['version']}.dist-info"
+    assert {name.split("/")[0] for name in wheel.namelist()} == {"splatmerge", information}
+    assert b"splatmerge = splatmerge.__main__:main" in wheel.read(f"{information}/entry_points.txt")
+
+
+def test_the_wheel_holds_every_script_package_and_kernel(wheel):
+    folders = [ROOT / name for name in PACKAGES if name != "scripts"]
+    files = [*ROOT.glob("*.py"), *(path for folder in folders for path in folder.rglob("*"))]
+    wanted = {
+        f"splatmerge/{path.relative_to(ROOT).as_posix()}"
+        for path in files
+        if path.suffix in (".py", ".cu", ".cuh", ".yaml", ".html")
+    }
+    assert any(name.endswith(".cu") for name in wanted)
+    assert wanted - set(wheel.namelist()) == set()
+    assert [name for name in wheel.namelist() if "/tests/" in name or "__pycache__" in name] == []
+
+
+def test_an_editable_install_exposes_only_the_launcher(tmp_path):
+    with build(tmp_path, "editable") as archive:
+        (link,) = [name for name in archive.namelist() if ".dist-info/" not in name]
+        folder = Path(archive.read(link).decode().strip())
+    assert [path.name for path in folder.iterdir() if path.is_dir()] == ["splatmerge"]
+    result = python(
+        folder, "-c", "from splatmerge.__main__ import _scripts_folder as f; print(f())", cwd=tmp_path
+    )
+    assert Path(result.stdout.strip()) == ROOT
+
+
+def test_importing_leaves_the_path_alone(site):
+    code = "import sys; old = sys.path[:]; import splatmerge.__main__; print(sys.path == old)"
+    assert python(site, "-c", code).stdout.split() == ["True"]
+
+
+@pytest.mark.parametrize(("command", "script"), [("merge", "train_merge.py"), ("demo", "scripts/demo.py")])
+def test_a_command_runs_our_script_even_inside_another_fork(site, tmp_path, command, script):
+    (site / "splatmerge" / script).write_text(ECHO)
+    for name in ("scene/__init__.py", "scripts/__init__.py", script):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("raise SystemExit('the fork was imported')")
+    result = python(site, "-m", "splatmerge", command, "-m", "a b", "--help", cwd=tmp_path)
+    ours = site.resolve() / "splatmerge" / "scene" / "__init__.py"
+    assert (result.returncode, result.stdout) == (7, f"splatmerge {command} ['-m', 'a b', '--help'] {ours}\n")
+
+
+def test_only_commands_that_are_present_are_offered(site):
+    (site / "splatmerge" / "train.py").write_text(ECHO)
+    (site / "splatmerge" / "export.py").unlink(missing_ok=True)
+    listing = python(site, "-m", "splatmerge").stdout
+    assert "train" in listing and "export" not in listing
+    refusal = python(site, "-m", "splatmerge", "export")
+    assert refusal.returncode == 2 and "invalid choice" in refusal.stderr
+
+
+def test_every_package_is_under_the_import_rule():
+    rule = PROJECT["tool"]["importlinter"]
+    assert sorted(rule["root_packages"]) == PACKAGES
+    assert sorted(" | ".join(rule["contracts"][0]["layers"]).split(" | ")) == PACKAGES
+
+
+@pytest.fixture
+def setup(tmp_path):
+    """Runs scripts/setup.sh in a bare checkout, with a Python that only notes its arguments in `calls`."""
+    if not shutil.which("bash"):
+        pytest.skip("needs bash")
+    (tmp_path / "scripts").mkdir()
+    for name in ("scripts/setup.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    fake = tmp_path / "python"
+    fake.write_text(
+        '#!/bin/sh\necho "$*" >>calls\ncase "$*" in\n'
+        '  "-m venv .venv") mkdir -p .venv/bin && cp "$0" .venv/bin/python ;;\n'
+        '  --version) echo "Python 3.9.1" ;;\n'
+        "  $FAILS) exit 1 ;;\n"
+        '  *"pip show"*) exit 1 ;;\n'
+        "esac\n"
+    )
+    fake.chmod(0o755)
+
+    def run(*extras, fails="nothing"):
+        (tmp_path / "calls").write_text("")
+        environment = {"PATH": os.environ["PATH"], "PYTHON": str(fake), "FAILS": fails}
+        command = ["bash", tmp_path / "scripts" / "setup.sh", *extras]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        calls = (tmp_path / "calls").read_text().splitlines()
+        return result, [call.split()[-1] for call in calls if "pip install" in call]
+
+    return run
+
+
+def test_set_up_installs_again_only_after_a_failure_or_a_change(setup, tmp_path):
+    assert setup(fails="*--editable*")[0].returncode == 2
+    assert setup()[1][-1] == "."
+    assert setup()[1] == []
+    with (tmp_path / "pyproject.toml").open("a") as file:
+        file.write("# changed\n")
+    assert setup()[1][-1] == "."
+
+
+def test_set_up_offers_every_extra_and_the_same_torch_as_conda(setup):
+    extras = list(PROJECT["project"]["optional-dependencies"])
+    torch = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"][-1]["pip"][0]
+    assert setup(*extras)[1] == [torch, f".[{','.join(extras)}]"]
+    result, installed = setup("lips")
+    assert (result.returncode, installed) == (2, [])
+    assert "no extra named 'lips'" in result.stderr
+
+
+def test_set_up_explains_an_old_python(setup, tmp_path):
+    result, _ = setup(fails="*version_info*")
+    assert result.returncode == 2
+    assert "3.11 or newer" in result.stderr and "Python 3.9.1" in result.stderr
+    assert not (tmp_path / ".venv").exists()
