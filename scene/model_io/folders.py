@@ -7,7 +7,7 @@ from scene.model_io import foreign
 from utils.errors import UserError
 
 _SAVED_FOLDER = re.compile(r"iteration_(\d+)")
-_CHECKPOINT = re.compile(r"chkpnt(\d+)\.pth|ckpt_(\d+)_rank0\.pt|step-(\d+)\.ckpt")
+_CHECKPOINT = re.compile(r"chkpnt(\d+)\.pth|ckpt_(\d+)(?:_rank0)?\.pt|step-(\d+)\.ckpt")
 _CHECKPOINT_FOLDERS = (".", "ckpts", "nerfstudio_models")  # ours and the reference's, gsplat's, nerfstudio's
 
 
@@ -33,7 +33,7 @@ def _checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def find_model_file(folder: Path, iteration: int) -> Path:
-    """The saved model of an iteration, or else its checkpoint. −1 is the highest saved, or else the newest."""
+    """An iteration's PLY, or else its checkpoint. −1 is the highest PLY, or else the newest checkpoint."""
     saved, checkpoints = _saved_models(folder), _checkpoints(folder)
     files = checkpoints | saved
     if files and iteration == -1:

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from scene.gaussians import MAX_SH_DEGREE, Gaussians
+from scene.gaussians import Gaussians
 from scene.model_io import compressed_ply, folders, ply, ply_container, splat, spz, spz_container, trainers
 from scene.model_io.limits import FormatError, reading
 from scene.model_io.model import LoadedModel
 from scene.model_io.sanitise import sanitise
 from scene.model_io.unpickle import ZIP_MAGIC
 from utils.errors import UserError
-from utils.log import log
 
 _PLY_STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
 _LFS_START = b"version https://git-lfs"
@@ -25,11 +24,8 @@ def load_model(path: Path, iteration: int = -1) -> LoadedModel:
         file = folders.find_model_file(path, iteration) if path.is_dir() else path
     with reading(file), np.errstate(all="ignore"):  # NaN and overflow are dealt with row by row, below
         model = _read_file(file)
-        gaussians = model.gaussians
-        if gaussians.sh_degree > MAX_SH_DEGREE:
-            log.warning(f"{file} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}.")
-            gaussians = gaussians.with_sh_degree(MAX_SH_DEGREE)
-        model = replace(model, gaussians=sanitise(gaussians, file), folder=folders.find_model_folder(file))
+        gaussians = sanitise(model.gaussians, file)
+        model = replace(model, gaussians=gaussians, folder=folders.find_model_folder(file))
     if iteration != -1 and file == path and model.iteration not in (None, iteration):
         raise UserError(f"{file} is of iteration {model.iteration}, not {iteration}. Give its model folder.")
     return model
@@ -69,7 +65,8 @@ def _read_file(path: Path) -> LoadedModel:
             return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
     if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
         raise FormatError(
-            "is a packed Compact-3DGS model, whose colours come from a neural field. Give a model with SH colours."
+            "is a packed Compact-3DGS model, whose colours come from a neural field. "
+            "Give a model with SH colours."
         )
     if start.startswith((ZIP_MAGIC, _PICKLE_START)):
         return trainers.read(path)

@@ -44,7 +44,8 @@ def rest_names_by_coefficient(element: Element) -> list[str]:
 def require(element: Element, names: Sequence[str]) -> None:
     if missing := [name for name in names if name not in element.properties]:
         raise FormatError(
-            f"lacks the {element.name} properties {', '.join(missing)}. Export it again as a standard 3DGS PLY."
+            f"lacks the {element.name} properties {', '.join(missing)}. "
+            "Export it again as a standard 3DGS PLY."
         )
 
 
@@ -72,8 +73,8 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
     for element in container.needed_elements(file, header, ["vertex"])[:-1]:
         for _ in container.read_blocks(file, header, element):
             pass
-    names = list(vertex.properties)
     all_floats = header.byte_order == "<" and set(vertex.properties.values()) == {"f4"}
+    names = list(vertex.properties) if all_floats else [name for group in layout.values() for name in group]
     places = {key: np.array([names.index(name) for name in group]) for key, group in layout.items()}
     arrays = {key: np.empty((vertex.count, len(group)), np.float32) for key, group in layout.items()}
     start = 0

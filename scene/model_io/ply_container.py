@@ -61,7 +61,7 @@ def read_header(file: BinaryIO) -> Header:
     file.readline(MAX_HEADER_BYTES)  # the magic word, by which the caller knew the format
     byte_order = None
     elements: list[Element] = []
-    comments = []
+    comments, element_names = [], set()
     while True:
         line = file.readline(max(0, MAX_HEADER_BYTES - file.tell()))
         if not line.endswith(b"\n"):
@@ -74,8 +74,9 @@ def read_header(file: BinaryIO) -> Header:
             case ["comment" | "obj_info", *words]:
                 comments.append(" ".join(words))
             case ["element", name, count] if count.isdecimal() and len(count) <= MAX_COUNT_DIGITS:
-                if any(element.name == name for element in elements):
+                if name in element_names:
                     raise damaged(f"its PLY header has two elements named {name!r}")
+                element_names.add(name)
                 elements.append(Element(name, int(count)))
             case ["property", "list", _, _, name] if elements:
                 elements[-1].properties[name] = _LIST
@@ -90,7 +91,7 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def needed_elements(file: BinaryIO, header: Header, names: Sequence[str]) -> list[Element]:
-    """The non-empty tables up to the last of `names`, once the rest of `file` is known to have room for them."""
+    """The non-empty tables up to the last of `names`. The rest of `file` must have room for them."""
     last = max(index for index, element in enumerate(header.elements) if element.name in names)
     elements = [element for element in header.elements[: last + 1] if element.count and element.properties]
     needed = 0

@@ -66,7 +66,7 @@ def ready_to_round(gaussians: Gaussians) -> Gaussians:
     gaussians = without_infinities(gaussians)
     if count := int((~usable_rows(gaussians)).sum()):
         raise UserError(
-            f"{count:,} Gaussians have NaN, an infinite value or a zero quaternion, which only .ply can hold. "
+            f"{count:,} Gaussians have NaN, infinity or a zero quaternion, which only .ply can hold. "
             "Save as .ply first: export.py drops those rows when it reads the file."
         )
     return replace(gaussians, quats=torch.nn.functional.normalize(gaussians.quats, dim=1))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from scene.gaussians import Gaussians
+from scene.gaussians import MAX_SH_DEGREE, Gaussians
 from scene.model_io.limits import FormatError
 from utils.log import log
 
@@ -39,7 +39,10 @@ def usable_rows(gaussians: Gaussians) -> Tensor:
 
 
 def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
-    """The usable rows, all finite. Those dropped are counted in a warning."""
+    """The usable rows, all finite and of a degree that can be drawn. A warning counts what is dropped."""
+    if gaussians.sh_degree > MAX_SH_DEGREE:
+        log.warning(f"{path} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}.")
+        gaussians = gaussians.with_sh_degree(MAX_SH_DEGREE)
     gaussians = without_infinities(gaussians)
     usable = usable_rows(gaussians)
     dropped = len(gaussians) - int(usable.sum())

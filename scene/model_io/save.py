@@ -21,7 +21,7 @@ def format_of(path: Path) -> str:
 
 
 def save_gaussians(gaussians: Gaussians, path: Path, *, clip: bool = False, spz_version: int = 3) -> None:
-    """Write atomically, by suffix. A model that the format would visibly change is a UserError unless `clip`."""
+    """Write atomically, by suffix. A model that the format cannot hold is a UserError unless `clip`."""
     suffix = format_of(path)
     if not len(gaussians):
         raise UserError(f"There are no Gaussians to write to {path}.")

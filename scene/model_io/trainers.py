@@ -13,6 +13,7 @@ from scene.gaussians import SH_C0, Gaussians
 from scene.model_io import checkpoint, foreign
 from scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
 from scene.model_io.model import LoadedModel
+from scene.model_io.sanitise import sanitise
 from scene.model_io.transform import similarity_matrix, transform_gaussians
 from scene.model_io.unpickle import unpickle
 from utils.errors import UserError
@@ -75,7 +76,8 @@ def _reference(state: tuple | list) -> Gaussians:
         degree, means, dc, rest, log_scales, quats, logits = state[:7]
         gaussians = _gaussians(means, log_scales, quats, logits, dc, rest)
         if len(state) == _REFERENCE_LENGTH:
-            gaussians.sh[:, min(degree + 1, gaussians.sh_degree + 1) ** 2 :] = 0  # not active, so not drawn
+            active = min(degree, gaussians.sh_degree)
+            gaussians.sh[:, (active + 1) ** 2 :] = 0  # the reference does not draw these yet
             return gaussians
     raise FormatError(
         f"is not the reference's checkpoint of {_REFERENCE_LENGTH} items (it has {len(state)}), so it may "
@@ -135,6 +137,9 @@ def _gsplat_shards(splats: dict, path: Path) -> list[Gaussians]:
 
 
 def _gsplat(splats: dict, step: int, path: Path) -> LoadedModel:
+    surfel_config = _beside(path, "cfg.json")  # gsplat's 2DGS trainer saves a third scale that it never uses
+    if surfel_config.is_file() and "normal_loss" in _read_json(surfel_config):
+        raise foreign.surfels()
     shards = [shard.tensors() for shard in _gsplat_shards(splats, path)]
     config = _beside(path, "cfg.yml")
     antialiased = _setting(config, "antialiased")
@@ -169,7 +174,7 @@ def _nerfstudio(pipeline: dict, step: int, path: Path) -> LoadedModel:
     data = _read_json(saved)
     rigid = _matrix(data.get("transform"), saved)
     to_model = _scaling(data.get("scale"), saved) @ rigid
-    gaussians = transform_gaussians(gaussians, np.linalg.inv(to_model))
+    gaussians = transform_gaussians(sanitise(gaussians, path), np.linalg.inv(to_model))
     return replace(model, gaussians=gaussians, frame="original", dataparser_transform=rigid)
 
 

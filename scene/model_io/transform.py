@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
-from scipy.special import sph_harm_y
 
 from scene.gaussians import Gaussians
+from submodules.rasterizer.projection import sh_basis
 from utils.errors import UserError
 from utils.geometry import multiply_quats
 
 ORTHOGONALITY_TOLERANCE = 1e-3  # room for matrices that were printed with four decimals
-FIT_DIRECTIONS = 64  # well over the 9 unknowns of the widest band, so that the fit is well conditioned
+FIT_DIRECTIONS = 64  # well over the 7 unknowns of the widest band, so that the fit is well conditioned
 
 
 def similarity_matrix(rows: ArrayLike) -> np.ndarray:
-    """[4,4] from the rows [3 or 4,4] of a rotation or mirroring, uniform scaling and shift; else ValueError."""
+    """[4,4] from the rows [3 or 4,4] of a turn or mirroring, uniform scaling and shift; else ValueError."""
     given = np.array(rows, np.float64)
     if given.shape not in ((3, 4), (4, 4)) or not (np.abs(given) < np.finfo(np.float32).max).all():
         raise ValueError("expected a finite 3×4 or 4×4 matrix")
@@ -44,26 +44,20 @@ def axes_matrix(axes: str) -> np.ndarray:
     return matrix
 
 
-def _band(degree: int, directions: np.ndarray) -> np.ndarray:
-    """One band [D,2·degree+1] of the real basis of 3DGS, which keeps the Condon–Shortley sign."""
-    x, y, z = directions.T[..., None]
-    orders = np.arange(-degree, degree + 1)
-    values = sph_harm_y(degree, np.abs(orders), np.arctan2(np.hypot(x, y), z), np.arctan2(y, x))
-    return np.where(orders < 0, values.imag, values.real) * np.where(orders == 0, 1, np.sqrt(2))
-
-
 def _turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
     """Coefficients [N,K,3] that give towards turn·d the colour that `sh` gives towards d.
 
     Each band maps linearly onto itself, so a fit at a few directions is exact.
     """
     directions = np.random.default_rng(0).normal(size=(FIT_DIRECTIONS, 3))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    before, after = (sh_basis(torch.from_numpy(d), sh.shape[1]) for d in (directions, directions @ turn.T))
     bands = [sh[:, :1]]
     for degree in range(1, math.isqrt(sh.shape[1])):
-        mixing = np.linalg.lstsq(_band(degree, directions @ turn.T), _band(degree, directions), rcond=None)[0]
-        band = sh[:, degree**2 : (degree + 1) ** 2]
+        band = slice(degree**2, (degree + 1) ** 2)
+        mixing = np.linalg.lstsq(after[:, band].numpy(), before[:, band].numpy(), rcond=None)[0]
         # Rounding makes a swap of axes exact where it only permutes coefficients.
-        bands.append(torch.einsum("jk,nkc->njc", sh.new_tensor(mixing.round(12)), band))
+        bands.append(torch.einsum("jk,nkc->njc", sh.new_tensor(mixing.round(12)), sh[:, band]))
     return torch.cat(bands, dim=1)
 
 

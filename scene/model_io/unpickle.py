@@ -94,7 +94,7 @@ def _check_archive(archive: zipfile.ZipFile, file_bytes: int) -> None:
 
 def unpickle(path: Path) -> Any:
     """The content of a torch.save file, with tensors on the CPU and NumPy scalars as Python numbers."""
-    with path.open("rb") as file:
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # ours say what is wrong
         if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise FormatError(
                 "is not a checkpoint in the zip format of PyTorch 1.6 and later; bare pickles are never "
@@ -105,7 +105,7 @@ def unpickle(path: Path) -> Any:
                 _check_archive(archive, path.stat().st_size)
             file.seek(0)
             stand_ins = [(function, name) for name, function in _STAND_INS.items()]
-            with torch.serialization.safe_globals(list(stand_ins)), warnings.catch_warnings(action="ignore"):
+            with torch.serialization.safe_globals(list(stand_ins)):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except _MALFORMED as error:
             raise damaged("its archive cannot be read") from error

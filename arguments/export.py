@@ -1,0 +1,55 @@
+"""What export.py converts, and how."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from arguments.option import Option, option, options_of
+from arguments.parser import Command
+
+
+@dataclass(frozen=True)
+class ExportPaths:
+    """The two positional arguments."""
+
+    source: Path = option(
+        None, "a model folder, PLY, compressed PLY, .splat, SPZ or checkpoint", metavar="IN"
+    )
+    target: Path = option(None, "the file to write: .ply, .compressed.ply, .splat or .spz", metavar="OUT")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """Conversion."""
+
+    iteration: int = option(-1, "the saved step to take from a model folder; -1 is the highest", minimum=-1)
+    sh_degree: int | None = option(
+        None, "cut or pad the spherical harmonics to this degree; by default it is kept", minimum=0, maximum=3
+    )
+    axes: str = option(
+        "x,y,z",
+        "the new axes in terms of the old: x,-y,-z goes between PLY's and Niantic's SPZ axes, and x,z,-y "
+        "from z-up to y-up; write --axes=-x,y,z if the first is negative",
+        metavar="X,Y,Z",
+    )
+    clip: bool = option(False, "write a model that the format cannot hold, as closely as it can")
+    spz_version: int = option(3, "3 is gzip, which older viewers read too; 4 is zstd", choices=(3, 4))
+    overwrite: bool = option(False, "replace OUT if it exists")
+
+
+class _ExportCommand(Command):
+    """Takes ExportPaths by position."""
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return super().options | {path.name: path for path in options_of(ExportPaths)}
+
+    def _parser(self) -> argparse.ArgumentParser:
+        parser = super()._parser()
+        parser.usage = "%(prog)s IN OUT [options]"
+        for path in options_of(ExportPaths):
+            parser.add_argument(path.name, metavar=path.metavar, help=path.help)
+        return parser
+
+
+EXPORT = _ExportCommand("export", "Convert a model to the format that OUT's suffix names.", (ExportOptions,))
