@@ -1,0 +1,57 @@
+"""SSIM and the training loss in plain torch: the metric, and the twin of loss.cu."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# SSIM as the reference 3DGS code defines it: an 11×11 Gaussian window of deviation 1.5, with zero padding.
+RADIUS = 5
+_BELL = [math.exp(-(offset**2) / (2 * 1.5**2)) for offset in range(-RADIUS, RADIUS + 1)]
+WINDOW = [weight / sum(_BELL) for weight in _BELL]
+C1 = 0.01**2
+C2 = 0.03**2
+
+
+def ssim(a: Tensor, b: Tensor) -> Tensor:
+    """Mean SSIM of two float images [3, H, W] with values in [0, 1]. Differentiable."""
+    if a.ndim != 3 or a.shape != b.shape:
+        raise ValueError(f"SSIM needs two [3, H, W] images, not {list(a.shape)} and {list(b.shape)}.")
+    mean_a, mean_b = _Blur.apply(a), _Blur.apply(b)
+    product, squares = mean_a * mean_b, mean_a.square() + mean_b.square()
+    covariance = _Blur.apply(a * b) - product
+    variances = _Blur.apply(a.square() + b.square()) - squares
+    return ((2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))).mean()
+
+
+def plain_photo_loss(
+    image: Tensor, target: Tensor, background: Sequence[float], ssim_weight: float
+) -> Tensor:
+    """The twin of `photo_loss`."""
+    photo = target.permute(2, 0, 1).contiguous().to(image.dtype) * (1 / 255)
+    if len(photo) == 4:
+        photo = photo[:3] * photo[3] + image.new_tensor(background).view(3, 1, 1) * (1 - photo[3])
+    clamped = image.clamp(0, 1)
+    return (1 - ssim_weight) * (clamped - photo).abs().mean() + ssim_weight * (1 - ssim(clamped, photo))
+
+
+class _Blur(torch.autograd.Function):
+    """The window applied to [C, H, W]. Being symmetric and zero-padded, it is its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor) -> Tensor:
+        # Shifted sums, not conv2d: that is slower on a CPU, and a GPU may round its inputs to TF32.
+        blurred = functional.pad(images, (RADIUS,) * 4)
+        for axis in (1, 2):
+            padded, size = blurred, images.shape[axis]
+            blurred = padded.narrow(axis, 0, size) * WINDOW[0]
+            for shift in range(1, len(WINDOW)):
+                blurred.add_(padded.narrow(axis, shift, size), alpha=WINDOW[shift])
+        return blurred
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Blur.apply(gradient)
