@@ -16,9 +16,8 @@ from scene.datasets.lenses import least_zoom
 from scene.datasets.photos import Photos
 from scene.datasets.pixels import Photo, stored_size
 from scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
-from scene.datasets.sizes import AUTOMATIC, check_shape, training_size
+from scene.datasets.sizes import AUTOMATIC, check_resolution, check_shape, training_size
 from scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
-from scene.json_fields import MAX_IMAGE_SIDE
 from utils.errors import UserError
 from utils.log import log
 
@@ -67,8 +66,7 @@ def load_dataset(
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
     """
-    if resolution != AUTOMATIC and not 1 <= resolution <= MAX_IMAGE_SIDE:
-        raise UserError(f"--resolution is {resolution}. Give 1, 2, 4 or 8 to divide by, a width, or -1.")
+    check_resolution(resolution)
     with _reading():
         capture = _read_capture(source, images)
     shots = _present_shots(capture, source)

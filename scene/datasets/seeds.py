@@ -2,45 +2,56 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from plyfile import PlyData, PlyParseError
 
 from scene.cameras import Camera, camera_extent
 from scene.datasets.capture import Points
 from scene.json_fields import MAX_MAGNITUDE
-from utils.errors import UserError
+from scene.model_io import ply_container
+from scene.model_io.limits import FormatError, reading
 from utils.log import log
 
 RANDOM_SEEDS = 100_000  # the reference's count
 BLENDER_HALF_SIDE = 1.3  # the reference's cube, which holds the objects of the synthetic NeRF scenes
 GREY = 0.5  # the reference's random seed colours are within 0.002 of this
 FOCUS_PRIOR = 0.01  # settles the depth where the optical axes are parallel, and is negligible otherwise
+_AXES = ("x", "y", "z")
+_CHANNELS = ("red", "green", "blue")
 
 
 def read_ply_points(path: Path) -> Points:
-    """A point cloud with optional colours, stored as integers or as floats from 0 to 1 or to 255."""
-    try:
-        vertices = PlyData.read(path, mmap=False)["vertex"].data
-    except (PlyParseError, KeyError, ValueError) as error:
-        raise UserError(f"{path} is not a readable PLY point cloud: {error}. Export it again.") from error
-    fields = {name for name in vertices.dtype.names if vertices.dtype[name].kind in "iuf"}
-    if not fields >= {"x", "y", "z"}:
-        raise UserError(f"{path} has no x, y and z properties. Export it as a point cloud.")
-    xyz = np.stack([vertices[axis] for axis in "xyz"], axis=1)
-    if not fields >= {"red", "green", "blue"}:
-        return xyz, np.full(xyz.shape, GREY)
-    rgb = np.stack([vertices[channel] for channel in ("red", "green", "blue")], axis=1)
-    if rgb.dtype.kind == "f" and not (rgb > 1).any():
-        return xyz, rgb
-    return xyz, rgb / (65535 if (rgb > 255).any() else 255)
+    """A point cloud with optional colours, which run from 0 to 1, 255 or 65535."""
+    with reading(path), path.open("rb") as file:
+        vertices = _read_vertices(file)
+    with np.errstate(invalid="ignore"):  # a signalling NaN, dropped later like any other
+        xyz = ply_container.columns(vertices, _AXES, np.float64)
+        if not set(vertices.dtype.names or ()).issuperset(_CHANNELS):
+            return xyz, np.full(xyz.shape, GREY)
+        rgb = ply_container.columns(vertices, _CHANNELS, np.float64)
+    brightest = rgb[np.isfinite(rgb)].max(initial=0)
+    return xyz, rgb / (1 if brightest <= 1 else 255 if brightest <= 255 else 65535)
+
+
+def _read_vertices(file: BinaryIO) -> np.ndarray:
+    if file.read(3) != b"ply":
+        raise FormatError("is not a PLY file. Export the seed points as one.")
+    header = ply_container.read_header(file)
+    vertex = header.find("vertex")
+    if vertex is None or not set(vertex.properties).issuperset(_AXES):
+        raise FormatError("has no vertices with x, y and z. Export it as a point cloud.")
+    blocks = [np.empty(0, header.row_type(vertex))]
+    for element in ply_container.needed_elements(file, header, ["vertex"]):
+        blocks += [rows for rows in ply_container.read_blocks(file, header, element) if element is vertex]
+    return np.concatenate(blocks)
 
 
 def finite_points(points: Points) -> Points:
     """The usable rows, as float32."""
     xyz, rgb = points
     with np.errstate(invalid="ignore"):
-        usable = (abs(xyz.astype(np.float64)) < MAX_MAGNITUDE).all(1) & np.isfinite(rgb).all(1)
+        usable = (abs(xyz) < MAX_MAGNITUDE).all(1) & np.isfinite(rgb).all(1)
     if not usable.all():
         log.warning("Dropped %d seed points that are not finite.", (~usable).sum())
     return xyz[usable].astype(np.float32), rgb[usable].clip(0, 1).astype(np.float32)

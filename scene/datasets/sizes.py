@@ -2,13 +2,25 @@
 
 from pathlib import Path
 
+from scene.json_fields import MAX_IMAGE_SIDE
 from utils.errors import UserError
+from utils.log import log
 
 AUTOMATIC = -1
 DIVISORS = (1, 2, 4, 8)
 AUTOMATIC_WIDTH = 1600  # the reference's limit
+LEAST_LIKELY_WIDTH = 17  # a smaller --resolution was probably meant as a divisor
 ROUNDING_PIXELS = 1.0  # a resize may round each side either way
 ASPECT_TOLERANCE = 0.01  # passes sides that were rounded to a multiple of 8 or 16
+
+
+def check_resolution(resolution: int) -> None:
+    if resolution != AUTOMATIC and not 1 <= resolution <= MAX_IMAGE_SIDE:
+        raise UserError(f"--resolution is {resolution}. Give 1, 2, 4 or 8 to divide by, a width, or -1.")
+    if resolution < LEAST_LIKELY_WIDTH and resolution not in (AUTOMATIC, *DIVISORS):
+        log.warning(
+            "--resolution %d makes photos that many pixels wide. Only 1, 2, 4 and 8 divide.", resolution
+        )
 
 
 def training_size(width: int, height: int, resolution: int) -> tuple[int, int]:

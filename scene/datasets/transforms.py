@@ -72,11 +72,17 @@ def _read_shots(scene: Entry, path: Path, images: str) -> list[Shot]:
     frames = {f"{path}, frame {index}": frame for index, frame in enumerate(scene["frames"])}
     listed = [_path(frame.get("file_path"), "file_path", where) for where, frame in frames.items()]
     finder = Finder(path.parent)
-    photos = finder.find_all([_in_folder(name, images, finder) for name in listed])
+    relocated = [_in_folder(name, images, finder) for name in listed]
+    photos = finder.find_all(relocated)
+    if any(photos) and len(set(relocated)) < len(set(listed)):
+        raise UserError(
+            f"{path} lists photos of one name in several folders, and {images!r} does not tell them apart. "
+            "Give it the same subfolders, with every photo."
+        )
     shots = []
     for (where, frame), name, photo in zip(frames.items(), listed, photos, strict=True):
         settings = {**scene, **{key: value for key, value in frame.items() if value is not None}}
-        lens = _lens(settings, photo, where) if photo else None
+        lens = _lens(settings, _size(settings, photo, finder.find(name), where), where) if photo else None
         mask = _mask(frame, finder, images, where) if photo else None
         shots.append(Shot(_view_name(name), _pose(frame, where), lens, photo, mask))
     return without_repeats(shots, path)
@@ -122,11 +128,17 @@ def _pose(frame: Entry, where: str) -> np.ndarray:
     return invert_pose(matrix[:3, :3] * _OPENGL_TO_OPENCV, matrix[:3, 3], where)
 
 
-def _lens(settings: Entry, photo: Path, where: str) -> Lens:
-    if settings.get("w") is None and settings.get("h") is None:
-        width, height = stored_size(photo)
-    else:
-        width, height = image_side(settings, "w", where), image_side(settings, "h", where)
+def _size(settings: Entry, photo: Path, original: Path | None, where: str) -> tuple[int, int]:
+    """The size that the intrinsics refer to. `original` is the photo as listed, before --images."""
+    if settings.get("w") is not None or settings.get("h") is not None:
+        return image_side(settings, "w", where), image_side(settings, "h", where)
+    if original is None and any(settings.get(key) is not None for key in ("fl_x", "fl_y", "cx", "cy")):
+        raise UserError(f"{where} gives intrinsics in pixels, but not of which size. Add 'w' and 'h'.")
+    return stored_size(original or photo)
+
+
+def _lens(settings: Entry, size: tuple[int, int], where: str) -> Lens:
+    width, height = size
     fx, fy = _focal(settings, "x", width, where), _focal(settings, "y", height, where)
     fx, fy = fx or fy, fy or fx
     if fx is None or fy is None:
