@@ -4,6 +4,7 @@ from types import ModuleType
 
 from torch import Tensor
 
+from submodules.kernels import runs_kernels
 from submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
 
 __all__ = ["Colour", "Pinhole", "Raster", "Settings", "Splats", "add_scores", "rasterize"]
@@ -11,7 +12,7 @@ __all__ = ["Colour", "Pinhole", "Raster", "Settings", "Splats", "add_scores", "r
 
 def _back_end(splats: Splats) -> ModuleType:
     # Imported on demand: Numba is slow to load, and a GPU run never needs it.
-    if splats.means.is_cuda:
+    if runs_kernels(splats.means):
         from submodules.rasterizer import cuda
 
         return cuda
