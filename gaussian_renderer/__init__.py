@@ -42,4 +42,6 @@ def render(
     rasterizer: str = "native",
 ) -> Raster:
     """Render a model. The image is differentiable with respect to the stored values."""
-    return draw(activate(gaussians), camera, Settings(background, gaussians.antialiased, sh_degree), rasterizer)
+    return draw(
+        activate(gaussians), camera, Settings(background, gaussians.antialiased, sh_degree), rasterizer
+    )

@@ -1,0 +1,55 @@
+"""How far to reduce a model, and by which rule."""
+
+from dataclasses import dataclass
+
+from arguments.option import option
+from utils.errors import UserError
+
+# A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
+MERGE_DEFAULTS = {
+    "iterations": 5000,
+    "position_lr_init": 2e-4,
+    "feature_lr": 0.005,
+    "opacity_lr": 0.05,
+    "scaling_lr": 0.01,
+    "rotation_lr": 0.002,
+}
+
+
+@dataclass(frozen=True)
+class MergeOptions:
+    """Merging."""
+
+    keep: float | None = option(
+        None, "share of the Gaussians to end with; 0.1 if no size is given", metavar="F", minimum=0, maximum=1
+    )
+    target_points: int | None = option(None, "number of Gaussians to end with", metavar="N", minimum=1)
+    strategy: str = option(
+        "learned",
+        "learn weights and decisions; merge in closed form; only prune; or average random neighbours",
+        choices=("learned", "closed_form", "prune", "legacy"),
+    )
+    merge_rounds: int = option(
+        10, "rounds on the way to a target, unless --merge_interval is given", minimum=1
+    )
+    merge_interval: int | None = option(
+        None, "steps in a round; without a target, rounds repeat until the last step", minimum=1
+    )
+    merge_points_num: int | None = option(
+        None, "candidate pairs in a round; without a target, rounds repeat until the last step", minimum=1
+    )
+    merge_penalty: float = option(
+        2e-8, "what one Gaussian adds to the loss when there is no target; higher merges more", minimum=0
+    )
+    densify_interval: int = option(0, "steps of densification after each round", minimum=0)
+    optimize_interval: int = option(0, "steps of plain optimisation after each round", minimum=0)
+    no_decision_mask: bool = option(False, "merge every chosen pair")
+    merge_neighbours: int = option(8, "nearest neighbours considered as partners", minimum=1, maximum=16)
+    merge_weight_lr: float = option(0.05, "learning rate of the merge weights' logits", minimum=0)
+    decision_lr: float = option(0.3, "learning rate of the merge-or-keep logits", minimum=0)
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.target_points is not None:
+            raise UserError("Give --keep or --target_points, not both.")
+        if self.keep == 0:
+            raise UserError("--keep must be above 0: it is the share of the Gaussians that remains.")

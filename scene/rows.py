@@ -1,0 +1,68 @@
+"""Gaussians together with everything that training keeps for each of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scene.gaussians import Gaussians
+
+
+@dataclass(eq=False)
+class Rows:
+    """A model in training. `rearrange` is the only way in which its rows come and go."""
+
+    gaussians: Gaussians
+    first: Gaussians  # Adam's first moments
+    second: Gaussians  # and its second
+    last_step: Tensor  # [N] int32, the step of each row's latest update
+    stats: Tensor  # [N,2] for densification: summed screen gradient norms, and views that saw the row
+
+    @classmethod
+    def fresh(cls, gaussians: Gaussians, step: int = 0) -> "Rows":
+        """Takes over `gaussians`, with no history as of `step`."""
+        count, device = len(gaussians), gaussians.device
+        for name, value in gaussians.tensors().items():
+            setattr(gaussians, name, value.detach().float().contiguous())
+        return cls(
+            gaussians,
+            gaussians.map(torch.zeros_like),
+            gaussians.map(torch.zeros_like),
+            torch.full((count,), step, dtype=torch.int32, device=device),
+            torch.zeros(count, 2, device=device),
+        )
+
+    def __len__(self) -> int:
+        return len(self.gaussians)
+
+    def _slots(self) -> list[tuple[Any, str]]:
+        models = (self.gaussians, self.first, self.second)
+        return [(model, name) for model in models for name in model.tensors()] + [
+            (self, "last_step"),
+            (self, "stats"),
+        ]
+
+    def rearrange(self, sources: Tensor, appended: "Rows | None" = None) -> None:
+        """Replace the rows by those that `sources` [N'] names among these rows followed by `appended`.
+
+        Tensors are replaced one at a time, so the extra memory is one tensor's, not a whole model's.
+        """
+        count = len(self)
+        places = (sources >= count).nonzero()[:, 0]
+        own, new = sources.clamp(max=count - 1), sources[places] - count
+        for (owner, name), (donor, _) in zip(self._slots(), (appended or self)._slots(), strict=True):
+            setattr(owner, name, getattr(owner, name).index_select(0, own))
+            getattr(owner, name).index_copy_(0, places, getattr(donor, name).index_select(0, new))
+
+    def history(self) -> dict[str, Any]:
+        """Everything but the Gaussians, for a checkpoint."""
+        moments = {"first": self.first.tensors(), "second": self.second.tensors()}
+        return moments | {"last_step": self.last_step, "stats": self.stats}
+
+    def load_history(self, history: dict[str, Any]) -> None:
+        for key, model in (("first", self.first), ("second", self.second)):
+            for name, value in model.tensors().items():
+                value.copy_(history[key][name])
+        self.last_step.copy_(history["last_step"])
+        self.stats.copy_(history["stats"])

@@ -1,0 +1,51 @@
+"""Adam for rows that most steps do not touch. Kernel twin: adam.cuh.
+
+A row is left alone until it has a gradient. It then catches up on the steps that it missed: its moments
+decay for all of them, and it moves as far as its momentum would have carried it. That is dense Adam,
+except that the coasting is applied late, and it costs memory traffic only for the rows that a view touches.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BETA1, BETA2 = 0.9, 0.999
+EPSILON = 1e-15  # the reference's: gradients of small Gaussians are far below Adam's usual 1e-8
+COAST = BETA1 / math.sqrt(BETA2)  # how a step shrinks from one gradient-free step to the next
+DEFINES = {"BETA1": BETA1, "BETA2": BETA2, "EPSILON": EPSILON, "COAST": COAST}
+
+
+class Rates(NamedTuple):
+    """Learning rates of the stored values, in the order of the kernels' struct."""
+
+    means: float
+    log_scales: float
+    quats: float
+    opacity_logits: float
+    sh_dc: float
+    sh_rest: float
+    merge_weights: float = 0.0
+
+    def corrected(self, step: int) -> "Rates":
+        """With Adam's bias correction for `step`, counted from 1, folded in."""
+        factor = math.sqrt(1 - BETA2**step) / (1 - BETA1**step)
+        return Rates(*(rate * factor for rate in self))
+
+
+def adam_update(
+    value: Tensor, first: Tensor, second: Tensor, grad: Tensor, rate: float | Tensor, gaps: Tensor
+) -> None:
+    """Update `value` and its moments [N,...] in place.
+
+    `gaps` [N] counts the steps since each row's last update; a row with gap 0 is left alone.
+    """
+    gaps = gaps.to(value.dtype).view(-1, *[1] * (value.ndim - 1))
+    touched = gaps > 0
+    grad = torch.where(touched, grad, 0)
+    coasting = COAST * (1 - COAST ** (gaps - 1).clamp(min=0)) / (1 - COAST)
+    move = coasting * first * (second + EPSILON**2).rsqrt()
+    first.mul_(BETA1**gaps).add_(grad, alpha=1 - BETA1)
+    second.mul_(BETA2**gaps).addcmul_(grad, grad, value=1 - BETA2)
+    value.sub_(move.addcmul_(first, (second + EPSILON**2).rsqrt()).mul_(touched * rate))

@@ -1,0 +1,58 @@
+"""In-memory views and rounds for tests of the step and the loop."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gaussian_renderer import render
+from merging.merged import starting_logits
+from merging.pairs import cheapest_pairs
+from merging.round import MergeRound, RoundRules
+from submodules.adam import Rates
+from training.step import Step
+
+RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2)
+
+
+@dataclass
+class Pictures:
+    cameras: list
+    images: list
+
+    def image(self, index):
+        return self.images[index]
+
+    def to(self, device):
+        return Pictures(self.cameras, [image.to(device) for image in self.images])
+
+
+def pictures_of(gaussians, cameras):
+    images = [render(camera, gaussians).image.detach().clamp(0, 1) for camera in cameras]
+    return Pictures(cameras, [(255 * image).round().byte().permute(1, 2, 0).contiguous() for image in images])
+
+
+def steps_over(views, rates=RATES, **settings):
+    """A stepper's `plan` that cycles through the views."""
+
+    def plan(number):
+        view = number % len(views.cameras)
+        return Step(
+            number, views.cameras[view], views.image(view), (0, 0, 0), rates.corrected(number), **settings
+        )
+
+    return plan
+
+
+def some_pairs(gaussians, count, seed=0):
+    """Pairs under random scores, and their starting weight logits."""
+    scores = torch.rand(len(gaussians), generator=torch.Generator().manual_seed(seed)) + 0.1
+    pairs = cheapest_pairs(gaussians.to("cpu"), scores, 0.3, 8)[:count]
+    logits = starting_logits(pairs, scores).to(gaussians.device)
+    return type(pairs)(pairs.rows.to(gaussians.device), pairs.similarity.to(gaussians.device)), logits
+
+
+def some_round(rows, count, quota, steps=10, **rules):
+    pairs, logits = some_pairs(rows.gaussians, count)
+    return MergeRound.begin(
+        rows, pairs, logits, torch.zeros_like(logits), RoundRules(1, steps, quota, **rules)
+    )

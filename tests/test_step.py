@@ -1,0 +1,130 @@
+"""The fused step against the autograd step, and both against torch's Adam."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from scene.rows import Rows
+from submodules.adam import EPSILON, Rates, adam_update
+from tests.runs import pictures_of, some_round, steps_over
+from tests.scenes import random_gaussians, relative_error, ring_cameras
+from training.fused_step import FusedStepper
+from training.step import AutogradStepper
+
+
+@pytest.fixture(scope="module")
+def views():
+    return pictures_of(random_gaussians(150, seed=9), ring_cameras(4, 40, 30, distance=2.0))
+
+
+def model(sh_degree=3, antialiased=False):
+    return replace(random_gaussians(400, sh_degree=sh_degree, scale=0.07), antialiased=antialiased)
+
+
+def assert_rows_agree(actual, expected, start):
+    """First moments are sums of gradients, so they are held more tightly than Adam's normalised steps."""
+    assert (actual.last_step.cpu() != expected.last_step).float().mean() < 0.01
+    for name, before in start.tensors().items():
+        assert relative_error(getattr(actual.first, name), getattr(expected.first, name)) < 5e-3, name
+        assert relative_error(getattr(actual.second, name), getattr(expected.second, name)) < 5e-3, name
+        moved = getattr(actual.gaussians, name).cpu() - before
+        assert relative_error(moved, getattr(expected.gaussians, name) - before) < 0.03, name
+
+
+@pytest.mark.parametrize(
+    ("stored", "antialiased", "settings"),
+    [(3, False, {}), (3, True, {"sh_degree": 2, "catch_up": False}), (2, False, {}), (0, False, {})],
+)
+def test_fused_steps_equal_autograd_steps(kernel_device, views, stored, antialiased, settings):
+    fused, plain = (
+        Rows.fresh(model(stored, antialiased).to(kernel_device)),
+        Rows.fresh(model(stored, antialiased)),
+    )
+    numbers, settings = range(1, 6), settings | {"gather_stats": True}
+    actual = FusedStepper(kernel_device).run(
+        fused, None, numbers, steps_over(views.to(kernel_device), **settings)
+    )
+    expected = AutogradStepper().run(plain, None, numbers, steps_over(views, **settings))
+    assert actual.losses == pytest.approx(expected.losses, rel=1e-3)
+    assert 0 < (plain.last_step < 5).sum() < len(plain), "some rows must have steps to catch up on"
+    assert_rows_agree(fused, plain, model(stored))
+    assert relative_error(fused.stats[:, 0], plain.stats[:, 0]) < 5e-3
+    assert relative_error(fused.stats[:, 1], plain.stats[:, 1]) < 0.02
+
+
+@pytest.mark.parametrize("rules", [{"quota": 40}, {"quota": None, "price": 1e-4}], ids=str)
+def test_fused_round_equals_autograd_round(kernel_device, views, rules):
+    fused, plain = Rows.fresh(model().to(kernel_device)), Rows.fresh(model())
+    actual, expected = some_round(fused, 120, **rules), some_round(plain, 120, **rules)
+    for merge in (actual, expected):  # away from the starting weights, where the core is the identity
+        merge.merged.weights[:, 0] += torch.linspace(-1, 1, 120, device=merge.parents.device)
+    start, weights = expected.merged.base.map(torch.clone), expected.merged.weights.clone()
+    outcome = FusedStepper(kernel_device).run(fused, actual, range(1, 6), steps_over(views.to(kernel_device)))
+    wanted = AutogradStepper().run(plain, expected, range(1, 6), steps_over(views))
+    assert outcome.losses == pytest.approx(wanted.losses, rel=1e-3)
+    assert_rows_agree(fused, plain, model())
+    assert_rows_agree(actual.merged_rows, expected.merged_rows, start)
+    assert relative_error(actual.merged.weights[:, 1], expected.merged.weights[:, 1]) < 5e-3
+    assert relative_error(actual.merged.weights.cpu() - weights, expected.merged.weights - weights) < 0.03
+    for column in range(4):
+        assert relative_error(actual.decisions.state[:, column], expected.decisions.state[:, column]) < 0.01
+
+
+def test_an_overflow_regrows_and_redoes_the_step(kernel_device, views):
+    wide = pictures_of(random_gaussians(20), ring_cameras(1, 96, 80))
+    mixed = replace(
+        views, cameras=[*views.cameras[:3], *wide.cameras], images=[*views.images[:3], *wide.images]
+    )
+    results = []
+    for capacity in (1000, 100_000):
+        rows, stepper = Rows.fresh(model().to(kernel_device)), FusedStepper(kernel_device)
+        merge, stepper.capacity = some_round(rows, 60, 20), capacity
+        losses = stepper.run(rows, merge, range(1, 6), steps_over(mixed.to(kernel_device))).losses
+        results.append((torch.tensor(losses), rows.first.means, merge.decisions.logits))
+        assert stepper.capacity > 1000
+    for cramped, roomy in zip(*results, strict=True):
+        assert relative_error(cramped, roomy) < 2e-3
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_non_finite_loss_changes_nothing(kernel_device, views, fused):
+    rows, good = Rows.fresh(model().to(kernel_device)), steps_over(views.to(kernel_device))
+    stepper = FusedStepper(kernel_device) if fused else AutogradStepper()
+    outcome = stepper.run(rows, None, range(1, 3), lambda n: replace(good(n), background=(torch.nan, 0, 0)))
+    assert torch.tensor(outcome.losses).isnan().all()
+    for name, value in model().tensors().items():
+        assert torch.equal(getattr(rows.gaussians, name).cpu(), value)
+        assert not getattr(rows.first, name).any()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_overflowing_gradient_is_refused_and_counted(kernel_device, views, fused):
+    rows = Rows.fresh(model().to(kernel_device))
+    stepper = FusedStepper(kernel_device) if fused else AutogradStepper()
+    outcome = stepper.run(rows, None, range(1, 2), steps_over(views.to(kernel_device), ssim_weight=1e25))
+    assert outcome.rejected_rows > 0
+    for held in (rows.gaussians, rows.first, rows.second):
+        assert all(value.isfinite().all() for value in held.tensors().values())
+
+
+def test_catching_up_lands_where_dense_adam_does():
+    generator = torch.Generator().manual_seed(0)
+    dense = torch.zeros(50, 2, requires_grad=True)
+    optimiser = torch.optim.Adam([dense], lr=0.01, eps=EPSILON)
+    start = 20_000  # past the bias correction, which the catch-up takes at its own step
+    optimiser.state[dense] = {
+        "step": torch.tensor(float(start)),
+        "exp_avg": torch.zeros(50, 2),
+        "exp_avg_sq": torch.zeros(50, 2),
+    }
+    lazy, first, second, last = *torch.zeros(3, 50, 2), torch.full((50,), start)
+    for step in range(start + 1, start + 41):
+        seen = (torch.rand(50, generator=generator) < 0.2) | (step == start + 40)
+        dense.grad = torch.randn(50, 2, generator=generator) * seen[:, None]
+        optimiser.step()
+        adam_update(
+            lazy, first, second, dense.grad, Rates(*[0.01] * 6).corrected(step).means, seen * (step - last)
+        )
+        last[seen] = step
+    assert relative_error(lazy, dense) < 1e-4

@@ -1,0 +1,174 @@
+"""The loop that training and merging share. A `Plan` says what differs between them."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from arguments.optimization import OptimizationOptions
+from merging.round import MergeRound
+from scene.cameras import Views
+from scene.gaussians import Gaussians
+from scene.rows import Rows
+from submodules.adam import Rates
+from submodules.kernels import compile_all, runs_kernels
+from submodules.rasterizer import Colour
+from training.fused_step import FusedStepper
+from training.step import AutogradStepper, Outcome, Step
+from utils.errors import UserError
+from utils.seeding import derive
+
+FUSED_STRIDE = 100  # steps queued between looks at the GPU: the wait then costs well under 1%
+AUTOGRAD_STRIDE = 5  # these steps are slow enough that progress and Ctrl-C should be seen sooner
+MAX_BAD_STEPS = 50  # non-finite losses in a row: more than a few bad views could explain
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a run draws and steps."""
+
+    background: Colour = (0.0, 0.0, 0.0)
+    seed: int = 0
+    rasterizer: str = "native"
+    autograd: bool = False  # use training/step.py even where the fused step could run
+
+
+class Progress(NamedTuple):
+    step: int
+    loss: float  # the mean over the steps just taken
+    count: int
+    records: list[Record]
+
+
+class Plan(Protocol):
+    """What happens between steps, and the settings of each. Steps are numbered from 1."""
+
+    rows: Rows
+    round: MergeRound | None
+
+    def act(self, step: int) -> list[Record]:
+        """Do what is due once `step` steps have been taken."""
+        ...
+
+    def next_action(self, step: int) -> int:
+        """A later step that is not past the next one at which something is due."""
+        ...
+
+    def rates(self, step: int) -> Rates: ...
+    def sh_degree(self, step: int) -> int: ...
+    def gathers_stats(self, step: int) -> bool: ...
+    def state_dict(self) -> Record: ...
+    def load_state_dict(self, state: Record) -> None: ...
+
+
+@lru_cache(maxsize=4)
+def _view_order(seed: int, epoch: int, views: int) -> list[int]:
+    return np.random.default_rng(derive(seed, "views", epoch)).permutation(views).tolist()
+
+
+def position_rate(options: OptimizationOptions, extent: float, progress: float) -> float:
+    """The reference's log-linear decay, `progress` running from 0 to 1."""
+    progress = min(progress, 1)
+    return extent * options.position_lr_init ** (1 - progress) * options.position_lr_final**progress
+
+
+class Loop:
+    """Steps through a plan. All randomness follows from the seed and the step."""
+
+    def __init__(
+        self, plan: Plan, views: Views, options: OptimizationOptions, setup: Setup, first_step: int = 0
+    ) -> None:
+        self.plan, self.views, self.options, self.setup = plan, views, options, setup
+        self.step, self.total_steps, self.done = first_step, options.iterations, False
+        self._first_step, self._bad_steps = first_step, 0
+        means = plan.rows.gaussians.means
+        fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
+        self.stepper = FusedStepper(means.device) if fused else AutogradStepper(setup.rasterizer)
+        self._stride = FUSED_STRIDE if fused else AUTOGRAD_STRIDE
+        compile_all(means.device)
+
+    @property
+    def gaussians(self) -> Gaussians:
+        """The model as it stands; during a round, with none of its pairs merged yet."""
+        return self.plan.rows.gaussians
+
+    @property
+    def count(self) -> int:
+        return len(self.plan.rows)
+
+    def advance(self, until: int) -> Progress:
+        """Take some steps, at least one if any are left, but none past step `until`.
+
+        What is due after a step is done just before the next, so a model that is saved or tested in
+        between has not had its opacities reset or untrained Gaussians added.
+        """
+        records, loss = [], 0.0
+        if self.step < self.total_steps:
+            records += self.plan.act(self.step)
+            last = min(until, self.total_steps, self.step + self._stride, self.plan.next_action(self.step))
+            numbers = range(self.step + 1, max(last, self.step + 1) + 1)
+            outcome = self.stepper.run(self.plan.rows, self.plan.round, numbers, self.describe)
+            self.step = numbers[-1]
+            loss = self._review(outcome, records)
+        if self.step >= self.total_steps and not self.done:
+            records += self.plan.act(self.step)
+            self.done = True
+        return Progress(self.step, loss, self.count, records)
+
+    def describe(self, number: int) -> Step:
+        """Step `number`. Each pass over the views draws them without replacement."""
+        cameras, options, seed = self.views.cameras, self.options, self.setup.seed
+        epoch, place = divmod(number - 1, len(cameras))
+        view = _view_order(seed, epoch, len(cameras))[place]
+        background = self.setup.background
+        if options.random_background:
+            red, green, blue, _ = derive(seed, "background", number).to_bytes(4, "little")
+            background = (red / 255, green / 255, blue / 255)
+        return Step(
+            number,
+            cameras[view],
+            self.views.image(view),
+            background,
+            self.plan.rates(number).corrected(number - self._first_step),
+            self.plan.sh_degree(number),
+            options.lambda_dssim,
+            catch_up=options.optimizer_type == "default",
+            gather_stats=self.plan.gathers_stats(number),
+        )
+
+    def _review(self, outcome: Outcome, records: list[Record]) -> float:
+        """The mean loss. Notes what was skipped, and stops the run if nothing but that happens."""
+        good = [loss for loss in outcome.losses if math.isfinite(loss)]
+        skipped = len(outcome.losses) - len(good)
+        if skipped or outcome.rejected_rows:
+            records.append(
+                {"kind": "skipped", "step": self.step, "steps": skipped, "rows": outcome.rejected_rows}
+            )
+        for loss in outcome.losses:
+            self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
+        if self._bad_steps >= MAX_BAD_STEPS:
+            self._bad_steps = 0
+            raise UserError(
+                f"The loss has not been finite for {MAX_BAD_STEPS} steps, up to step {self.step}; those steps "
+                "changed nothing. Look for extreme colours in the model, or lower the learning rates."
+            )
+        return sum(good) / max(len(good), 1)
+
+    def state_dict(self) -> Record:
+        """All that is needed to go on, besides the Gaussians and the options."""
+        return {
+            "step": self.step,
+            "first_step": self._first_step,
+            "done": self.done,
+            "rows": self.plan.rows.history(),
+            "plan": self.plan.state_dict(),
+        }
+
+    def load_state_dict(self, state: Record) -> None:
+        self.step, self._first_step, self.done = state["step"], state["first_step"], state["done"]
+        self.plan.rows.load_history(state["rows"])
+        self.plan.load_state_dict(state["plan"])

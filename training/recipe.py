@@ -1,0 +1,100 @@
+"""Training a model from seed points, by the reference recipe."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from arguments.optimization import OptimizationOptions
+from gaussian_renderer import WHITE
+from merging.round import MergeRound
+from scene.cameras import Views, camera_extent
+from scene.gaussians import SH_C0, Gaussians
+from scene.rows import Rows
+from submodules.adam import Rates
+from submodules.kdtree import nearest_neighbours
+from training.densify import densify, prune_useless, reset_opacity
+from training.loop import Loop, Record, Setup, position_rate
+from utils.seeding import generator
+
+# The reference recipe's constants.
+SEED_OPACITY = 0.1
+SEED_NEIGHBOURS = 3
+MIN_SEED_VARIANCE = 1e-7
+SH_REST_SLOWDOWN = 20
+STEPS_PER_SH_DEGREE = 1000
+
+
+def initial_gaussians(xyz: Tensor, rgb: Tensor, sh_degree: int, antialiased: bool = False) -> Gaussians:
+    """Round, faint Gaussians at points `xyz` [P,3] with colours `rgb` [P,3], as wide as their spacing."""
+    distances = nearest_neighbours(xyz, SEED_NEIGHBOURS)[0]
+    variances = distances.mean(1).nan_to_num(0).clamp(min=MIN_SEED_VARIANCE)
+    return Gaussians(
+        means=xyz.clone(),
+        log_scales=0.5 * variances.log()[:, None].repeat(1, 3),
+        quats=xyz.new_tensor((1, 0, 0, 0)).repeat(len(xyz), 1),
+        opacity_logits=torch.full_like(variances, math.log(SEED_OPACITY / (1 - SEED_OPACITY))),
+        sh=((rgb.to(xyz) - 0.5) / SH_C0)[:, None],
+        antialiased=antialiased,
+    ).with_sh_degree(sh_degree)
+
+
+class TrainingPlan:
+    """Densifies, prunes and resets opacities on the reference's schedule."""
+
+    round: MergeRound | None = None
+
+    def __init__(self, rows: Rows, extent: float, options: OptimizationOptions, setup: Setup) -> None:
+        self.rows, self.extent, self.options, self.setup = rows, extent, options, setup
+
+    def act(self, step: int) -> list[Record]:
+        options, rows = self.options, self.rows
+        if not 0 < step < min(options.densify_until_iter, options.iterations):
+            return []
+        if step > options.densify_from_iter and step % options.densification_interval == 0:
+            random = generator(self.setup.seed, "split", step, rows.gaussians.device)
+            densify(rows, step, options.densify_grad_threshold, options.percent_dense * self.extent, random)
+            prune_useless(rows, self.extent if step > options.opacity_reset_interval else None)
+        early_reset = self.setup.background == WHITE and step == options.densify_from_iter
+        if step % options.opacity_reset_interval == 0 or early_reset:
+            reset_opacity(rows)
+        return []
+
+    def next_action(self, step: int) -> int:
+        options = self.options
+        if step >= options.densify_until_iter:
+            return options.iterations
+        intervals = (options.densification_interval, options.opacity_reset_interval)
+        due = [(step // interval + 1) * interval for interval in intervals]
+        return min(later for later in (*due, options.densify_from_iter) if later > step)
+
+    def rates(self, step: int) -> Rates:
+        options = self.options
+        return Rates(
+            means=position_rate(options, self.extent, step / options.position_lr_max_steps),
+            log_scales=options.scaling_lr,
+            quats=options.rotation_lr,
+            opacity_logits=options.opacity_lr,
+            sh_dc=options.feature_lr,
+            sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
+        )
+
+    def sh_degree(self, step: int) -> int:
+        return min(step // STEPS_PER_SH_DEGREE, self.rows.gaussians.sh_degree)
+
+    def gathers_stats(self, step: int) -> bool:
+        return step < self.options.densify_until_iter
+
+    def state_dict(self) -> Record:
+        return {}
+
+    def load_state_dict(self, state: Record) -> None:
+        """The schedule follows from the step alone."""
+
+
+def start_training(
+    gaussians: Gaussians, views: Views, options: OptimizationOptions, setup: Setup, first_step: int = 0
+) -> Loop:
+    """A loop that trains `gaussians` in place, going on from step `first_step`."""
+    plan = TrainingPlan(Rows.fresh(gaussians, first_step), camera_extent(views.cameras), options, setup)
+    return Loop(plan, views, options, setup, first_step)

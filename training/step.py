@@ -1,0 +1,145 @@
+"""One training step through autograd: render, loss, backward, update.
+
+This is the step to edit for a new loss (run with `--autograd`). It runs on any back end, and it is the twin
+of the fused step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gaussian_renderer import activate, draw
+from merging.round import MergeRound
+from scene.cameras import Camera
+from scene.gaussians import Gaussians
+from scene.rows import Rows
+from submodules.adam import Rates, adam_update
+from submodules.fused_loss import photo_loss
+from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from submodules.rasterizer import Colour, Settings, Splats
+from utils.geometry import covariance_matrices, pack_symmetric
+
+
+@dataclass(frozen=True)
+class Step:
+    """Everything that one step needs besides the model."""
+
+    number: int  # from 1
+    camera: Camera
+    target: Tensor  # uint8 [H,W,3 or 4]
+    background: Colour
+    rates: Rates  # with Adam's bias correction
+    sh_degree: int = 3
+    ssim_weight: float = 0.2
+    catch_up: bool = True  # False gives sparse Adam: a row's missed steps are forgotten
+    gather_stats: bool = False  # for densification
+
+
+class Outcome(NamedTuple):
+    """What a run of steps came to. A step whose loss is not finite has changed no Gaussian."""
+
+    losses: list[float]
+    rejected_rows: int  # row updates refused for a non-finite gradient
+
+
+def _leaves(gaussians: Gaussians) -> Gaussians:
+    return gaussians.map(lambda value: value.detach().requires_grad_())
+
+
+def round_splats(model: Gaussians, merged: Splats, gates: Tensor) -> Splats:
+    """The N + M rows of a step inside a round."""
+    assert merged.covariances is not None and merged.sh is not None
+    covariances = pack_symmetric(covariance_matrices(model.log_scales.exp(), model.quats))
+    return Splats(
+        means=torch.cat((model.means, merged.means)),
+        opacities=torch.cat((model.opacity_logits.sigmoid(), merged.opacities)),
+        covariances=torch.cat((covariances, merged.covariances)),
+        sh=torch.cat((model.sh, merged.sh)),
+        gates=gates,
+    )
+
+
+def _grad(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+
+
+def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int]:
+    """Apply Adam. Returns each row's gap [N] as `adam_update` takes it, and the rows refused."""
+    grads = leaves.map(_grad).tensors()
+    flat = torch.cat([grad.reshape(len(rows), -1) for grad in grads.values()], dim=1)
+    finite = flat.square().sum(1).isfinite()
+    touched = finite & (flat != 0).any(1)
+    gaps = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
+    sh_rates = flat.new_full((rows.gaussians.sh.shape[1], 1), step.rates.sh_rest)
+    sh_rates[:1] = step.rates.sh_dc
+    for name, grad in grads.items():
+        values = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
+        value, first, second = values
+        adam_update(value, first, second, grad, sh_rates if name == "sh" else getattr(step.rates, name), gaps)
+    rows.last_step.masked_fill_(touched, step.number)
+    return gaps, int((~finite).sum())
+
+
+def _gather_stats(rows: Rows, grad_centres: Tensor, radii: Tensor, camera: Camera) -> None:
+    """The reference measures the screen gradient in half-images."""
+    norms = (grad_centres * grad_centres.new_tensor((camera.width / 2, camera.height / 2))).norm(dim=1)
+    rows.stats += torch.stack((norms.nan_to_num(0, posinf=0), radii > 0), dim=1)
+
+
+class AutogradStepper:
+    """Takes steps with PyTorch's autograd."""
+
+    def __init__(self, rasterizer: str = "native") -> None:
+        self.rasterizer = rasterizer
+
+    def loss(self, splats: Splats, step: Step, antialiased: bool) -> tuple[Tensor, Tensor]:
+        """The loss, and the radii of the rendered rows."""
+        raster = draw(
+            splats, step.camera, Settings(step.background, antialiased, step.sh_degree), self.rasterizer
+        )
+        return photo_loss(raster.image, step.target, step.background, step.ssim_weight), raster.radii
+
+    def run(
+        self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
+    ) -> Outcome:
+        """Take the steps `plan(number)`, inside the round `merge` if there is one."""
+        with torch.enable_grad():
+            results = [
+                self._plain_step(rows, plan(n)) if merge is None else self._round_step(rows, merge, plan(n))
+                for n in numbers
+            ]
+        return Outcome([loss for loss, _ in results], sum(rejected for _, rejected in results))
+
+    def _plain_step(self, rows: Rows, step: Step) -> tuple[float, int]:
+        model = _leaves(rows.gaussians)
+        probe = model.means.new_zeros(len(model), 2, requires_grad=True)
+        loss, radii = self.loss(replace(activate(model), screen_probe=probe), step, model.antialiased)
+        if not loss.isfinite():
+            return loss.item(), 0
+        loss.backward()
+        if step.gather_stats:
+            _gather_stats(rows, _grad(probe), radii, step.camera)
+        return loss.item(), _update_rows(rows, model, step)[1]
+
+    def _round_step(self, rows: Rows, merge: MergeRound, step: Step) -> tuple[float, int]:
+        model, base = _leaves(rows.gaussians), _leaves(merge.merged.base)
+        logits, first, second, _ = merge.merged.weights.unbind(1)
+        weight_logits, sampling = logits.clone().requires_grad_(), merge.draw(step.number)
+        merging = merge.decisions.sample(sampling).requires_grad_()
+        splats = round_splats(
+            model, merge.merged.splats(base, weight_logits), merge.gates(merging, len(model))
+        )
+        loss, _ = self.loss(splats, step, model.antialiased)
+        if not loss.isfinite():
+            merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
+            return loss.item(), 0
+        loss.backward()
+        merge.decisions.update(sampling, _grad(merging))
+        gaps, rejected = _update_rows(merge.merged_rows, base, step)
+        grad = _grad(weight_logits)
+        adam_update(logits, first, second, grad, step.rates.merge_weights, gaps * grad.square().isfinite())
+        logits.clamp_(MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT)
+        return loss.item(), rejected + _update_rows(rows, model, step)[1]
