@@ -12,7 +12,7 @@ NO_DEPTH = "there is no depth regularisation"
 class OptimizationOptions:
     """Optimisation."""
 
-    iterations: int = option(30_000, "steps in this run", minimum=1)
+    iterations: int = option(30_000, "the last step; a merge counts from 0 again", minimum=0)
     position_lr_init: float = option(
         1.6e-4, "first learning rate of positions, times the scene's extent", minimum=0
     )

@@ -98,7 +98,7 @@ class Option:
 
 
 def _as_kind(value: Any, kind: type) -> Any:
-    """Raises ValueError unless `value` plainly means one of `kind`. Text is parsed: YAML reads 1e-4 as text."""
+    """Raises ValueError unless `value` plainly means a `kind`. Text is parsed: YAML reads 1e-4 as text."""
     if isinstance(value, bool) != (kind is bool) or not isinstance(value, str | int | float | Path):
         raise ValueError(value)
     if kind in (str, Path):

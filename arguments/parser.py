@@ -3,13 +3,14 @@
 import argparse
 import difflib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from arguments.option import Option, options_of
 from arguments.stored import read_yaml
+from utils.command import run_command, set_quiet
 from utils.errors import UserError
 from utils.log import log
 
@@ -44,12 +45,23 @@ class Command:
         options = self.options
         given = self._read_yaml(Path(flags.pop("yaml"))) if "yaml" in flags else {}
         given |= {name: options[name].convert(value) for name, value in flags.items()}
-        for name, value in given.items():
-            if options[name].ignored and value != options[name].default:
-                log.info(f"--{name} has no effect: {options[name].help}.")
-        return Configuration(
-            self, {name: option.default for name, option in options.items()}, frozenset()
-        )._with(given, frozenset(given))
+        defaults = {name: option.default for name, option in options.items()}
+        return Configuration(self, defaults, frozenset(given)).with_values(**given)
+
+    def run(self, argv: Sequence[str] | None, work: Callable[["Configuration"], int | None]) -> int:
+        """Check a command line, pass it to `work`, and return the exit status."""
+
+        def parse_and_work() -> int | None:
+            config = self.parse(argv)
+            set_quiet(config.values.get("quiet", False))
+            for group in self.groups:
+                config[group]  # groups check their own combinations
+            for name, option in self.options.items():
+                if option.ignored and config.values[name] != option.default:
+                    log.info(f"{option.flag} has no effect: {option.help}.")
+            return work(config)
+
+        return run_command(parse_and_work)
 
     def _read_yaml(self, path: Path) -> dict[str, Any]:
         options, values = self.options, read_yaml(path)
@@ -86,18 +98,15 @@ class Configuration:
         """Stored values in place of those that the user did not set. Unknown names are passed over."""
         options = self.command.options
         names = (stored.keys() & options.keys()) - self.given
-        return self._with({name: options[name].convert(stored[name], source) for name in names}, self.given)
+        return self.with_values(**{name: options[name].convert(stored[name], source) for name in names})
 
     def with_values(self, **values: Any) -> "Configuration":
         """With values that the program has worked out."""
-        return self._with(values, self.given)
-
-    def _with(self, values: Mapping[str, Any], given: frozenset[str]) -> "Configuration":
         options = self.command.options
         for name, value in values.items():
             if options[name].refused and value != options[name].default:
                 raise UserError(f"--{name} is not supported: {options[name].help}.")
-        return Configuration(self.command, {**self.values, **values}, given)
+        return replace(self, values={**self.values, **values})
 
 
 def group_title(group: type) -> str:

@@ -28,8 +28,24 @@ class RunOptions:
     checkpoint_minutes: float = option(
         5.0, "minutes between automatic checkpoints, each replacing the one before; 0 for none", minimum=0
     )
+    autograd: bool = option(
+        False, "step through PyTorch's autograd on a GPU too: slower, but open to new losses"
+    )
     ip: str = option("127.0.0.1", NO_VIEWER, ignored=True)
     port: int = option(6009, NO_VIEWER, ignored=True)
     disable_viewer: bool = option(False, NO_VIEWER, ignored=True)
     debug_from: int = option(-1, "the rasteriser has no debug mode", ignored=True)
     detect_anomaly: bool = option(False, "non-finite steps are always skipped and logged", ignored=True)
+
+
+@dataclass(frozen=True)
+class MergeRunOptions:
+    """Before and after merging."""
+
+    allow_mismatch: bool = option(False, "merge even if the input model does not look like the photos")
+    export: tuple[str, ...] = option(
+        (),
+        "also write the result, beside its PLY, in these formats: compressed.ply, splat, spz",
+        metavar="FORMAT",
+        choices=("compressed.ply", "ply", "splat", "spz"),
+    )

@@ -1,4 +1,4 @@
-"""The two records of a run's options: config.yaml, and the reference's cfg_args. Neither is ever run as code."""
+"""The records of a run's options: config.yaml, and the reference's cfg_args. Neither is run as code."""
 
 import ast
 from collections.abc import Mapping

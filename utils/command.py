@@ -14,9 +14,9 @@ USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130  # what a shell reports for Ctrl-C
 
 OUT_OF_GPU_MEMORY = (
-    "The GPU ran out of memory. These help: --data_device cpu keeps the photos off the GPU, -r 2 halves their "
-    "size, --sh_degree 1 shrinks each Gaussian, a higher --densify_grad_threshold makes fewer of them in "
-    "training, and --device cpu needs no GPU. nvidia-smi shows whether another program holds the memory."
+    "The GPU ran out of memory. These help: --data_device cpu keeps the photos off the GPU, -r 2 halves "
+    "their size, --sh_degree 1 shrinks each Gaussian, a higher --densify_grad_threshold makes fewer of them "
+    "in training, and --device cpu needs no GPU. nvidia-smi shows whether another program holds the memory."
 )
 
 

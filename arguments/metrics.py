@@ -1,0 +1,15 @@
+"""What metrics.py scores."""
+
+from dataclasses import dataclass
+
+from arguments.option import option
+
+
+@dataclass(frozen=True)
+class MetricsOptions:
+    """Models to score."""
+
+    model_paths: tuple[str, ...] = option(
+        (), "one or more folders that render.py has rendered test views into", short="-m", metavar="DIR"
+    )
+    skip_lpips: bool = option(False, "leave LPIPS null; it is slow on a CPU and downloads 528 MB once")

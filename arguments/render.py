@@ -1,0 +1,27 @@
+"""What render.py draws."""
+
+from dataclasses import dataclass
+
+from arguments.option import option
+from utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class RenderOptions:
+    """Views to render."""
+
+    iteration: int = option(-1, "the saved step to render; -1 is the highest", minimum=-1)
+    skip_train: bool = option(False, "do not render the training views")
+    skip_test: bool = option(False, "do not render the test views")
+    cameras: str | None = option(
+        None, "render the entries of this cameras.json instead; no scene is needed", metavar="FILE"
+    )
+    output_dir: str | None = option(
+        None,
+        "where the images go; by default the model folder, or with --cameras its cameras/ours_N/renders",
+        metavar="DIR",
+    )
+
+    def __post_init__(self) -> None:
+        if self.skip_train and self.skip_test and self.cameras is None:
+            raise UserError("--skip_train with --skip_test leaves nothing to render. Leave one of them out.")

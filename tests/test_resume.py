@@ -1,0 +1,208 @@
+"""A run that is stopped, in any way, goes on to the result of an unbroken one."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import train
+import train_merge
+from scene.model_io import read_checkpoint
+from tests.small_scene import call, read_json, small_model, write_model, write_scene
+from training import step as steps
+from training.loop import Loop
+from training.run_folder import RunFolder
+
+ROOT = Path(__file__).resolve().parents[1]
+ALWAYS = ("--checkpoint_minutes", "1e-9")
+LAST = 16
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """A merge of two rounds with a densify phase, each step of which has its own background."""
+    folder = tmp_path_factory.mktemp("inputs")
+    scene, model = (
+        write_scene(folder / "scene", small_model(), views=5),
+        write_model(folder / "model", small_model()),
+    )
+    options = f"""--eval --quiet --iterations {LAST} --keep 0.5 --merge_interval 4 --densify_interval 1
+        --test_iterations 3 9 --save_iterations 5 --checkpoint_iterations 7 --random_background"""
+    return ["-s", str(scene), "--start_checkpoint", str(model), *options.split()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert call(train_merge, *flags, "-m", out) == 0
+    return out
+
+
+def result(out):
+    """Everything in a finished run that does not depend on the clock."""
+    summary = read_json(out / "summary.json")
+    files = sorted(
+        path.relative_to(out) for path in out.rglob("*") if path.is_file() and path.name != ".lock"
+    )
+    models = [path.read_bytes() for path in sorted(out.glob("point_cloud/*/*"))]
+    return files, models, (out / "metrics.jsonl").read_text(), summary["before"], summary["after"]
+
+
+def interrupted(monkeypatch, at, script, *arguments, signals=(signal.SIGTERM,)):
+    """The exit status of a run that gets `signals` as it reaches step `at`."""
+    advance = Loop.advance
+
+    def advance_then_signal(loop, until):
+        progress = advance(loop, min(until, at))
+        for number in signals if loop.step == at else ():
+            signal.raise_signal(number)
+        return progress
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "advance", advance_then_signal)
+        return call(script, *arguments)
+
+
+def test_a_merge_stopped_after_every_step_ends_as_an_unbroken_one(flags, unbroken, tmp_path, monkeypatch):
+    in_round = []
+    for step in range(1, LAST):
+        arguments = flags if step == 1 else ["--resume"]
+        assert interrupted(monkeypatch, step, train_merge, *arguments, "-m", tmp_path) == 143
+        assert RunFolder(tmp_path).checkpoint_steps() == sorted({step, min(step, 7)})
+        in_round.append(
+            read_checkpoint(tmp_path / f"chkpnt{step}.pth")[2]["loop"]["plan"]["round"] is not None
+        )
+    assert call(train_merge, "--resume", "-m", tmp_path) == 0
+    assert result(tmp_path) == result(unbroken) and any(in_round)
+
+
+def test_ctrl_c_saves_a_training_run_amid_densification(flags, tmp_path, monkeypatch):
+    options = "--iterations 42 --densify_from_iter 0 --densification_interval 4 --opacity_reset_interval 38"
+    arguments = [*flags[:4], *options.split()]
+    assert call(train, *arguments, "-m", tmp_path / "whole") == 0
+    assert (
+        interrupted(monkeypatch, 35, train, *arguments, "-m", tmp_path / "cut", signals=[signal.SIGINT])
+        == 130
+    )
+    assert call(train, "--resume", "-m", tmp_path / "cut") == 0
+    assert result(tmp_path / "cut") == result(tmp_path / "whole")
+    assert result(tmp_path / "cut")[-1]["points"] > 200
+
+
+def test_a_second_ctrl_c_stops_at_once(flags, tmp_path, monkeypatch):
+    assert (
+        interrupted(monkeypatch, 2, train_merge, *flags, "-m", tmp_path, signals=[signal.SIGINT] * 2) == 130
+    )
+    assert RunFolder(tmp_path).checkpoint_steps() == []
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.fixture
+def stopped(flags, tmp_path, monkeypatch):
+    """A run with checkpoints at steps 7 and 10."""
+    assert interrupted(monkeypatch, 10, train_merge, *flags, "-m", tmp_path / "out") == 143
+    return tmp_path / "out"
+
+
+def test_resuming_takes_the_same_flags_again_and_moved_folders(stopped, flags, unbroken, tmp_path):
+    out, scene = stopped.rename(tmp_path / "moved"), shutil.copytree(flags[1], tmp_path / "scene")
+    assert call(train_merge, *flags, "--resume", "-m", out, "-s", scene) == 0
+    assert result(out) == result(unbroken)
+
+
+def test_nothing_that_would_change_the_result_is_resumed(stopped, flags, tmp_path, capsys):
+    fewer = shutil.copytree(flags[1], tmp_path / "scene")
+    (fewer / "images" / "02.png").unlink()
+    for script, arguments, message in (
+        (train_merge, flags, "Go on with --resume"),
+        (train_merge, ["--resume", "--keep", 0.2], "--keep from 0.5 to 0.2"),
+        (train_merge, ["--resume", "-s", fewer], "not those that this run began with"),
+        (train, ["--resume"], "a run of merge"),
+    ):
+        assert call(script, *arguments, "-m", stopped) == 2
+        assert message in capsys.readouterr().err
+    config = stopped / "config.yaml"
+    config.write_text(config.read_text().replace("seed: 0", "seed: 1"))
+    assert call(train_merge, "--resume", "-m", stopped) == 2
+    assert "--seed from 0 to 1" in capsys.readouterr().err and RunFolder(stopped).checkpoint_steps() == [
+        7,
+        10,
+    ]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(stopped, unbroken, capsys):
+    os.truncate(stopped / "chkpnt10.pth", 1000)
+    assert call(train_merge, "--resume", "-m", stopped) == 0
+    assert result(stopped) == result(unbroken) and "chkpnt10.pth" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("writes", range(0, 14))
+def test_a_disk_that_fills_at_any_write_loses_nothing(writes, flags, unbroken, tmp_path, monkeypatch, capsys):
+    allowed = iter(range(writes))
+
+    def fsync(_):
+        if next(allowed, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert call(train_merge, *flags, *ALWAYS, "-m", tmp_path) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert call(train_merge, *flags, "--resume", "-m", tmp_path) == 0
+    assert result(tmp_path) == result(unbroken)
+
+
+def test_lasting_non_finite_losses_stop_the_run_with_a_good_checkpoint(flags, tmp_path, monkeypatch, capsys):
+    loss = steps.photo_loss
+    monkeypatch.setattr(steps, "photo_loss", lambda *arguments: loss(*arguments) * torch.nan)
+    monkeypatch.setattr("training.loop.MAX_BAD_STEPS", 8)
+    assert call(train, *flags[:4], "--iterations", 100, "-m", tmp_path) == 2
+    (step,) = RunFolder(tmp_path).checkpoint_steps()
+    assert f"chkpnt{step}.pth" in capsys.readouterr().err
+    assert torch.equal(read_checkpoint(tmp_path / f"chkpnt{step}.pth")[0].means, small_model().means)
+    assert '"skipped"' in (tmp_path / "metrics.jsonl").read_text()
+    assert "not been finite" in (tmp_path / "train.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def forked(flags, tmp_path_factory):
+    """The folder, results and stderr of tests/interrupter.py."""
+    if sys.platform != "linux":
+        pytest.skip("forks a process that has imported torch")
+    folder = tmp_path_factory.mktemp("forked")
+    threads = {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", "NUMBA_THREADING_LAYER": "workqueue"}
+    command = [sys.executable, "-m", "tests.interrupter", folder, *flags, *ALWAYS, "--device", "cpu"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | threads, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return folder, json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_result(forked):
+    folder, results, _ = forked
+    assert list(results["kills"].values()) == [0] * 20
+    for name in results["kills"]:
+        assert result(folder / name) == result(folder / "unbroken")
+
+
+def test_two_runs_cannot_share_a_folder_and_sigterm_saves(forked):
+    folder, results, errors = forked
+    assert results["rival"] == {"second": [2, 2, 2], "first": 143}
+    assert errors.count("Another run is using") == 3
+    step = RunFolder(folder / "shared").checkpoint_steps()[-1]
+    assert f"Stopped and saved at step {step}." in (folder / "shared" / "train.log").read_text()
+
+
+def test_a_write_that_fails_half_way_leaves_the_last_checkpoint(forked):
+    folder, results, errors = forked
+    last = folder / "full" / results["full_disk"]["last"]
+    assert results["full_disk"]["status"] == 2 and "File too large" in errors
+    assert len(read_checkpoint(last)[0]) > 0 and not list(last.parent.glob(".*.partial"))

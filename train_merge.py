@@ -1,0 +1,32 @@
+"""Make a trained 3D Gaussian Splatting model smaller by learned merging."""
+
+import sys
+from collections.abc import Sequence
+
+from arguments.merge import MERGE_DEFAULTS, MergeOptions
+from arguments.model import ModelOptions
+from arguments.optimization import OptimizationOptions
+from arguments.parser import Command, Configuration
+from arguments.pipeline import PipelineOptions
+from arguments.run import MergeRunOptions, RunOptions
+
+COMMAND = Command(
+    "merge",
+    __doc__,
+    (ModelOptions, MergeOptions, RunOptions, MergeRunOptions, PipelineOptions, OptimizationOptions),
+    defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
+)
+
+
+def _work(config: Configuration) -> int:
+    from training.merge_job import merge  # here, so that --help does not wait for torch
+
+    return merge(config)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return COMMAND.run(argv, _work)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

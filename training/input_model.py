@@ -1,0 +1,84 @@
+"""A model that a command starts from, and what its folder says about how it was made."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from arguments.model import ModelOptions
+from arguments.parser import Configuration
+from arguments.pipeline import PipelineOptions
+from arguments.stored import read_stored
+from scene.gaussians import Gaussians
+from scene.model_io import LoadedModel, load_model, to_dataset_frame
+from training.run_folder import SUMMARY
+from utils.log import log
+
+# How the model saw its scene. The scene's path and the split are the new run's own.
+INHERITED = ("images", "resolution", "white_background", "antialiasing", "ignore_principal_point")
+
+
+def load_input(path: Path, config: Configuration) -> tuple[LoadedModel, Configuration]:
+    """The model in the scene's frame, and `config` with the model's own settings where the user gave none."""
+    source = Path(config[ModelOptions].source_path)
+    model = to_dataset_frame(load_model(path), source)
+    stored = stored_options(model)
+    inherited = {name: stored[name] for name in INHERITED if name in stored}
+    if not (source / str(inherited.get("images", ""))).is_dir():
+        inherited.pop("images", None)  # another copy of the scene
+    result = with_model_settings(config, model, inherited)
+    taken = [
+        f"{name} {result.values[name]}" for name in INHERITED if result.values[name] != config.values[name]
+    ]
+    if taken:
+        log.info(f"As for the input model: {', '.join(taken)}.")
+    return model, result
+
+
+def stored_options(model: LoadedModel) -> dict[str, Any]:
+    return {} if model.folder is None else read_stored(model.folder)
+
+
+def with_model_settings(config: Configuration, model: LoadedModel, stored: dict[str, Any]) -> Configuration:
+    """`stored` under the user's options, except that the model's file outranks it."""
+    own: dict[str, Any] = {"sh_degree": model.gaussians.sh_degree}
+    if model.antialiasing_recorded:
+        own["antialiasing"] = model.gaussians.antialiased
+    return config.with_stored(stored | own, model.folder or model.path)
+
+
+def as_configured(gaussians: Gaussians, config: Configuration) -> Gaussians:
+    """The model at the configured SH degree and antialiasing mode."""
+    degree = config[ModelOptions].sh_degree
+    gaussians = gaussians if degree == gaussians.sh_degree else gaussians.with_sh_degree(degree)
+    return replace(gaussians, antialiased=config[PipelineOptions].antialiasing)
+
+
+def check_test_views(model: LoadedModel, config: Configuration) -> bool | None:
+    """Whether the model was trained on test views (None if nothing says), with a warning under --eval."""
+    seen = _saw_test_views(model)
+    if config[ModelOptions].eval and seen:
+        log.warning(
+            "The input model has seen the test views, so its scores on them, and those of models made from "
+            "it, are too high. For figures to report, start from a model that was trained with --eval."
+        )
+    elif config[ModelOptions].eval and seen is None:
+        log.info(
+            "Nothing records whether the input model has seen the test views. If so, its scores are too high."
+        )
+    return seen
+
+
+def _saw_test_views(model: LoadedModel) -> bool | None:
+    stored = stored_options(model)
+    if model.folder is None or "eval" not in stored:
+        return None
+    if not stored["eval"] or stored.get("train_test_exp"):
+        return True
+    try:
+        summary = json.loads((model.folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return False
+    # The model that it was made from may have seen them.
+    seen = summary.get("input_saw_test_views", False) if isinstance(summary, dict) else False
+    return None if seen is None else bool(seen)
