@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -89,9 +89,9 @@ class Finder:
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._listings:
-            self._listings[folder] = listing = defaultdict(list)
+            listing = self._listings.setdefault(folder, {})
             for entry in folder.iterdir() if os.path.isdir(folder) else ():  # noqa: PTH112 (as above)
-                listing[_fold(decode_name(os.fsencode(entry.name)))].append(entry.name)
+                listing.setdefault(_fold(decode_name(os.fsencode(entry.name))), []).append(entry.name)
         return self._listings[folder]
 
 

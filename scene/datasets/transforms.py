@@ -139,10 +139,10 @@ def _size(settings: Entry, photo: Path, original: Path | None, where: str) -> tu
 
 def _lens(settings: Entry, size: tuple[int, int], where: str) -> Lens:
     width, height = size
-    fx, fy = _focal(settings, "x", width, where), _focal(settings, "y", height, where)
-    fx, fy = fx or fy, fy or fx
-    if fx is None or fy is None:
+    fx = _focal(settings, "x", width, where)
+    if fx is None:
         raise UserError(f"{where} has no focal length. Add 'fl_x' (pixels) or 'camera_angle_x' (radians).")
+    fy = _focal(settings, "y", height, where) or fx
     cx, cy = number(settings, "cx", where, width / 2), number(settings, "cy", where, height / 2)
     return Lens(width, height, fx, fy, cx, cy, _distortion(settings, where))
 
