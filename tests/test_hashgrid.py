@@ -1,0 +1,101 @@
+"""The colour field: its twin against tiny-cuda-nn's definition, and its kernels against the twin."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scene.colour_field import ColourField, FieldConfig
+from submodules.hashgrid import MLP_SIZE, grid_size, plain
+from submodules.hashgrid.layout import grid_levels
+from utils.errors import UserError
+
+
+def test_parameter_counts_are_tiny_cuda_nns():
+    assert (grid_size(19), grid_size(16), MLP_SIZE) == (12_599_920, 1_818_384, 8192)
+    resolutions = [16, 24, 34, 49, 71, 102, 147, 213, 308, 445, 644, 932, 1349, 1951, 2823, 4085]
+    assert [level.resolution for level in grid_levels(19)] == resolutions
+    assert [level.rows for level in grid_levels(19)[:6]] == [4096, 13824, 39304, 117656, 357912, 524288]
+
+
+def encode_one(grid, point, max_hashmap):
+    """The definition, in Python's integers."""
+    columns = []
+    for scale, resolution, start, rows in grid_levels(max_hashmap):
+        scaled, total = [value * scale + 0.5 for value in point], 0
+        for corner in itertools.product((0, 1), repeat=3):
+            i, j, k = cell = [math.floor(value) + side for value, side in zip(scaled, corner, strict=True)]
+            dense = resolution**3 <= rows
+            row = i + j * resolution + k * resolution**2 if dense else i ^ j * 2654435761 ^ k * 805459861
+            weight = math.prod(1 - abs(value - at) for value, at in zip(scaled, cell, strict=True))
+            total = total + weight * grid.view(-1, 2)[start + row % 2**32 % rows]
+        columns.append(total)
+    return torch.cat(columns)
+
+
+@settings(max_examples=12)
+@given(st.tuples(*[st.floats(0, 1)] * 3))
+def test_hash_encoding_follows_the_definition(point):
+    generator = torch.Generator().manual_seed(0)
+    grid = torch.randn(grid_size(14), dtype=torch.float64, generator=generator).requires_grad_()
+    upstream = torch.randn(32, dtype=torch.float64, generator=generator)
+    found = plain.hash_encoding(grid, torch.tensor([point], dtype=torch.float64), 14)[0]
+    expected = encode_one(grid, point, 14)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, grid, upstream) for each in (found, expected)))
+
+
+def test_contraction_keeps_the_ball_and_bounds_the_rest():
+    lookup = ColourField.fresh(FieldConfig("baseline", 3, centre=(1, 0, 0), radius=2)).lookup
+    positions = torch.tensor([[1.0, 0, 0], [1, 1, 0], [1, 0, -8], [1e9, 0, 0]])
+    expected = torch.tensor([[0.5, 0.5, 0.5], [0.5, 0.625, 0.5], [0.5, 0.5, 0.0625], [1, 0.5, 0.5]])
+    torch.testing.assert_close(plain.contract(positions, lookup), expected)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [(32, 0.2820948), (33, 0.4886025), (36, 1.0925484), (38, 0.6307831), (40, 0.0), (41, 1.0), (47, 1.0)],
+)
+def test_one_path_through_the_mlp_reads_the_unmapped_direction_or_the_padding(column, value):
+    field = ColourField.fresh(FieldConfig("baseline", 3))
+    field.mlp.zero_()
+    field.mlp[[5 * 48 + column, 64 * 48 + 7 * 64 + 5, 64 * 112 + 1 * 64 + 7]] = 1
+    colour = field.colours(torch.tensor([[0.0, 0, 3]]), None, torch.zeros(3))  # 2d − 1 = (−1, −1, 1)
+    torch.testing.assert_close(colour, torch.tensor([[0.5, 0.5 + 0.2820948 * value, 0.5]]))
+
+
+def test_state_round_trips_and_wrong_states_are_named():
+    config = FieldConfig("cat", 8)
+    field = ColourField.fresh(config, seed=1)
+    state = field.state_dict()
+    loaded = ColourField.from_state(config, state)
+    assert list(state) == ["0.params", "1.params"] and loaded.nbytes == 4 * (grid_size(8) + 8192)
+    assert torch.equal(loaded.grid, field.grid) and torch.equal(loaded.mlp, field.mlp)
+    with pytest.raises(UserError, match="max_hashmap 9"):
+        ColourField.from_state(FieldConfig("cat", 9), state)
+    with pytest.raises(UserError, match=r"no MLP \('1.params'\)"):
+        ColourField.from_state(config, {"0.params": field.grid})
+    with pytest.raises(UserError, match="NaN"):
+        ColourField.from_state(config, state | {"1.params": field.mlp * math.nan})
+    with pytest.raises(ValueError, match="features"):
+        field.colours(torch.zeros(2, 3), None, torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"method": "sh"}, {"max_hashmap": 40}, {"hybrid_levels": 17}, {"radius": 0.0}, {"centre": (0, 1)}],
+)
+def test_impossible_configurations_are_refused(wrong):
+    with pytest.raises(UserError):
+        FieldConfig(**{"method": "cat"} | wrong)
+
+
+def test_only_cat_opens_its_levels_in_turn():
+    opening = FieldConfig("cat", cat_coarse2fine=True)
+    assert [opening.active_levels(step) for step in (0, 500, 6000, 30000)] == [4, 5, 16, 16]
+    assert (
+        FieldConfig("cat").active_levels(0) == FieldConfig("add", cat_coarse2fine=True).active_levels(0) == 16
+    )
