@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import dataclass
-from pathlib import Path
 
 from arguments.option import Option, option, options_of
 from arguments.parser import Command
@@ -12,10 +11,8 @@ from arguments.parser import Command
 class ExportPaths:
     """The two positional arguments."""
 
-    source: Path = option(
-        None, "a model folder, PLY, compressed PLY, .splat, SPZ or checkpoint", metavar="IN"
-    )
-    target: Path = option(None, "the file to write: .ply, .compressed.ply, .splat or .spz", metavar="OUT")
+    source: str = option("", "a model folder, PLY, compressed PLY, .splat, SPZ or checkpoint", metavar="IN")
+    target: str = option("", "the file to write: .ply, .compressed.ply, .splat or .spz", metavar="OUT")
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,11 @@ def parse(content: dict) -> tuple[Gaussians, int, dict]:
                 raise FormatError(
                     "has per-Gaussian values that this release does not know. Upgrade splatmerge."
                 )
-            return assemble({name: float_tensor(value) for name, value in tensors.items()}, mark), step, state
+            return (
+                assemble({str(name): float_tensor(value) for name, value in tensors.items()}, mark),
+                step,
+                state,
+            )
     raise damaged("it lacks its version, step, Gaussians or state")
 
 

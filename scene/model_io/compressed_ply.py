@@ -87,7 +87,10 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
 
 
 def _morton_order(means: np.ndarray) -> np.ndarray:
-    """An order [N] in which runs of points [N,3] lie close together."""
+    """An order [N] in which runs of points [N,3] lie close together.
+
+    The cells are cubes: the KD-tree's quantile cells make longer chunks, which round positions more coarsely.
+    """
     offsets = means.astype(np.float64) - means.min(axis=0)
     cells = (offsets / (offsets.max() or 1.0) * (2**MORTON_BITS - 1)).astype(np.int64)
     part_bits = MORTON_BITS // 3

@@ -121,7 +121,7 @@ def read_blocks(file: BinaryIO, header: Header, element: Element) -> Iterator[np
 
 def _parse_ascii(file: BinaryIO, rows: int, columns: int) -> bytes:
     lines = iter(lambda: file.readline(columns * MAX_ASCII_VALUE_BYTES), b"")
-    text = b"".join(itertools.islice(filter(bytes.strip, lines), rows)).decode("latin-1")
+    text = b"".join(itertools.islice((line for line in lines if line.strip()), rows)).decode("latin-1")
     if not text.strip():
         return b""
     try:

@@ -1,4 +1,4 @@
-"""Niantic's SPZ: fixed-point values. Axes are stored as they are, as PlayCanvas stores them."""
+"""Niantic's SPZ: fixed-point values. As in PlayCanvas's tools, the axes are not converted."""
 
 from dataclasses import replace
 from typing import BinaryIO
@@ -16,7 +16,9 @@ MAX_FIXED = 2 ** (container.POSITION_BITS - 1) - 1
 DC_FACTOR = 0.15  # a byte spans ±0.5 of DC_FACTOR · dc
 MIN_LOG_SCALE = -10.0  # byte 0: a fifth of a position step
 MAX_LOG_SCALE = MIN_LOG_SCALE + 255 / 16
-FIRST_BAND_STEP, HIGHER_BAND_STEP = 8, 16  # the format's coarser rounding of SH bytes, which packs better
+# Higher SH bytes are rounded to multiples of this, which packs better; readers need not know. At 4 the error
+# is about that of the other fields. Niantic's default, 8 and 16, would cost more quality than merging does.
+SH_STEP = 4
 
 _ROTATION_BITS = (2, 1, 9, 1, 9, 1, 9)  # the largest component's index, then three signs and magnitudes
 _MAGNITUDE_STEPS = 511 * np.sqrt(2)
@@ -92,15 +94,13 @@ def write(gaussians: Gaussians, file: BinaryIO, clip: bool, version: int) -> Non
     log_scales = ranges.log_scales(gaussians, MIN_LOG_SCALE, MAX_LOG_SCALE)
     sh = ranges.sh(gaussians, 0.5 / DC_FACTOR, 1.0)
     fixed = np.rint(gaussians.means.numpy() * 2.0**bits).astype("<i4")
-    steps = np.full((sh.shape[1] - 1, 1), HIGHER_BAND_STEP, np.float32)
-    steps[:3] = FIRST_BAND_STEP
     arrays = (
         fixed.reshape(-1, 1).view(np.uint8)[:, :3],
         quantise.to_bytes(255 * quantise.opacities(gaussians)),
         quantise.to_bytes(255 * (DC_FACTOR * sh[:, 0] + 0.5)),
         quantise.to_bytes(16 * (log_scales - MIN_LOG_SCALE)),
         _encode_quats(gaussians.quats.numpy()),
-        quantise.to_bytes(np.rint(128 * sh[:, 1:] / steps) * steps + 128),
+        quantise.to_bytes(np.rint(128 * sh[:, 1:] / SH_STEP) * SH_STEP + 128),
     )
     header = container.Header(version, len(gaussians), gaussians.sh_degree, bits, gaussians.antialiased)
     container.write(file, header, [array.tobytes() for array in arrays])

@@ -181,17 +181,18 @@ def _nerfstudio(pipeline: dict, step: int, path: Path) -> LoadedModel:
 def to_dataset_frame(model: LoadedModel, source: Path) -> LoadedModel:
     """A model of frame "original" in the coordinates of a dataset's poses. Others come back unchanged.
 
-    `source` is the transforms.json that the poses were read from, or its folder. Anything else stands for
-    COLMAP's own poses, which are in the original frame already.
+    `source` is the scene's folder or JSON file, as `load_dataset` takes it. COLMAP's own poses, which come
+    before a transforms.json beside them, are in the original frame already.
     """
     if model.frame != "original" or model.dataparser_transform is None:
         return model
     file = source / "transforms.json" if source.is_dir() else source
-    if file.suffix != ".json" or not file.is_file():
+    if not file.is_file() or any(source.glob("sparse/**/cameras.*")):
         return replace(model, frame="dataset")
     data = _read_json(file)
     early = (file.parent / "colmap" / "sparse" / "0").exists()
-    applied = _matrix(data.get("applied_transform", _EARLY_APPLIED_TRANSFORM if early else np.eye(4)), file)
+    unstated = _EARLY_APPLIED_TRANSFORM if early else np.eye(4)
+    applied = _matrix(data.get("applied_transform") or unstated, file)
     # nerfstudio folds `applied_scale` into the saved scale, which acts after the saved rigid motion.
     rigid = model.dataparser_transform
     matrix = applied @ np.linalg.inv(rigid) @ _scaling(data.get("applied_scale", 1.0), file) @ rigid

@@ -69,12 +69,16 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
     linear, shift = similarity[:3, :3], similarity[:3, 3]
     signed_scale = np.cbrt(np.linalg.det(linear))
     # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.
-    quat = np.roll(Rotation.from_matrix(linear / signed_scale).as_quat(), 1)
+    turn = gaussians.quats.new_tensor(np.roll(Rotation.from_matrix(linear / signed_scale).as_quat(), 1))
+    quats = multiply_quats(turn, gaussians.quats)
+    if np.array_equal(linear, np.diag(linear.diagonal())):
+        # Half a turn about its own axis changes no Gaussian. With it only signs change, as in other tools.
+        quats = multiply_quats(quats, turn * turn.new_tensor([1, -1, -1, -1]))
     means = gaussians.means.double()
     return replace(
         gaussians,
         means=(means @ means.new_tensor(linear.T) + means.new_tensor(shift)).float(),
         log_scales=gaussians.log_scales + math.log(abs(signed_scale)),
-        quats=multiply_quats(gaussians.quats.new_tensor(quat), gaussians.quats),
+        quats=quats,
         sh=_turned_sh(gaussians.sh, linear / abs(signed_scale)),
     )
