@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from arguments.option import Option, options_of
 from arguments.stored import read_yaml
@@ -92,7 +92,8 @@ class Configuration:
     given: frozenset[str]  # the names that the user set, by flag or --yaml
 
     def __getitem__(self, group: type[Group]) -> Group:
-        return group(**{option.name: self.values[option.name] for option in options_of(group)})
+        options = options_of(cast(type, group))
+        return group(**{option.name: self.values[option.name] for option in options})
 
     def with_stored(self, stored: Mapping[str, Any], source: str | Path) -> "Configuration":
         """Stored values in place of those that the user did not set. Unknown names are passed over."""

@@ -16,6 +16,7 @@ from arguments.optimization import OptimizationOptions
 from arguments.option import option
 from arguments.parser import Command
 from arguments.stored import read_cfg_args, read_stored, write_cfg_args, write_config
+from scripts import options_page
 from utils.command import run_command
 from utils.device import choose_device
 from utils.errors import UserError
@@ -200,3 +201,8 @@ def test_devices(monkeypatch):
         choose_device("cuda")
     with pytest.raises(UserError, match="must be auto"):
         choose_device("gpu")
+
+
+def test_the_options_page_is_current():
+    page = options_page.PAGE.read_text(encoding="utf-8")
+    assert page == options_page.options_page(options_page.COMMANDS), "run python -m scripts.options_page"

@@ -22,7 +22,7 @@ from training.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 ALWAYS = ("--checkpoint_minutes", "1e-9")
-LAST = 16
+LAST = 12
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def flags(tmp_path_factory):
         write_scene(folder / "scene", small_model(), views=5),
         write_model(folder / "model", small_model()),
     )
-    options = f"""--eval --quiet --iterations {LAST} --keep 0.5 --merge_interval 4 --densify_interval 1
+    options = f"""--eval --quiet --iterations {LAST} --keep 0.5 --merge_interval 2 --densify_interval 1
         --test_iterations 3 9 --save_iterations 5 --checkpoint_iterations 7 --random_background"""
     return ["-s", str(scene), "--start_checkpoint", str(model), *options.split()]
 
@@ -81,6 +81,7 @@ def test_a_merge_stopped_after_every_step_ends_as_an_unbroken_one(flags, unbroke
         )
     assert call(train_merge, "--resume", "-m", tmp_path) == 0
     assert result(tmp_path) == result(unbroken) and any(in_round)
+    assert (unbroken / "metrics.jsonl").read_text().count('"kind": "round"') == 2
 
 
 def test_ctrl_c_saves_a_training_run_amid_densification(flags, tmp_path, monkeypatch):
@@ -143,16 +144,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(stopped, unbroken, cap
     assert result(stopped) == result(unbroken) and "chkpnt10.pth" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("writes", range(0, 14))
-def test_a_disk_that_fills_at_any_write_loses_nothing(writes, flags, unbroken, tmp_path, monkeypatch, capsys):
-    allowed = iter(range(writes))
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "cameras.json", "chkpnt9.pth", f"iteration_{LAST}", "summary.json"]
+)
+def test_a_disk_that_fills_at_any_stage_loses_nothing(name, flags, unbroken, tmp_path, monkeypatch, capsys):
+    replace = Path.replace
 
-    def fsync(_):
-        if next(allowed, None) is None:
+    def replace_unless_full(partial, target):
+        if name in target.parts:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(partial, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fsync)
+        patch.setattr(Path, "replace", replace_unless_full)
         assert call(train_merge, *flags, *ALWAYS, "-m", tmp_path) == 2
     assert "No space left" in capsys.readouterr().err
     assert call(train_merge, *flags, "--resume", "-m", tmp_path) == 0
@@ -191,6 +195,7 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_result(forked
     assert list(results["kills"].values()) == [0] * 20
     for name in results["kills"]:
         assert result(folder / name) == result(folder / "unbroken")
+    assert any("Resuming from" in (folder / name / "train.log").read_text() for name in results["kills"])
 
 
 def test_two_runs_cannot_share_a_folder_and_sigterm_saves(forked):

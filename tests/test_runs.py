@@ -218,6 +218,12 @@ def test_settling_never_looks_at_test_views(scene, model, out, tmp_path):
     assert not read_stored(out)["white_background"] and read_json(out / "summary.json")["before"]["psnr"] < 10
 
 
+def test_a_recorded_antialiasing_mode_is_not_open_to_trial(scene, out, tmp_path):
+    marked = write_model(tmp_path / "marked", small_model(antialiased=True))
+    assert merge(scene, marked, out, "--allow_mismatch") == 0
+    assert read_stored(out)["antialiasing"] and load_gaussians(out).antialiased
+
+
 def test_a_given_setting_is_not_overruled(scene, model, out, capsys):
     assert merge(scene, model, out, "-w") == 2
     assert "the value given for white_background" in capsys.readouterr().err

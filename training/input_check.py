@@ -49,9 +49,10 @@ def settle(gaussians: Gaussians, train: Views, config: Configuration, allow_mism
         return config  # among bad fits the best one means nothing
     if changed:
         found = " and ".join(SETTINGS[name][best.values[name]] for name in changed)
+        flags = ", ".join(f"--{name} or --no_{name}" for name in changed)
         log.info(
             f"The model fits the training views best with {found} ({score:.2f} dB against "
-            f"{trials[0][0]:.2f} dB), so the run uses that."
+            f"{trials[0][0]:.2f} dB), so the run uses that. To decide yourself, give {flags}."
         )
     return best
 
@@ -86,6 +87,6 @@ def _report_mismatch(score: float, flat: float, config: Configuration, allow_mis
         "the model was cropped, or trained with masks that this scene lacks",
     ]
     if fixed := [name for name in SETTINGS if name in config.given]:
-        causes.append(f"the value given for {' or '.join(fixed)} is wrong; left out, it is found by trying")
+        causes.append(f"the value given for {' or '.join(fixed)}, by you or by the model's files, is wrong")
     listed = "".join(f"\n  - {cause}" for cause in causes)
     raise UserError(f"{finding} Likely causes:{listed}\nTo merge all the same, add --allow_mismatch.")

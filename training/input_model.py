@@ -32,6 +32,9 @@ def load_input(path: Path, config: Configuration) -> tuple[LoadedModel, Configur
     ]
     if taken:
         log.info(f"As for the input model: {', '.join(taken)}.")
+    if model.gaussians.antialiased or "antialiasing" in stored:
+        # Not open to trial: on smaller photos than its own, any model scores higher with antialiasing.
+        result = replace(result, given=result.given | {"antialiasing"})
     return model, result
 
 

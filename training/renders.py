@@ -46,7 +46,7 @@ def render_model(config: Configuration) -> None:
         _render_splits(model, config, device)
     else:
         folder = Path(options.output_dir or _home(model) / "cameras" / _method(model) / "renders")
-        if config[ModelOptions].ignore_principal_point:
+        if config[ModelOptions].ignore_principal_point and "ignore_principal_point" in config.given:
             cameras = [camera.centred() for camera in cameras]
         _write_renders(folder, cameras, as_configured(model.gaussians, config).to(device), config)
 

@@ -19,9 +19,9 @@ def closing_table(summary: Mapping[str, Any]) -> str:
     for label, key, form in _ROWS:
         cells = (form.format(before[key]), form.format(after[key]), _change(key, before[key], after[key]))
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells))
-    views = "test views" if summary["views"] == "test" else "training views (--eval holds out test views)"
+    views = "the test views" if summary["views"] == "test" else "training views (--eval holds out test views)"
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
-    lines += [f"Scored on {summary['view_count']} {views}.", f"Took {summary['seconds']:.1f} s: {phases}."]
+    lines += [f"Scored on {views}.", f"Took {summary['seconds']:.1f} s: {phases}."]
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
     return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""Write docs/options.md from the options' declarations: python -m scripts.options_page"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import metrics
+import render
+import train
+import train_merge
+from arguments.export import EXPORT
+from arguments.option import Option, options_of
+from arguments.parser import Command, describe, group_title, shown_default, value_name
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
+COMMANDS = {
+    "train.py": train.COMMAND,
+    "train_merge.py": train_merge.COMMAND,
+    "render.py": render.COMMAND,
+    "metrics.py": metrics.COMMAND,
+    "export.py": EXPORT,
+}
+
+INTRODUCTION = """\
+# Options
+
+`python -m scripts.options_page` writes this page from `arguments/`. Each script's `--help` says the same.
+
+An option's value comes from the last of these that sets it:
+
+1. Its default.
+2. The stored configuration: `cfg_args`, then `config.yaml`. `--resume` takes every option from the run.
+   `--start_checkpoint` takes `images`, `resolution`, `white_background`, `antialiasing`,
+   `ignore_principal_point` and `sh_degree` from the input model. `render.py` takes those, `source_path` and
+   `eval`.
+3. `--yaml FILE`, with one `name: value` line for each option. A run's `config.yaml` is such a file.
+   Relative paths in it start from the working directory.
+4. Its flag. A switch `--x` is turned off by `--no_x`.
+
+```yaml
+source_path: data/garden
+eval: true
+keep: 0.05
+test_iterations: [1000, 3000]
+```
+
+Every flag of the reference 3DGS code's `train.py`, `render.py` and `metrics.py` is accepted. One marked
+"no effect" prints a note. One marked "not supported" would change the result, and stops the command.
+"""
+
+
+def options_page(commands: Mapping[str, Command]) -> str:
+    """Markdown with a table for each group of options. `commands` is by script name."""
+    groups = dict.fromkeys(group for command in commands.values() for group in command.groups)
+    sections = [INTRODUCTION]
+    for group in groups:
+        users = {script: command for script, command in commands.items() if group in command.groups}
+        rows = [
+            _row({script: command.options[option.name] for script, command in users.items()})
+            for option in options_of(group)
+        ]
+        scripts = ", ".join(f"`{script}`" for script in users)
+        header = [
+            f"## {group_title(group)}",
+            "",
+            f"For {scripts}.",
+            "",
+            "| Flag | Default | Meaning |",
+            "|---|---|---|",
+        ]
+        sections.append("\n".join([*header, *rows, ""]))
+    return "\n".join(sections)
+
+
+def _row(by_script: Mapping[str, Option]) -> str:
+    option = next(iter(by_script.values()))
+    value = "" if option.kind is bool else f" {value_name(option)}" + " ..." * option.many
+    flags = f"`{option.flag}{value}`" + (f", `{option.short}`" if option.short else "")
+    defaults = {script: shown_default(version) for script, version in by_script.items()}
+    default = shown_default(option)
+    if len(set(defaults.values())) > 1:
+        default = "; ".join(f"{shown or 'none'} in `{script}`" for script, shown in defaults.items())
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in (flags, default, describe(option))) + " |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(options_page(COMMANDS), encoding="utf-8")
