@@ -58,7 +58,7 @@ def kills(folder, flags):
 def rival(folder, flags):
     """The exit statuses of a second run in a live run's folder, and of the first once it is sent SIGTERM."""
     out = folder / "shared"
-    pid = start([*flags, "--iterations", "1000000"], out)
+    pid = start([*flags, "--iterations", "10000"], out)
     try:
         while not any(out.glob("chkpnt*.pth")):
             assert os.waitpid(pid, os.WNOHANG) == (0, 0)
@@ -73,7 +73,7 @@ def rival(folder, flags):
 def full_disk(folder, flags):
     """A limit on file size makes writes fail half-way, as a full disk does."""
     out = folder / "full"
-    pid = start([*flags, "--iterations", "1000000"], out)
+    pid = start([*flags, "--iterations", "10000"], out)
     while not any(out.glob("chkpnt*.pth")):
         assert os.waitpid(pid, os.WNOHANG) == (0, 0)
         time.sleep(0.01)

@@ -13,7 +13,8 @@ from training.run_folder import RunFolder
 from utils.errors import UserError
 from utils.log import log
 
-NOT_STORED = frozenset({"resume", "overwrite"})  # else --yaml OUT/config.yaml would repeat them
+# These concern one call alone: --yaml OUT/config.yaml must not repeat them.
+NOT_STORED = frozenset({"resume", "overwrite", "quiet"})
 
 # Options that say where things are or what is reported, and so may differ when a run goes on.
 MAY_CHANGE = NOT_STORED | {
@@ -21,7 +22,6 @@ MAY_CHANGE = NOT_STORED | {
     "model_path",
     "device",
     "data_device",
-    "quiet",
     "test_iterations",
     "save_iterations",
     "checkpoint_iterations",
