@@ -34,7 +34,7 @@ class Pairs:
 
 
 class Likeness:
-    """Similarity of Gaussians: the overlap of their shapes as a camera resolves them, times that of colour."""
+    """Similarity of Gaussians: in shape and place as a camera resolves them, and in colour."""
 
     def __init__(self, gaussians: Gaussians, pixel: float) -> None:
         scales = (gaussians.log_scales - torch.tensor(pixel).log()).clamp(max=MAX_LOG_PIXELS).exp()

@@ -31,7 +31,7 @@ class RoundRules:
 
 
 def offspring(rows: Rows, merged: Gaussians, greater_parents: Tensor) -> Rows:
-    """Training rows for `merged`. They inherit a parent's second moments, so their steps start at its size."""
+    """Training rows for `merged`. A parent's second moments make their steps start at its size."""
     return Rows(
         merged,
         merged.map(torch.zeros_like),

@@ -106,7 +106,8 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
     """Learn the weights and decisions. What one round cannot hold is first merged in closed form."""
     options = request.options
     if request.learning_steps == 0:
-        return closed_form(rows, request)
+        closed_form(rows, request)
+        return None
     quota = request.quota
     if not request.free and quota > _pass_limit(rows):
         target = len(rows) - quota

@@ -40,7 +40,7 @@ class Setup:
 class Progress(NamedTuple):
     step: int
     loss: float  # the mean over the steps just taken
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
     records: list[Record]
 
 
@@ -153,7 +153,7 @@ class Loop:
         if self._bad_steps >= MAX_BAD_STEPS:
             self._bad_steps = 0
             raise UserError(
-                f"The loss has not been finite for {MAX_BAD_STEPS} steps, up to step {self.step}; those steps "
+                f"The loss has not been finite for {MAX_BAD_STEPS} steps, up to step {self.step}; they "
                 "changed nothing. Look for extreme colours in the model, or lower the learning rates."
             )
         return sum(good) / max(len(good), 1)

@@ -171,8 +171,8 @@ def start_merging(
     """A loop that reduces `gaussians` in place."""
     if setup.rasterizer != "native" and options.strategy == "learned":
         raise UserError(
-            f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs. Merge with the native "
-            f"rasteriser, then render with --rasterizer {setup.rasterizer}."
+            f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs. Merge with the "
+            f"native rasteriser, then render with --rasterizer {setup.rasterizer}."
         )
     return Loop(
         MergePlan(Rows.fresh(gaussians), views, options, optimization, setup), views, optimization, setup

@@ -59,7 +59,9 @@ class Splats:
     screen_probe: Tensor | None = None  # [N,2] never read; its gradient is that of the centres, in pixels
 
     def __post_init__(self) -> None:
-        if (self.scales is None) != (self.quats is None) or (self.scales is None) == (self.covariances is None):
+        if (self.scales is None) != (self.quats is None) or (self.scales is None) == (
+            self.covariances is None
+        ):
             raise ValueError("give either scales and quats, or covariances")
         if (self.sh is None) == (self.colours is None):
             raise ValueError("give either sh or colours")

@@ -1,0 +1,135 @@
+"""A training step, a render, a scoring pass and a step inside a round, beside the installed peers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from arguments.merge import MergeOptions
+from gaussian_renderer import BLACK, activate, render
+from merging.score import score
+from merging.strategies import Request, learned
+from scene.cameras import Views, camera_extent, composite
+from scene.gaussians import Gaussians
+from scene.rows import Rows
+from scripts.benchmarks.floor import step_floor
+from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_gigabytes
+from scripts.benchmarks.peers import Peer, installed_peers
+from submodules.adam import Rates
+from submodules.rasterizer import Settings, rasterize
+from training.densify import sort_in_space
+from training.evaluation import psnr
+from training.fused_step import FusedStepper
+from training.step import AutogradStepper, Step
+
+MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
+FIRST_ROUND_SHARE = 0.29  # of the rows, removed by the first round of a default merge
+
+Figures = dict[str, Any]
+
+
+def _final_rates(views: Views) -> Rates:
+    """The reference's rates at the end of training, so that the model stays much as it is."""
+    return Rates(1.6e-6 * camera_extent(views.cameras), 0.005, 0.001, 0.025, 0.0025, 0.000125, 0.05)
+
+
+def _rows(model: Gaussians) -> Rows:
+    rows = Rows.fresh(replace(model))
+    sort_in_space(rows)  # copies the values
+    return rows
+
+
+def _steps(rows: Rows, merge: Any, views: Views, fused: bool) -> Callable[[], None]:
+    """A function that takes one more step on each view."""
+    stepper = FusedStepper(rows.gaussians.device) if fused else AutogradStepper()
+    count, rates, taken = len(views.cameras), _final_rates(views), 0
+
+    def plan(number: int) -> Step:
+        view = number % count
+        return Step(number, views.cameras[view], views.image(view), BLACK, rates.corrected(number))
+
+    def work() -> None:
+        nonlocal taken
+        stepper.run(rows, merge, range(taken + 1, taken + count + 1), plan)
+        taken += count
+
+    return work
+
+
+def ours(model: Gaussians, views: Views) -> Figures:
+    device, count = model.device, len(views.cameras)
+    on_gpu, rows = device.type == "cuda", _rows(model)
+    splats = activate(rows.gaussians)  # once, as a viewer would and as the peers do
+
+    def renders() -> None:
+        for camera in views.cameras:
+            rasterize(splats, camera, Settings())
+
+    figures: Figures = {"render_ms": milliseconds(renders, device, count)}
+    figures["score_ms"] = milliseconds(partial(score, rows.gaussians, views.cameras, BLACK), device, count)
+    work = _steps(rows, None, views, on_gpu)
+    figures["step_ms"] = milliseconds(work, device, count)
+    if on_gpu:
+        figures["kernel_ms"] = kernel_milliseconds(work, count)
+        figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True)(), device)
+        figures["autograd_step_ms"] = milliseconds(_steps(_rows(model), None, views, False), device, count)
+        figures["floor"] = step_floor(model, views)
+    return figures
+
+
+def in_a_round(model: Gaussians, views: Views) -> Figures:
+    """A step of a first round, and a plain step on a model made of the same N + M Gaussians."""
+    device, count, rows = model.device, len(views.cameras), _rows(model)
+    request = Request(
+        int(FIRST_ROUND_SHARE * len(rows)), False, 0, 5 * count, views.cameras, BLACK, 0, MergeOptions()
+    )
+    merge = learned(rows, request)
+    assert merge is not None
+    both = Rows.fresh(replace(rows.gaussians))
+    both.rearrange(torch.arange(len(rows) + len(merge), device=device), merge.merged_rows)
+    sort_in_space(both)
+    work = _steps(rows, merge, views, True)
+    figures: Figures = {
+        "rendered_rows": len(both),
+        "step_ms": milliseconds(work, device, count),
+        "plain_step_ms": milliseconds(_steps(both, None, views, True), device, count),
+        "kernel_ms": kernel_milliseconds(work, count),
+    }
+    return figures | {"ratio": figures["step_ms"] / figures["plain_step_ms"]}
+
+
+def peer(kind: type[Peer], model: Gaussians, views: Views) -> Figures:
+    """A peer's times, provided that its image agrees with ours."""
+    device, count, rates = model.device, len(views.cameras), _final_rates(views)._asdict()
+    instance = kind(model, rates)
+    prepared = [instance.prepare(camera) for camera in views.cameras]
+    expected = render(views.cameras[0], model).image.clamp(0, 1)
+    figures: Figures = {"agreement_db": float(psnr(instance.render(prepared[0]).clamp(0, 1), expected))}
+    if not figures["agreement_db"] >= MIN_AGREEMENT:
+        return figures
+    targets = [composite(views.image(index), BLACK) for index in range(count)]
+
+    def renders() -> None:
+        for view in prepared:
+            instance.render(view)
+
+    def steps() -> None:
+        for view, target in zip(prepared, targets, strict=True):
+            instance.step(view, target)
+
+    figures["render_ms"] = milliseconds(renders, device, count)
+    figures["step_ms"] = milliseconds(steps, device, count)
+    figures["step_gb"] = peak_gigabytes(lambda: kind(model, rates).step(prepared[0], targets[0]), device)
+    return figures
+
+
+def compare(model: Gaussians, views: Views, with_peers: bool) -> Figures:
+    """Everything for one model and one image size."""
+    figures = {"splatmerge": ours(model, views)}
+    if model.device.type == "cuda":
+        figures["round"] = in_a_round(model, views)
+        for name, kind in installed_peers().items() if with_peers else ():
+            figures[name] = peer(kind, model, views)
+    return figures
