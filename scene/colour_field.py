@@ -15,6 +15,7 @@ from submodules.hashgrid import (
     LEVELS,
     MLP_SIZE,
     Lookup,
+    Position,
     field_colours,
     grid_size,
 )
@@ -132,7 +133,7 @@ class ColourField:
         first_level = config.hybrid_levels if config.method == "cat" else 0
         return Lookup(config.max_hashmap, first_level, self.active_levels, config.centre, config.radius)
 
-    def colours(self, means: Tensor, features: Tensor | None, camera_centre: Tensor) -> Tensor:
+    def colours(self, means: Tensor, features: Tensor | None, camera_centre: Position) -> Tensor:
         """Colours [n,3] at `means` [n,3], seen from `camera_centre` [3].
 
         Differentiable in the grid, the MLP and `features` [n,F] (None when F = 0), but not in `means`.

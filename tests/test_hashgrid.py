@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -99,3 +101,112 @@ def test_only_cat_opens_its_levels_in_turn():
     assert (
         FieldConfig("cat").active_levels(0) == FieldConfig("add", cat_coarse2fine=True).active_levels(0) == 16
     )
+
+
+CONFIGS = {
+    "baseline": FieldConfig("baseline", 14),
+    "add": FieldConfig("add", 14, centre=(0.2, -0.1, 0.3), radius=1.5),
+    "cat": FieldConfig("cat", 14, hybrid_levels=3),
+}
+CAMERA_CENTRE = torch.tensor([0.5, -1.0, -4.0])
+KINK_MARGIN = 1.5e-3  # half precision can move a unit this far, and so across a ReLU's kink
+
+
+def busy_field(config, device="cpu"):
+    """A field in which every level matters, and some colours are clamped."""
+    field = ColourField.fresh(config, seed=2)
+    field.grid *= 1e4
+    field.mlp[-16 * 64 :] *= 6
+    return field.to(device)
+
+
+def twin_colours(field, means, features):
+    return plain.field_colours(field.lookup, field.grid, field.mlp, means, features, CAMERA_CENTRE)
+
+
+def clear_of_kinks(field, means, features):
+    """The rows [n] whose gradients do not depend on rounding."""
+    layers = []
+
+    def recorded(inputs, weights):
+        layers.append(inputs @ weights.T)
+        return layers[-1]
+
+    with mock.patch.object(plain, "linear", recorded):
+        twin_colours(field, means, features)
+    layers[2] = (plain.SH_0 * layers[2] + 0.5) / 5
+    return torch.cat(layers, dim=1).abs().amin(1) > KINK_MARGIN
+
+
+def clustered_means(count, generator):
+    """Neighbours in runs of uneven length that share cells, inside the uncontracted ball and beyond it."""
+    centres = torch.randn(count, 3, generator=generator)
+    runs = (torch.rand(count, generator=generator) < 0.1).cumsum(0)
+    return centres[runs] + 0.01 * torch.randn(count, 3, generator=generator)
+
+
+def assert_near(found, expected, tolerance=5e-3):
+    assert expected.norm() > 0
+    assert (found.cpu() - expected).norm() <= tolerance * expected.norm()
+
+
+def colours_and_gradients(shade, field, means, features, upstream):
+    field = replace(field, grid=field.grid.clone().requires_grad_(), mlp=field.mlp.clone().requires_grad_())
+    leaves = [field.grid, field.mlp] + ([] if features is None else [features.clone().requires_grad_()])
+    colours = shade(field, means, None if features is None else leaves[2])
+    return colours.detach(), *torch.autograd.grad(colours, leaves, upstream)
+
+
+def kernel_colours(field, means, features):
+    return field.colours(means, features, CAMERA_CENTRE)
+
+
+@pytest.mark.parametrize(
+    ("method", "active_levels"), [("baseline", 16), ("add", 16), ("cat", 16), ("cat", 7), ("cat", 2)]
+)
+def test_kernels_match_the_twin(kernel_device, method, active_levels):
+    generator = torch.Generator().manual_seed(3)
+    field = replace(busy_field(CONFIGS[method]), active_levels=active_levels)
+    count, width = 200_001 if kernel_device.type == "cuda" else 211, field.config.feature_width
+    means = clustered_means(count, generator)
+    features = 0.5 * torch.randn(count, width, generator=generator) if width else None
+    sizes = 10 ** (
+        -6 - 8 * torch.rand(count, 1, generator=generator)
+    )  # as small and as varied as in training
+    upstream = (
+        sizes * torch.randn(count, 3, generator=generator) * clear_of_kinks(field, means, features)[:, None]
+    )
+
+    expected = colours_and_gradients(twin_colours, field, means, features, upstream)
+    moved = (None if each is None else each.to(kernel_device) for each in (field, means, features, upstream))
+    found = [each.cpu() for each in colours_and_gradients(kernel_colours, *moved)]
+
+    assert (expected[0] == 0).any()
+    torch.testing.assert_close(found[0], expected[0], atol=5e-3, rtol=0)
+    for index, level in enumerate(grid_levels(14)):
+        part = slice(2 * level.start, 2 * (level.start + level.rows))
+        if field.lookup.first_level <= index < active_levels:
+            assert_near(found[1][part], expected[1][part])
+        else:
+            assert not found[1][part].any() and not expected[1][part].any()
+    for layer in zip(
+        *(each[2].split([64 * 48, 64 * 64, 16 * 64]) for each in (found, expected)), strict=True
+    ):
+        assert_near(*layer)
+    if width:
+        assert_near(found[3] / sizes, expected[3] / sizes)  # the smallest rows count as much as the largest
+
+
+def test_kernels_survive_no_rows_wild_positions_and_wild_gradients(kernel_device):
+    field = busy_field(CONFIGS["baseline"], kernel_device)
+    nothing = torch.zeros(0, 3, device=kernel_device)
+    colours, *grads = colours_and_gradients(kernel_colours, field, nothing, None, nothing)
+    assert colours.shape == (0, 3) and not any(grad.any() for grad in grads)
+
+    means = torch.tensor([[math.nan, 0, 0], [math.inf, 1, 1], [1e9, 0, 0], CAMERA_CENTRE.tolist(), [0, 0, 0]])
+    upstream = torch.tensor([0, 0, 1, 1e-38, math.nan])[:, None].expand(5, 3)
+    on_device = (means.to(kernel_device), None, upstream.to(kernel_device))
+    colours, grad_grid, _ = colours_and_gradients(kernel_colours, field, *on_device)
+    assert colours.isfinite().all() and grad_grid.isfinite().all() and grad_grid.any()
+    expected = twin_colours(field.to("cpu"), means[2:], None)
+    torch.testing.assert_close(colours[2:].cpu(), expected, atol=5e-3, rtol=0)

@@ -1,7 +1,19 @@
 """A multiresolution hash grid and a small MLP that give a Gaussian its colour, in tiny-cuda-nn's layout."""
 
-from submodules.hashgrid.layout import GRID_WIDTH, LAYERS, LEVEL_WIDTH, LEVELS, MLP_SIZE, Lookup, grid_size
-from submodules.hashgrid.plain import field_colours
+from torch import Tensor
+
+from submodules.hashgrid import cuda, plain
+from submodules.hashgrid.layout import (
+    GRID_WIDTH,
+    LAYERS,
+    LEVEL_WIDTH,
+    LEVELS,
+    MLP_SIZE,
+    Lookup,
+    Position,
+    grid_size,
+)
+from submodules.kernels import runs_kernels
 
 __all__ = [
     "GRID_WIDTH",
@@ -10,6 +22,15 @@ __all__ = [
     "LEVEL_WIDTH",
     "MLP_SIZE",
     "Lookup",
+    "Position",
     "field_colours",
     "grid_size",
 ]
+
+
+def field_colours(
+    lookup: Lookup, grid: Tensor, mlp: Tensor, means: Tensor, features: Tensor | None, camera_centre: Position
+) -> Tensor:
+    """Colours [n,3] of Gaussians at `means` [n,3] with `features` [n,F], from the kernels where they run."""
+    back_end = cuda if runs_kernels(means) else plain
+    return back_end.field_colours(lookup, grid, mlp, means, features, camera_centre)

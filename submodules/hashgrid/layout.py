@@ -4,6 +4,9 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
+
+Position = Tensor | np.ndarray  # [3]; reading one from a GPU waits for it
 
 LEVELS, LEVEL_WIDTH = 16, 2
 GRID_WIDTH = LEVELS * LEVEL_WIDTH

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize, pad
 
+from submodules.adam import BETA1, BETA2, EPSILON
 from submodules.hashgrid.layout import (
     DIRECTION_WIDTH,
     GRID_WIDTH,
@@ -16,6 +17,7 @@ from submodules.hashgrid.layout import (
     LEVELS,
     Level,
     Lookup,
+    Position,
     grid_levels,
 )
 
@@ -99,7 +101,7 @@ def mlp_outputs(mlp: Tensor, inputs: Tensor) -> Tensor:
 
 
 def field_colours(
-    lookup: Lookup, grid: Tensor, mlp: Tensor, means: Tensor, features: Tensor | None, camera_centre: Tensor
+    lookup: Lookup, grid: Tensor, mlp: Tensor, means: Tensor, features: Tensor | None, camera_centre: Position
 ) -> Tensor:
     """Colours [n,3] of Gaussians at `means` [n,3], whose `features` [n,F] add to the first F columns."""
     means = means.detach()
@@ -108,5 +110,15 @@ def field_colours(
     if features is not None:
         active = features[:, : LEVEL_WIDTH * lookup.active_levels]
         encoding = encoding + pad(active, (0, GRID_WIDTH - active.shape[1]))
-    directions = direction_encoding(normalize(means - camera_centre.to(means), dim=1))
+    directions = direction_encoding(normalize(means - torch.as_tensor(camera_centre).to(means), dim=1))
     return (SH_0 * mlp_outputs(mlp, torch.cat((encoding, directions), dim=1)) + 0.5).clamp(min=0)
+
+
+def sparse_adam(value: Tensor, first: Tensor, second: Tensor, grad: Tensor, rate: float) -> None:
+    """Adam in place, on flat tensors. An entry whose gradient is zero or not finite keeps its moments too."""
+    at = grad.nonzero()[:, 0]
+    at = at[grad[at].square().isfinite()]
+    grad = grad[at]
+    first[at] = new_first = BETA1 * first[at] + (1 - BETA1) * grad
+    second[at] = new_second = BETA2 * second[at] + (1 - BETA2) * grad * grad
+    value[at] -= rate * new_first * (new_second + EPSILON**2).rsqrt()
