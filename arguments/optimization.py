@@ -24,6 +24,10 @@ class OptimizationOptions:
     opacity_lr: float = option(0.025, "learning rate of opacity logits", minimum=0)
     scaling_lr: float = option(0.005, "learning rate of log scales", minimum=0)
     rotation_lr: float = option(0.001, "learning rate of quaternions", minimum=0)
+    net_lr: float = option(0.01, "learning rate of a colour field's grid and MLP", minimum=0)
+    net_lr_step: tuple[int, ...] = option(
+        (5000, 15_000, 25_000), "steps at which the field's learning rate falls to a third"
+    )
     lambda_dssim: float = option(0.2, "weight of 1 - SSIM in the loss; L1 has the rest", minimum=0, maximum=1)
     random_background: bool = option(False, "train over a new random background colour at each step")
     optimizer_type: str = option(
