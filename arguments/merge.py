@@ -13,6 +13,7 @@ MERGE_DEFAULTS = {
     "opacity_lr": 0.05,
     "scaling_lr": 0.01,
     "rotation_lr": 0.002,
+    "net_lr": 0.003,
 }
 
 

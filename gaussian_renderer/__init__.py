@@ -1,25 +1,47 @@
 """Rendering a model from a camera, on the back end that suits its device."""
 
+from dataclasses import replace
+
 from torch import Tensor, sigmoid
 
 from scene.cameras import Camera
+from scene.colour_field import ColourField
 from scene.gaussians import MAX_SH_DEGREE, Gaussians
-from submodules.rasterizer import Colour, Raster, Settings, Splats, rasterize
+from submodules.rasterizer import Colour, Raster, Settings, Splats, rasterize, visible_rows
 
 BLACK: Colour = (0.0, 0.0, 0.0)
 WHITE: Colour = (1.0, 1.0, 1.0)
 
 
-def activate(gaussians: Gaussians, screen_probe: Tensor | None = None) -> Splats:
-    """The rasteriser's inputs for a model."""
-    return Splats(
+def paint(splats: Splats, field: ColourField, features: Tensor | None, camera: Camera) -> Splats:
+    """`splats` with the colours that `field` gives them from `camera`. Only visible rows are looked up."""
+    means = splats.means.detach()
+    black = means.new_zeros(len(means), 3)
+    rows = visible_rows(replace(splats, sh=None, colours=black), camera)
+    seen = None if features is None else features.index_select(0, rows)
+    colours = field.colours(means[rows], seen, means.new_tensor(camera.centre))
+    return replace(splats, sh=None, colours=black.index_copy(0, rows, colours))
+
+
+def harmonics(sh: Tensor) -> dict[str, Tensor]:
+    """The colour argument of Splats for `sh` [N,K,3]; black until `paint` if a field gives the colours."""
+    return {"sh": sh} if sh.shape[1] else {"colours": sh.new_zeros(len(sh), 3)}
+
+
+def activate(gaussians: Gaussians, camera: Camera | None = None) -> Splats:
+    """The rasteriser's inputs for a model. With a colour field they hold for one `camera` only."""
+    splats = Splats(
         means=gaussians.means,
         opacities=sigmoid(gaussians.opacity_logits),
         scales=gaussians.log_scales.exp(),
         quats=gaussians.quats,
-        sh=gaussians.sh,
-        screen_probe=screen_probe,
+        **harmonics(gaussians.sh),
     )
+    if gaussians.field is None:
+        return splats
+    if camera is None:
+        raise ValueError("a model with a colour field can only be activated for a camera")
+    return paint(splats, gaussians.field, gaussians.features, camera)
 
 
 def draw(splats: Splats, camera: Camera, settings: Settings, rasterizer: str = "native") -> Raster:
@@ -43,5 +65,8 @@ def render(
 ) -> Raster:
     """Render a model. The image is differentiable with respect to the stored values."""
     return draw(
-        activate(gaussians), camera, Settings(background, gaussians.antialiased, sh_degree), rasterizer
+        activate(gaussians, camera),
+        camera,
+        Settings(background, gaussians.antialiased, sh_degree),
+        rasterizer,
     )

@@ -14,12 +14,13 @@ no gradient passes through eigenvectors. The parents are read once, and the weig
 Kernel twin: submodules/fused_step/merged.cuh.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
+from gaussian_renderer import harmonics
 from merging.pairs import Pairs
 from scene.gaussians import Gaussians
 from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
@@ -54,6 +55,10 @@ def _not_too_thin(scales: Tensor) -> Tensor:
     return scales.maximum(MIN_ASPECT * scales.amax(-1, keepdim=True)).clamp(min=MIN_RELATIVE_SCALE)
 
 
+def _by_row(column: Tensor, like: Tensor) -> Tensor:
+    return column.view(-1, *[1] * (like.ndim - 1))
+
+
 def _gram(axes: Tensor) -> Tensor:
     return multiply_matrices(axes, axes.mT)
 
@@ -81,6 +86,7 @@ class MergedGaussians:
     weights: Tensor  # [M,4] the logit of w, its two Adam moments, and its starting value
     terms: Tensor  # [M,16] constants, see TERM_WIDTHS
     sh_gaps: Tensor  # [M,K,3] sh_j − sh_i
+    feature_gaps: Tensor | None = None  # [M,F] likewise, for a colour field that takes features
 
     @classmethod
     def of(cls, model: Gaussians, pairs: Pairs, logits: Tensor, pixel: float = 0.0) -> "MergedGaussians":
@@ -117,18 +123,31 @@ class MergedGaussians:
             *(offset, weight, whitened(quats_j, scales_j) - whitened(quats_i, scales_i)),
             *(_into_frames(quats, gap) / scales, faces / faces.sum(1, keepdim=True)),
         )
-        sh = model.sh[i]
-        sh_gaps = model.sh[j].sub_(sh)
-        base = Gaussians(
+
+        def blended(values: Tensor) -> tuple[Tensor, Tensor]:
+            start = values[i]
+            gaps = values[j].sub_(start)
+            return start.addcmul_(_by_row(weight, gaps), gaps), gaps
+
+        sh, sh_gaps = blended(model.sh)
+        features, feature_gaps = (None, None) if model.features is None else blended(model.features)
+        base = replace(
+            model,
             means=model.means[i] + weight * offset,
             log_scales=scales.log() + log_unit,
             quats=quats * quats_i.norm(dim=1, keepdim=True),  # the length sets how fast Adam turns it
             opacity_logits=_opacity_logits(mass / area(scales)),
-            sh=sh.addcmul_(weight[:, None], sh_gaps),
-            antialiased=model.antialiased,
+            sh=sh,
+            features=features,
         )
         zeros = torch.zeros_like(logits)
-        return cls(base, torch.stack((logits, zeros, zeros, logits), dim=1), torch.cat(terms, dim=1), sh_gaps)
+        return cls(
+            base,
+            torch.stack((logits, zeros, zeros, logits), dim=1),
+            torch.cat(terms, dim=1),
+            sh_gaps,
+            feature_gaps,
+        )
 
     def _weight_effects(self, base: Gaussians, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """w − w₀ [M,1], and the means [M,3], cores [M,3,3] and optical depths [M] at w."""
@@ -151,8 +170,14 @@ class MergedGaussians:
             means=means,
             opacities=-(-depths).expm1(),
             covariances=pack_symmetric(multiply_matrices(multiply_matrices(axes, core), axes.mT)),
-            sh=base.sh + change[:, None] * self.sh_gaps,
+            **harmonics(base.sh + change[:, None] * self.sh_gaps),
         )
+
+    def features(self, base: Gaussians, logits: Tensor) -> Tensor | None:
+        """The colour field's features [M,F] that go with `splats`."""
+        if base.features is None or self.feature_gaps is None:
+            return None
+        return base.features + (logits.sigmoid() - self.terms[:, TERM_WIDTHS[0]])[:, None] * self.feature_gaps
 
     def fold_weights(self) -> None:
         """Make `base` hold the Gaussians as they render now. The other fields are spent."""
@@ -164,4 +189,6 @@ class MergedGaussians:
         base.log_scales = variances.clamp(min=0).sqrt().clamp(min=MIN_RELATIVE_SCALE).log() + log_unit
         base.opacity_logits = _opacity_logits(depths)
         base.sh.addcmul_(change[:, None], self.sh_gaps)
-        self.sh_gaps = self.terms = self.terms.new_empty(0)
+        if base.features is not None and self.feature_gaps is not None:
+            base.features.addcmul_(change, self.feature_gaps)
+        self.sh_gaps = self.feature_gaps = self.terms = self.terms.new_empty(0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scene.gaussians import SH_C0, Gaussians
+from scene.gaussians import Gaussians
 from submodules.kdtree import nearest_neighbours
 from submodules.rasterizer.interface import DILATION
 from utils.geometry import covariance_matrices, pack_symmetric
@@ -36,12 +36,11 @@ class Pairs:
 class Likeness:
     """Similarity of Gaussians: in shape and place as a camera resolves them, and in colour."""
 
-    def __init__(self, gaussians: Gaussians, pixel: float) -> None:
+    def __init__(self, gaussians: Gaussians, colours: Tensor, pixel: float) -> None:
         scales = (gaussians.log_scales - torch.tensor(pixel).log()).clamp(max=MAX_LOG_PIXELS).exp()
         variances = scales.square()
         variances += DILATION + RELATIVE_WIDENING * variances.mean(1, keepdim=True)
         covariances = pack_symmetric(covariance_matrices(variances.sqrt(), gaussians.quats))
-        colours = (0.5 + SH_C0 * gaussians.sh[:, 0]).clamp(0, 1)
         columns = (gaussians.means, colours, covariances, variances.log().sum(1, keepdim=True))
         self._table = torch.cat([column.T for column in columns])  # [13,N]
         self._pixel = pixel
@@ -101,10 +100,12 @@ def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:
     return torch.minimum(scores[a], scores[b]).mul_(1 - MAX_DISCOUNT * similarity)
 
 
-def cheapest_pairs(gaussians: Gaussians, scores: Tensor, pixel: float, neighbours: int) -> Pairs:
-    """N // 2 pairs of near neighbours, by the lesser score [N] discounted for similarity."""
+def cheapest_pairs(
+    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int
+) -> Pairs:
+    """N // 2 pairs of near neighbours, by the lesser of `scores` [N], discounted for similarity."""
     a, b = _neighbour_edges(gaussians.means, neighbours)
-    likeness = Likeness(gaussians, pixel)
+    likeness = Likeness(gaussians, colours, pixel)
     rows = match(a, b, _cost(scores, a, b, likeness(a, b)), len(gaussians))
     a, b = rows.unbind(1)
     similarity = likeness(a, b)

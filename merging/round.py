@@ -1,6 +1,6 @@
 """One round of learned merging: both branches of every pair train side by side, then one is committed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -139,7 +139,7 @@ class MergeRound:
             "rules": asdict(self.rules),
             "parents": self.parents,
             "base": self.merged.base.tensors(),
-            "merged": {name: value for name, value in vars(self.merged).items() if name != "base"},
+            "merged": {name: value for name, value in vars(self.merged).items() if isinstance(value, Tensor)},
             "history": self.merged_rows.history(),
             "decisions": dict(vars(self.decisions)),
             "starting_logits": self.starting_logits,
@@ -150,7 +150,7 @@ class MergeRound:
         def moved(tensors: dict[str, Tensor]) -> dict[str, Any]:
             return {name: value.to(model.device, copy=True) for name, value in tensors.items()}
 
-        merged_rows = Rows.fresh(Gaussians(**moved(state["base"]), antialiased=model.antialiased))
+        merged_rows = Rows.fresh(replace(model, **moved(state["base"])))
         merged_rows.load_history(state["history"])
         return cls(
             RoundRules(**state["rules"]),

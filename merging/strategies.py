@@ -14,7 +14,7 @@ from merging.decision import START_SPREAD
 from merging.merged import MergedGaussians, starting_logits
 from merging.pairs import Pairs, cheapest_pairs, random_pairs
 from merging.round import MergeRound, RoundRules, offspring, replace_pairs
-from merging.score import pixel_size, score
+from merging.score import mean_colours, pixel_size, score
 from scene.cameras import Camera
 from scene.gaussians import Gaussians
 from scene.rows import Rows
@@ -62,7 +62,9 @@ def _candidates(rows: Rows, request: Request, count: int) -> tuple[Pairs, torch.
     gaussians = rows.gaussians
     scores = score(gaussians, request.cameras, request.background)
     pixel = pixel_size(gaussians.means, request.cameras)
-    pairs = cheapest_pairs(gaussians, scores, pixel, request.options.merge_neighbours)[:count]
+    pairs = cheapest_pairs(
+        gaussians, mean_colours(gaussians, request.cameras), scores, pixel, request.options.merge_neighbours
+    )[:count]
     return pairs, starting_logits(pairs, scores), pixel
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from scene.colour_field import ColourField
+
 SH_C0 = 0.28209479177387814  # the constant basis function: colour = 0.5 + SH_C0 · sh[:, 0]
 MAX_SH_DEGREE = 3
 
@@ -19,18 +21,25 @@ class Gaussians:
     log_scales: Tensor  # [N,3] natural log of the standard deviations
     quats: Tensor  # [N,4] w, x, y, z; any non-zero length
     opacity_logits: Tensor  # [N]
-    sh: Tensor  # [N,K,3] with K = (degree + 1)², the constant term first
+    sh: Tensor  # [N,K,3] with K = (degree + 1)², the constant term first; K = 0 with a field
     antialiased: bool = False  # trained for the opacity-compensating screen filter
+    features: Tensor | None = None  # [N,F] for a field that takes them
+    field: ColourField | None = None  # gives the colours in place of `sh`
 
     def __post_init__(self) -> None:
         n = len(self.means)
-        shapes = {
+        shapes: dict[str, tuple[int, ...]] = {
             "means": (n, 3),
             "log_scales": (n, 3),
             "quats": (n, 4),
             "opacity_logits": (n,),
-            "sh": (n, (self.sh_degree + 1) ** 2, 3),
+            "sh": (n, 0 if self.field else (self.sh_degree + 1) ** 2, 3),
         }
+        width = self.field.config.feature_width if self.field else 0
+        if (self.features is None) != (width == 0):
+            raise ValueError(f"this colour model takes {width} features for each Gaussian")
+        if width:
+            shapes["features"] = (n, width)
         for name, shape in shapes.items():
             if getattr(self, name).shape != shape:
                 raise ValueError(f"{name} has shape {tuple(getattr(self, name).shape)}, expected {shape}")
@@ -44,7 +53,7 @@ class Gaussians:
 
     @property
     def sh_degree(self) -> int:
-        return math.isqrt(self.sh.shape[1]) - 1
+        return max(0, math.isqrt(self.sh.shape[1]) - 1)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every per-Gaussian tensor by field name."""
@@ -56,13 +65,16 @@ class Gaussians:
         return replace(self, **changed)
 
     def to(self, device: torch.device | str) -> "Gaussians":
-        return self.map(lambda value: value.to(device).contiguous())
+        moved = self.map(lambda value: value.to(device).contiguous())
+        return replace(moved, field=self.field and self.field.to(device))
 
     def select(self, rows: Tensor) -> "Gaussians":
         """The rows named by an index [M] or a mask [N]."""
         return self.map(lambda value: value[rows])
 
     def with_sh_degree(self, degree: int) -> "Gaussians":
-        """Higher bands cut off, or added as zeros."""
+        """Higher bands cut off, or added as zeros. A field has no bands, and stays as it is."""
+        if self.field:
+            return self
         missing = (degree + 1) ** 2 - self.sh.shape[1]
         return replace(self, sh=torch.nn.functional.pad(self.sh, (0, 0, 0, missing)).contiguous())

@@ -1,6 +1,6 @@
 """In-memory views and rounds for tests of the step and the loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,10 +8,11 @@ from gaussian_renderer import render
 from merging.merged import starting_logits
 from merging.pairs import cheapest_pairs
 from merging.round import MergeRound, RoundRules
+from scene.colour_field import ColourField, FieldConfig
 from submodules.adam import Rates
 from training.step import Step
 
-RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2)
+RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2, features=5e-3, field=1e-4)
 
 
 @dataclass
@@ -46,7 +47,7 @@ def steps_over(views, rates=RATES, **settings):
 def some_pairs(gaussians, count, seed=0):
     """Pairs under random scores, and their starting weight logits."""
     scores = torch.rand(len(gaussians), generator=torch.Generator().manual_seed(seed)) + 0.1
-    pairs = cheapest_pairs(gaussians.to("cpu"), scores, 0.3, 8)[:count]
+    pairs = cheapest_pairs(gaussians.to("cpu"), torch.zeros(len(scores), 3), scores, 0.3, 8)[:count]
     logits = starting_logits(pairs, scores).to(gaussians.device)
     return type(pairs)(pairs.rows.to(gaussians.device), pairs.similarity.to(gaussians.device)), logits
 
@@ -56,3 +57,12 @@ def some_round(rows, count, quota, steps=10, **rules):
     return MergeRound.begin(
         rows, pairs, logits, torch.zeros_like(logits), RoundRules(1, steps, quota, **rules)
     )
+
+
+def with_field(gaussians, method):
+    """The same shapes, coloured by a small random field."""
+    field, generator = ColourField.fresh(FieldConfig(method, max_hashmap=8)), torch.Generator().manual_seed(0)
+    field.grid.normal_(0, 0.3, generator=generator)
+    width = field.config.feature_width
+    features = torch.randn(len(gaussians), width, generator=generator) if width else None
+    return replace(gaussians, sh=gaussians.sh[:, :0], features=features, field=field)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gaussian_renderer import activate, render
+from gaussian_renderer import render
 from merging.merged import MergedGaussians, starting_logits
 from merging.pairs import Likeness, Pairs, cheapest_pairs, match
 from merging.round import MergeRound, RoundRules
+from merging.score import mean_colours
 from scene.gaussians import Gaussians
 from scene.rows import Rows
 from submodules.adam import Rates
@@ -81,7 +82,7 @@ def test_similarity_is_the_bhattacharyya_coefficient_times_colour_likeness():
     overlap = (-(gap * torch.linalg.solve(mean, gap)).sum(1) / 8).exp()
     overlap *= (shapes[a].det() * shapes[b].det()) ** 0.25 / mean.det().sqrt()
     colour = (-(0.28209479 * (model.sh[a, 0] - model.sh[b, 0])).square().sum(1) / 0.2).exp()
-    assert relative_error(Likeness(model, pixel)(a, b), overlap * colour) < 1e-4
+    assert relative_error(Likeness(model, mean_colours(model, []), pixel)(a, b), overlap * colour) < 1e-4
 
 
 @settings(max_examples=15)
@@ -118,7 +119,7 @@ def test_merging_commutes_with_moving_turning_and_scaling(seed, log_size):
         )
 
     def merged(gaussians, pixel):
-        pairs = cheapest_pairs(gaussians, scores, pixel, 8)[:15]
+        pairs = cheapest_pairs(gaussians, mean_colours(gaussians, []), scores, pixel, 8)[:15]
         pairs = pairs[pairs.rows[:, 0].argsort()]
         return MergedGaussians.of(gaussians, pairs, starting_logits(pairs, scores)).base
 
@@ -176,7 +177,7 @@ def test_a_step_in_a_round_has_one_row_count():
     raster.image.square().sum().backward()
     assert raster.radii.shape == (140,) and probe.grad[:100].any() and probe.grad[100:].any()
     with pytest.raises(ValueError, match="screen_probe"):
-        replace(splats, screen_probe=activate(rows.gaussians, torch.zeros(100, 2)).screen_probe)
+        replace(splats, screen_probe=torch.zeros(100, 2))
 
 
 def test_learning_alone_merges_duplicates_and_keeps_distinct_neighbours():

@@ -54,7 +54,7 @@ def test_lists_longer_than_a_chunk_and_than_the_capacity(kernel_device):
     means = splats.means.detach().clone()
     means[:, 0] = (means[:, 0] * 20).round() / 20  # many equal depths, which go by row
     splats = leaves(replace(splats, means=means * 0.5, opacities=splats.opacities * 0.1))
-    cuda._recent_need.clear()
+    cuda.spare_frames.clear()
     cuda._recent_need[kernel_device] = 0
     assert_same(splats, look_at((3, 0, 0), 32, 20), Settings(), kernel_device)
 

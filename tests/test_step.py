@@ -7,8 +7,9 @@ import torch
 
 from scene.rows import Rows
 from submodules.adam import EPSILON, Rates, adam_update
-from tests.runs import pictures_of, some_round, steps_over
+from tests.runs import pictures_of, some_round, steps_over, with_field
 from tests.scenes import random_gaussians, relative_error, ring_cameras
+from training.field_step import FieldOptimiser
 from training.fused_step import FusedStepper
 from training.step import AutogradStepper
 
@@ -124,7 +125,27 @@ def test_catching_up_lands_where_dense_adam_does():
         dense.grad = torch.randn(50, 2, generator=generator) * seen[:, None]
         optimiser.step()
         adam_update(
-            lazy, first, second, dense.grad, Rates(*[0.01] * 6).corrected(step).means, seen * (step - last)
+            lazy, first, second, dense.grad, seen * (step - last), Rates(*[0.01] * 6).corrected(step).means
         )
         last[seen] = step
     assert relative_error(lazy, dense) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["baseline", "add", "cat"])
+@pytest.mark.parametrize("in_round", [False, True])
+def test_fused_field_steps_equal_autograd_steps(kernel_device, views, method, in_round):
+    """The kernels run the MLP at reduced precision, hence the wide tolerances."""
+    results = []
+    for device, fused in ((kernel_device, True), (torch.device("cpu"), False)):
+        rows = Rows.fresh(with_field(random_gaussians(100), method).to(device))
+        merge, optimiser = (
+            some_round(rows, 30, 10) if in_round else None,
+            FieldOptimiser(rows.gaussians.field),
+        )
+        stepper = FusedStepper(device, optimiser) if fused else AutogradStepper(field=optimiser)
+        stepper.run(rows, merge, range(1, 3), steps_over(views.to(device)))
+        moments = [*optimiser.state_dict().values(), *rows.first.tensors().values()]
+        moments += [merge.merged.weights[:, 1], *merge.merged_rows.first.tensors().values()] if merge else []
+        results.append([moment for moment in moments if moment.numel()])
+    for actual, expected in zip(*results, strict=True):
+        assert expected.any() and relative_error(actual, expected) < 0.05

@@ -14,6 +14,7 @@ from torch import Tensor
 from merging.merged import MergedGaussians
 from merging.round import MergeRound
 from scene.rows import Rows
+from submodules.adam import Rates
 from submodules.fused_loss import LossKernels
 from submodules.fused_step import (
     DECISION_BLOCKS,
@@ -24,46 +25,76 @@ from submodules.fused_step import (
     row_kernels,
 )
 from submodules.rasterizer import Settings
-from submodules.rasterizer.frame import Frame, blocks, pack_pointers, pack_view
+from submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
+from training.field_step import FieldOptimiser, FieldStage
 from training.step import Outcome, Step
 
-MIN_CAPACITY = 1 << 12  # list entries to start with, beside one for each row
+_DRAW, _UPDATE = struct.Struct("3iI4fi"), struct.Struct(f"{len(Rates._fields)}f2i")
 
 
-def _pack_rows(rows: Rows, frame_offset: int, merged: MergedGaussians | None = None) -> bytes:
-    """The kernels' Rows."""
-    values = [
-        value
-        for model in (rows.gaussians, rows.first, rows.second)
-        for value in (model.means, model.log_scales, model.quats, model.opacity_logits, model.sh)
-    ]
-    extras = (None,) * 3 if merged is None else (merged.terms, merged.sh_gaps, merged.weights)
-    for value in (*values, *extras):
-        if value is not None and not (
-            value.dtype is torch.float32 and value.is_contiguous() and value.data_ptr() % 16 == 0
-        ):
-            raise ValueError("the fused step needs contiguous, 16-byte aligned float32 tensors")
-    sizes = struct.pack("4i", len(rows), frame_offset, rows.gaussians.sh.shape[1], 0)
-    return pack_pointers(*values, rows.last_step, *extras) + sizes
+class _Group:
+    """A run of the frame's rows, the model's or a round's merged ones, with its two launches."""
+
+    def __init__(
+        self, pipeline: "_Pipeline", rows: Rows, offset: int, merged: MergedGaussians | None
+    ) -> None:
+        self.rows, self.offset, self.merged = rows, offset, merged
+        has_features = merged is not None and merged.feature_gaps is not None
+        self.grad_weights = pipeline.masses.new_zeros(len(rows)) if has_features else None
+        kind, frame = "rows" if merged is None else "merged", pipeline.frame
+        shared = (ROW_THREADS, frame.packed, bytes(VIEW.size), self._pack())
+        self.project = row_kernels.bind(
+            f"project_{kind}", blocks(len(rows), ROW_THREADS), *shared, pipeline.gates, frame.status
+        )
+        self.update = row_kernels.bind(
+            *(f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared),
+            *(bytes(_UPDATE.size), pipeline.moments, pipeline.masses, None, None),
+        )
+
+    def _pack(self) -> bytes:
+        """The kernels' Rows."""
+        rows, merged = self.rows, self.merged
+        values = [
+            value
+            for model in (rows.gaussians, rows.first, rows.second)
+            for value in (model.means, model.log_scales, model.quats, model.opacity_logits, model.sh)
+        ]
+        extras = (None,) * 3 if merged is None else (merged.terms, merged.sh_gaps, merged.weights)
+        for value in (*values, *extras):
+            if value is not None and not (
+                value.dtype is torch.float32 and value.is_contiguous() and value.data_ptr() % 16 == 0
+            ):
+                raise ValueError("the fused step needs contiguous, 16-byte aligned float32 tensors")
+        sizes = struct.pack("4i", len(rows), self.offset, rows.gaussians.sh.shape[1], 0)
+        return pack_pointers(*values, rows.last_step, *extras, self.grad_weights) + sizes
 
 
 class _Pipeline:
-    """The buffers and packed arguments for one fixed set of rows."""
+    """The buffers and bound launches for one fixed set of rows."""
 
-    def __init__(self, rows: Rows, merge: MergeRound | None, capacity: int, loss: LossKernels) -> None:
-        self.rows, self.merge, self.loss = rows, merge, loss
+    def __init__(
+        self, rows: Rows, merge: MergeRound | None, capacity: int, loss: LossKernels, field: FieldStage | None
+    ) -> None:
+        self.model, self.merge, self.loss, self.field = rows.gaussians, merge, loss, field
         device, total = rows.gaussians.device, len(rows) + (len(merge) if merge else 0)
         self.frame = Frame(device, total, capacity or MIN_CAPACITY + total)
         self.moments, self.masses = torch.zeros(total, 8, device=device), torch.zeros(total, device=device)
         self.gates = torch.ones(total, device=device) if merge else None
-        self.groups = [("rows", len(rows), _pack_rows(rows, 0))]
-        if merge:
-            self.groups.append(("merged", len(merge), _pack_rows(merge.merged_rows, len(rows), merge.merged)))
         self.image = self.grad_image = torch.empty(0, 0, 0, device=device)
+        self.groups = [_Group(self, rows, 0, None)]
+        if merge:
+            self.groups.append(_Group(self, merge.merged_rows, len(rows), merge.merged))
+            deciding = (bytes(_DRAW.size), merge.decisions.state, merge.decisions.totals, merge.parents)
+            grid = blocks(len(merge), DECISION_THREADS)
+            self.sample = decision_kernels.bind("sample_gates", grid, DECISION_THREADS, *deciding, self.gates)
+            self.decide = decision_kernels.bind(
+                *("update_decisions", min(grid, DECISION_BLOCKS), DECISION_THREADS),
+                *(self.frame.packed, *deciding, self.masses, None),
+            )
 
     def queue(self, step: Step, loss: Tensor) -> None:
         """Queue one step, which adds its loss to `loss` [1]."""
-        frame, merge, camera, model = self.frame, self.merge, step.camera, self.rows.gaussians
+        frame, merge, camera, model = self.frame, self.merge, step.camera, self.model
         if self.image.shape[1:] != (camera.height, camera.width):
             self.image, self.grad_image = (loss.new_empty(3, camera.height, camera.width) for _ in range(2))
         view = pack_view(
@@ -71,46 +102,48 @@ class _Pipeline:
         )
 
         if merge:
-            draw = struct.pack("3iI4fi", len(merge), len(model), *merge.draw(step.number))
-            deciding = (draw, merge.decisions.state, merge.decisions.totals, merge.parents)
-            grid = blocks(len(merge), DECISION_THREADS)
-            decision_kernels.launch("sample_gates", grid, DECISION_THREADS, *deciding, self.gates)
-        for kind, count, packed in self.groups:
-            row_kernels.launch(
-                *(f"project_{kind}", blocks(count, ROW_THREADS), ROW_THREADS),
-                *(frame.packed, view, packed, self.gates, frame.status),
-            )
+            draw = _DRAW.pack(len(merge), len(model), *merge.draw(step.number))
+            self.sample(draw=draw)
+        for group in self.groups:
+            group.project(view=view)
+            if self.field:
+                self.field.shade(frame, group.rows, group.offset, camera, group.merged)
         frame.build_lists(camera, step.background)
         frame.blend(self.image, None)
         self.loss.run(self.image, step.target, step.background, step.ssim_weight, loss, self.grad_image)
         frame.blend_backward(self.image, self.grad_image, self.moments, self.masses)
 
         if merge:
-            decision_kernels.launch(
-                *("update_decisions", min(grid, DECISION_BLOCKS), DECISION_THREADS),
-                *(frame.packed, *deciding, self.masses, loss),
+            self.decide(draw=draw, loss=loss)
+        if self.field:
+            self._update_field(self.field, step, loss)
+        update = _UPDATE.pack(*step.rates, step.number, step.catch_up)
+        for group in self.groups:
+            stats = pack_pointers(group.rows.stats if step.gather_stats else None)
+            group.update(view=view, update=update, loss=loss, stats=stats)
+
+    def _update_field(self, field: FieldStage, step: Step, loss: Tensor) -> None:
+        for group in self.groups:
+            field.backward(
+                *(self.frame, group.rows, group.offset, step.camera, group.merged, self.moments, self.masses),
+                *(loss, step.number, step.rates.features, step.catch_up, group.grad_weights),
             )
-        update = struct.pack("7f2i", *step.rates, step.number, step.catch_up)
-        stats = self.rows.stats if step.gather_stats and not merge else None
-        for kind, count, packed in self.groups:
-            row_kernels.launch(
-                *(f"update_{kind}", blocks(count, ROWS_PER_BLOCK), ROW_THREADS),
-                *(frame.packed, view, packed, update, self.moments, self.masses, loss, stats),
-            )
+        field.update(self.frame, loss, step.rates.field)
 
 
 class FusedStepper:
     """Takes steps with the fused kernels."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, field: FieldOptimiser | None = None) -> None:
         self.capacity = 0  # list entries that have sufficed so far
         self._loss = LossKernels(device)
+        self._field = field and FieldStage(field.field, field)
 
     def run(
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
     ) -> Outcome:
         """Take the steps `plan(number)`, inside the round `merge` if there is one."""
-        pipeline = _Pipeline(rows, merge, self.capacity, self._loss)
+        pipeline = _Pipeline(rows, merge, self.capacity, self._loss, self._field)
         losses = torch.zeros(len(numbers), 1, device=rows.gaussians.device)
         done = rejected = 0
         while done < len(numbers):

@@ -15,6 +15,7 @@ from scene.rows import Rows
 from submodules.adam import Rates
 from submodules.kernels import compile_all, runs_kernels
 from submodules.rasterizer import Colour
+from training.field_step import FieldOptimiser
 from training.fused_step import FusedStepper
 from training.step import AutogradStepper, Outcome, Step
 from utils.errors import UserError
@@ -87,7 +88,13 @@ class Loop:
         self._first_step, self._bad_steps = first_step, 0
         means = plan.rows.gaussians.means
         fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
-        self.stepper = FusedStepper(means.device) if fused else AutogradStepper(setup.rasterizer)
+        field = plan.rows.gaussians.field
+        self._field = field and FieldOptimiser(field)
+        self.stepper = (
+            FusedStepper(means.device, self._field)
+            if fused
+            else AutogradStepper(setup.rasterizer, self._field)
+        )
         self._stride = FUSED_STRIDE if fused else AUTOGRAD_STRIDE
         compile_all(means.device)
 
@@ -166,9 +173,12 @@ class Loop:
             "done": self.done,
             "rows": self.plan.rows.history(),
             "plan": self.plan.state_dict(),
+            "field": self._field and self._field.state_dict(),
         }
 
     def load_state_dict(self, state: Record) -> None:
         self.step, self._first_step, self.done = state["step"], state["first_step"], state["done"]
         self.plan.rows.load_history(state["rows"])
         self.plan.load_state_dict(state["plan"])
+        if self._field:
+            self._field.load_state_dict(state["field"])

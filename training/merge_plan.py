@@ -10,6 +10,7 @@ from scene.gaussians import Gaussians
 from scene.rows import Rows
 from submodules.adam import Rates
 from training.densify import densify, sort_in_space
+from training.field_step import field_rate
 from training.loop import Loop, Record, Setup, position_rate
 from utils.errors import UserError
 from utils.seeding import generator
@@ -137,6 +138,8 @@ class MergePlan:
             sh_dc=factor * options.feature_lr,
             sh_rest=factor * options.feature_lr / SH_REST_SLOWDOWN,
             merge_weights=self.options.merge_weight_lr,
+            features=factor * options.feature_lr,
+            field=factor * field_rate(step, options.net_lr, options.net_lr_step),
         )
 
     def sh_degree(self, step: int) -> int:

@@ -9,11 +9,13 @@ from arguments.optimization import OptimizationOptions
 from gaussian_renderer import WHITE
 from merging.round import MergeRound
 from scene.cameras import Views, camera_extent
+from scene.colour_field import STEPS_PER_LEVEL
 from scene.gaussians import SH_C0, Gaussians
 from scene.rows import Rows
 from submodules.adam import Rates
 from submodules.kdtree import nearest_neighbours
 from training.densify import densify, prune_useless, reset_opacity
+from training.field_step import field_rate
 from training.loop import Loop, Record, Setup, position_rate
 from utils.seeding import generator
 
@@ -49,6 +51,8 @@ class TrainingPlan:
 
     def act(self, step: int) -> list[Record]:
         options, rows = self.options, self.rows
+        if field := rows.gaussians.field:
+            field.active_levels = field.config.active_levels(step)
         if not 0 < step < min(options.densify_until_iter, options.iterations):
             return []
         if step > options.densify_from_iter and step % options.densification_interval == 0:
@@ -62,9 +66,7 @@ class TrainingPlan:
 
     def next_action(self, step: int) -> int:
         options = self.options
-        if step >= options.densify_until_iter:
-            return options.iterations
-        intervals = (options.densification_interval, options.opacity_reset_interval)
+        intervals = (options.densification_interval, options.opacity_reset_interval, STEPS_PER_LEVEL)
         due = [(step // interval + 1) * interval for interval in intervals]
         return min(later for later in (*due, options.densify_from_iter) if later > step)
 
@@ -77,6 +79,8 @@ class TrainingPlan:
             opacity_logits=options.opacity_lr,
             sh_dc=options.feature_lr,
             sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
+            features=options.feature_lr,
+            field=field_rate(step, options.net_lr, options.net_lr_step),
         )
 
     def sh_degree(self, step: int) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gaussian_renderer import activate, draw
+from gaussian_renderer import activate, draw, harmonics, paint
 from merging.round import MergeRound
 from scene.cameras import Camera
 from scene.gaussians import Gaussians
@@ -20,6 +20,7 @@ from submodules.adam import Rates, adam_update
 from submodules.fused_loss import photo_loss
 from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
 from submodules.rasterizer import Colour, Settings, Splats
+from training.field_step import FieldOptimiser
 from utils.geometry import covariance_matrices, pack_symmetric
 
 
@@ -46,19 +47,26 @@ class Outcome(NamedTuple):
 
 
 def _leaves(gaussians: Gaussians) -> Gaussians:
-    return gaussians.map(lambda value: value.detach().requires_grad_())
+    """Stand-ins for the stored values, which gather their gradients."""
+    leaves = gaussians.map(lambda value: value.detach().requires_grad_())
+    if field := gaussians.field:
+        leaves.field = replace(
+            field, grid=field.grid.detach().requires_grad_(), mlp=field.mlp.detach().requires_grad_()
+        )
+    return leaves
 
 
 def round_splats(model: Gaussians, merged: Splats, gates: Tensor) -> Splats:
-    """The N + M rows of a step inside a round."""
-    assert merged.covariances is not None and merged.sh is not None
+    """The N + M rows of a step inside a round. With a colour field they are still to be painted."""
+    assert merged.covariances is not None
     covariances = pack_symmetric(covariance_matrices(model.log_scales.exp(), model.quats))
+    sh = model.sh.new_zeros(len(gates), 0, 3) if merged.sh is None else torch.cat((model.sh, merged.sh))
     return Splats(
         means=torch.cat((model.means, merged.means)),
         opacities=torch.cat((model.opacity_logits.sigmoid(), merged.opacities)),
         covariances=torch.cat((covariances, merged.covariances)),
-        sh=torch.cat((model.sh, merged.sh)),
         gates=gates,
+        **harmonics(sh),
     )
 
 
@@ -68,17 +76,16 @@ def _grad(leaf: Tensor) -> Tensor:
 
 def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int]:
     """Apply Adam. Returns each row's gap [N] as `adam_update` takes it, and the rows refused."""
-    grads = leaves.map(_grad).tensors()
-    flat = torch.cat([grad.reshape(len(rows), -1) for grad in grads.values()], dim=1)
-    finite = flat.square().sum(1).isfinite()
-    touched = finite & (flat != 0).any(1)
+    grads = {name: _grad(leaf) for name, leaf in leaves.tensors().items() if leaf.numel()}
+    flat = [grad.reshape(len(rows), -1) for grad in grads.values()]
+    largest = torch.stack([grad.abs().amax(1) for grad in flat]).amax(0)
+    finite = largest.square().isfinite()  # Adam's second moment must stay finite too
+    touched = finite & (largest > 0)
     gaps = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
-    sh_rates = flat.new_full((rows.gaussians.sh.shape[1], 1), step.rates.sh_rest)
-    sh_rates[:1] = step.rates.sh_dc
     for name, grad in grads.items():
-        values = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
-        value, first, second = values
-        adam_update(value, first, second, grad, sh_rates if name == "sh" else getattr(step.rates, name), gaps)
+        value, first, second = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
+        rates = (step.rates.sh_rest, step.rates.sh_dc) if name == "sh" else (getattr(step.rates, name),)
+        adam_update(value, first, second, grad, gaps, *rates)
     rows.last_step.masked_fill_(touched, step.number)
     return gaps, int((~finite).sum())
 
@@ -92,8 +99,13 @@ def _gather_stats(rows: Rows, grad_centres: Tensor, radii: Tensor, camera: Camer
 class AutogradStepper:
     """Takes steps with PyTorch's autograd."""
 
-    def __init__(self, rasterizer: str = "native") -> None:
-        self.rasterizer = rasterizer
+    def __init__(self, rasterizer: str = "native", field: FieldOptimiser | None = None) -> None:
+        self.rasterizer, self.field = rasterizer, field
+
+    def _update_model(self, rows: Rows, model: Gaussians, step: Step) -> int:
+        if self.field and model.field:
+            self.field.step(_grad(model.field.grid), _grad(model.field.mlp), step.rates.field)
+        return _update_rows(rows, model, step)[1]
 
     def loss(self, splats: Splats, step: Step, antialiased: bool) -> tuple[Tensor, Tensor]:
         """The loss, and the radii of the rendered rows."""
@@ -116,13 +128,15 @@ class AutogradStepper:
     def _plain_step(self, rows: Rows, step: Step) -> tuple[float, int]:
         model = _leaves(rows.gaussians)
         probe = model.means.new_zeros(len(model), 2, requires_grad=True)
-        loss, radii = self.loss(replace(activate(model), screen_probe=probe), step, model.antialiased)
+        loss, radii = self.loss(
+            replace(activate(model, step.camera), screen_probe=probe), step, model.antialiased
+        )
         if not loss.isfinite():
             return loss.item(), 0
         loss.backward()
         if step.gather_stats:
             _gather_stats(rows, _grad(probe), radii, step.camera)
-        return loss.item(), _update_rows(rows, model, step)[1]
+        return loss.item(), self._update_model(rows, model, step)
 
     def _round_step(self, rows: Rows, merge: MergeRound, step: Step) -> tuple[float, int]:
         model, base = _leaves(rows.gaussians), _leaves(merge.merged.base)
@@ -132,6 +146,11 @@ class AutogradStepper:
         splats = round_splats(
             model, merge.merged.splats(base, weight_logits), merge.gates(merging, len(model))
         )
+        if model.field:
+            features = merge.merged.features(base, weight_logits)
+            if features is not None and model.features is not None:
+                features = torch.cat((model.features, features))
+            splats = paint(splats, model.field, features, step.camera)
         loss, _ = self.loss(splats, step, model.antialiased)
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
@@ -140,6 +159,6 @@ class AutogradStepper:
         merge.decisions.update(sampling, _grad(merging))
         gaps, rejected = _update_rows(merge.merged_rows, base, step)
         grad = _grad(weight_logits)
-        adam_update(logits, first, second, grad, step.rates.merge_weights, gaps * grad.square().isfinite())
+        adam_update(logits, first, second, grad, gaps * grad.square().isfinite(), step.rates.merge_weights)
         logits.clamp_(MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT)
-        return loss.item(), rejected + _update_rows(rows, model, step)[1]
+        return loss.item(), rejected + self._update_model(rows, model, step)

@@ -1,16 +1,13 @@
 """Randomness as a function of the seed and the step, so that a run can stop and go on anywhere."""
 
-import zlib
+import hashlib
 
-import numpy as np
 import torch
 
 
 def derive(seed: int, purpose: str, step: int) -> int:
     """An independent 32-bit seed."""
-    return int(
-        np.random.SeedSequence([seed % 2**64, zlib.crc32(purpose.encode()), step]).generate_state(1)[0]
-    )
+    return int.from_bytes(hashlib.blake2s(f"{seed} {purpose} {step}".encode(), digest_size=4).digest())
 
 
 def generator(seed: int, purpose: str, step: int, device: torch.device) -> torch.Generator:

@@ -6,15 +6,21 @@ except that the coasting is applied late, and it costs memory traffic only for t
 """
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from submodules.kernels import Module, runs_kernels
+
 BETA1, BETA2 = 0.9, 0.999
 EPSILON = 1e-15  # the reference's: gradients of small Gaussians are far below Adam's usual 1e-8
 COAST = BETA1 / math.sqrt(BETA2)  # how a step shrinks from one gradient-free step to the next
 DEFINES = {"BETA1": BETA1, "BETA2": BETA2, "EPSILON": EPSILON, "COAST": COAST}
+THREADS = 256
+
+_kernels = Module(Path(__file__).with_name("adam.cu"), defines=DEFINES)
 
 
 class Rates(NamedTuple):
@@ -27,6 +33,9 @@ class Rates(NamedTuple):
     sh_dc: float
     sh_rest: float
     merge_weights: float = 0.0
+    means_by_size: float = 0.0
+    features: float = 0.0
+    field: float = 0.0
 
     def corrected(self, step: int) -> "Rates":
         """With Adam's bias correction for `step`, counted from 1, folded in."""
@@ -35,12 +44,29 @@ class Rates(NamedTuple):
 
 
 def adam_update(
-    value: Tensor, first: Tensor, second: Tensor, grad: Tensor, rate: float | Tensor, gaps: Tensor
+    value: Tensor,
+    first: Tensor,
+    second: Tensor,
+    grad: Tensor,
+    gaps: Tensor,
+    rate: float,
+    leading_rate: float | None = None,
 ) -> None:
     """Update `value` and its moments [N,...] in place.
 
-    `gaps` [N] counts the steps since each row's last update; a row with gap 0 is left alone.
+    `gaps` [N] counts the steps since each row's last update; a row with gap 0 is left alone. The first three
+    values of a row, which for harmonics are the constant term, take `leading_rate` if it is given.
     """
+    size, width = value.numel(), math.prod(value.shape[1:])
+    leading_rate = rate if leading_rate is None else leading_rate
+    if runs_kernels(value) and value.is_contiguous():
+        tensors = (value, first, second, grad.contiguous(), gaps.int())
+        _kernels.launch(
+            "update_dense", -(-size // THREADS), THREADS, *tensors, size, width, rate, leading_rate
+        )
+        return
+    rates = value.new_full((width,), rate)
+    rates[:3] = leading_rate
     gaps = gaps.to(value.dtype).view(-1, *[1] * (value.ndim - 1))
     touched = gaps > 0
     grad = torch.where(touched, grad, 0)
@@ -48,4 +74,6 @@ def adam_update(
     move = coasting * first * (second + EPSILON**2).rsqrt()
     first.mul_(BETA1**gaps).add_(grad, alpha=1 - BETA1)
     second.mul_(BETA2**gaps).addcmul_(grad, grad, value=1 - BETA2)
-    value.sub_(move.addcmul_(first, (second + EPSILON**2).rsqrt()).mul_(touched * rate))
+    value.sub_(
+        move.addcmul_(first, (second + EPSILON**2).rsqrt()).mul_(touched * rates.view(value.shape[1:]))
+    )

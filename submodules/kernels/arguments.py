@@ -70,7 +70,12 @@ class ArgumentBuffer:
             offsets.append(struct.calcsize(layout))
             layout += code + "x" * (-size % _SLOT_ALIGNMENT)
         self._layout = struct.Struct(layout)
+        self._places = {
+            parameter.name: (index, offset, size)
+            for index, (parameter, offset, size) in enumerate(zip(parameters, offsets, sizes, strict=True))
+        }
         self._storage = (ctypes.c_uint64 * (self._layout.size // _SLOT_ALIGNMENT))()
+        self._bytes = memoryview(self._storage).cast("B")
         start = ctypes.addressof(self._storage)
         self._slots = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.address = ctypes.addressof(self._slots)
@@ -104,6 +109,14 @@ class ArgumentBuffer:
         except (struct.error, OverflowError):
             self._reject_scalar(values)
             raise
+
+    def replace(self, name: str, value: bytes | torch.Tensor) -> None:
+        """Change one struct or pointer. A tensor must be laid out like the one that it replaces."""
+        index, offset, size = self._places[name]
+        data = value if isinstance(value, bytes) else value.data_ptr().to_bytes(8, "little")
+        if len(data) != size:
+            self._reject(index, f"takes {size} bytes, not {len(data)}")
+        self._bytes[offset : offset + size] = data
 
     def _pointer_fault(self, tensor: object, dtype: torch.dtype | None) -> str:
         if not isinstance(tensor, torch.Tensor):

@@ -23,6 +23,8 @@ class Program(Protocol):
     def launcher(self, kernel: str) -> Launcher: ...
 
 
+_Loaded = tuple[Callable[[], ArgumentBuffer], ArgumentBuffer, Launcher]  # a buffer's maker, and a shared one
+
 registry: list["Module"] = []
 
 # Set by the tests' emulator while it is on. Kernels then accept CPU tensors.
@@ -32,6 +34,32 @@ cpu_program: Callable[[Source], Program] | None = None
 def runs_kernels(tensor: torch.Tensor) -> bool:
     """Whether to use a kernel on this tensor, rather than the kernel's twin."""
     return tensor.is_cuda or (cpu_program is not None and tensor.is_cpu)
+
+
+class Call:
+    """A launch that can be repeated for little more than the driver's own time. It keeps its tensors alive."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        grid: Dimensions,
+        block: Dimensions,
+        buffer: ArgumentBuffer,
+        arguments: Sequence[Any],
+    ) -> None:
+        buffer.fill(arguments)
+        self._launcher, self._grid, self._block, self._buffer = launcher, grid, block, buffer
+        self._arguments = arguments
+
+    def __call__(self, **changed: bytes | torch.Tensor) -> None:
+        """Queue the kernel, with the named structs or pointers replaced from now on.
+
+        A new tensor is not checked or kept: it must be like the old one, and outlive the launches that use it.
+        """
+        for name, value in changed.items():
+            self._buffer.replace(name, value)
+        if 0 not in self._grid:
+            self._launcher(self._grid, self._block, self._buffer.address)
 
 
 class Module:
@@ -47,7 +75,7 @@ class Module:
         self.defines = dict(defines or {})
         self.fast_math = fast_math
         self._programs: dict[int, Program] = {}
-        self._kernels: dict[tuple[str, int], tuple[ArgumentBuffer, Launcher]] = {}
+        self._kernels: dict[tuple[str, int], _Loaded] = {}
         self._lock = threading.Lock()  # argument buffers are reused, and a launch releases the GIL
         registry.append(self)
 
@@ -63,10 +91,23 @@ class Module:
         A pointer takes a contiguous tensor of the matching dtype, or None for null. A struct passed by
         value takes bytes or a ctypes.Structure.
         """
-        grid = (grid, 1, 1) if isinstance(grid, int) else _dimensions(grid)
-        block = (block, 1, 1) if isinstance(block, int) else _dimensions(block)
+        grid, block = _dimensions(grid), _dimensions(block)
         if 0 in grid:
             return
+        with self._lock:
+            _, buffer, launcher = self._loaded(kernel, arguments)
+            buffer.fill(arguments)
+            launcher(grid, block, buffer.address)
+
+    def bind(
+        self, kernel: str, grid: int | Sequence[int], block: int | Sequence[int], *arguments: Any
+    ) -> "Call":
+        """Like `launch`, but for later: the arguments are checked and packed once."""
+        with self._lock:
+            new_buffer, _, launcher = self._loaded(kernel, arguments)
+        return Call(launcher, _dimensions(grid), _dimensions(block), new_buffer(), arguments)
+
+    def _loaded(self, kernel: str, arguments: Sequence[Any]) -> _Loaded:
         for first in arguments:
             if isinstance(first, torch.Tensor):
                 break
@@ -75,16 +116,11 @@ class Module:
         if not runs_kernels(first):
             raise TypeError(f"Kernel {kernel} takes CUDA tensors, not tensors on {first.device}.")
         key = (kernel, first.get_device())
-        with self._lock:
-            if key not in self._kernels:
-                self._kernels[key] = self._prepare(*key, arguments)
-            buffer, launcher = self._kernels[key]
-            buffer.fill(arguments)
-            launcher(grid, block, buffer.address)
+        if key not in self._kernels:
+            self._kernels[key] = self._prepare(*key, arguments)
+        return self._kernels[key]
 
-    def _prepare(
-        self, kernel: str, device_index: int, arguments: Sequence[Any]
-    ) -> tuple[ArgumentBuffer, Launcher]:
+    def _prepare(self, kernel: str, device_index: int, arguments: Sequence[Any]) -> _Loaded:
         if kernel not in self.source.kernels:
             raise KeyError(f"{self.path.name} has no kernel {kernel}, only {list(self.source.kernels)}.")
         parameters = self.source.kernels[kernel]
@@ -96,7 +132,8 @@ class Module:
                 self._programs[device_index] = CudaProgram(self.source, self.fast_math, device_index)
         program = self._programs[device_index]
         sizes = program.parameter_sizes(kernel, len(parameters)) or assumed_sizes(parameters, arguments)
-        return ArgumentBuffer(kernel, parameters, sizes, device_index), program.launcher(kernel)
+        new_buffer = functools.partial(ArgumentBuffer, kernel, parameters, sizes, device_index)
+        return new_buffer, new_buffer(), program.launcher(kernel)
 
 
 def compile_all(device: torch.device | None = None) -> None:
@@ -115,6 +152,8 @@ def compile_all(device: torch.device | None = None) -> None:
         )
 
 
-def _dimensions(sizes: Sequence[int]) -> Dimensions:
+def _dimensions(sizes: int | Sequence[int]) -> Dimensions:
+    if isinstance(sizes, int):
+        return sizes, 1, 1
     x, y, z = (*sizes, *(1,) * (3 - len(sizes)))
     return x, y, z

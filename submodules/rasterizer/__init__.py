@@ -5,18 +5,26 @@ from types import ModuleType
 from torch import Tensor
 
 from submodules.kernels import runs_kernels
+from submodules.rasterizer import cuda
 from submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
 
-__all__ = ["Colour", "Pinhole", "Raster", "Settings", "Splats", "add_scores", "rasterize"]
+__all__ = [
+    "Colour",
+    "Pinhole",
+    "Raster",
+    "Settings",
+    "Splats",
+    "add_scores",
+    "rasterize",
+    "release_buffers",
+    "visible_rows",
+]
 
 
 def _back_end(splats: Splats) -> ModuleType:
-    # Imported on demand: Numba is slow to load, and a GPU run never needs it.
     if runs_kernels(splats.means):
-        from submodules.rasterizer import cuda
-
         return cuda
-    from submodules.rasterizer import cpu
+    from submodules.rasterizer import cpu  # on demand: Numba is slow to load, and a GPU run never needs it
 
     return cpu
 
@@ -24,6 +32,16 @@ def _back_end(splats: Splats) -> ModuleType:
 def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
     """Render one view on the device that holds `splats`."""
     return _back_end(splats).rasterize(splats, camera, settings)
+
+
+def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+    """The rows [V] that `rasterize` would give a radius, so that costly colours can be found for them alone."""
+    return _back_end(splats).visible_rows(splats, camera)
+
+
+def release_buffers() -> None:
+    """Free the GPU memory that renders without gradients keep for the next one."""
+    cuda.spare_frames.clear()
 
 
 def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from submodules.rasterizer import cpu_blend
 from submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
-from submodules.rasterizer.projection import Projection, project
+from submodules.rasterizer.projection import Projection, cull, project
 
 
 def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
@@ -29,6 +29,12 @@ def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settin
     bins, threads = _bins(table, projection, camera), torch.get_num_threads()
     image, _ = cpu_blend.blend(table.numpy(), bins, _background(settings), threads)
     scores[projection.rows] += torch.from_numpy(cpu_blend.scores(table.numpy(), bins, image, threads))
+
+
+@torch.no_grad()
+def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+    """The rows [V] that reach the image, in row order."""
+    return cull(splats, camera)[2].nonzero()[:, 0]
 
 
 def _table(projection: Projection, gates: Tensor | None) -> Tensor:

@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 
 from submodules.kernels import Module
-from submodules.rasterizer.frame import DEFINES, HEADROOM, Frame, blocks, pack_pointers, pack_view
+from submodules.rasterizer.frame import (
+    DEFINES,
+    HEADROOM,
+    MIN_CAPACITY,
+    Frame,
+    blocks,
+    pack_pointers,
+    pack_view,
+)
 from submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
 
 THREADS = 128
-MIN_CAPACITY = 1 << 12  # list entries to start with, beside one for each Gaussian
 FORGETTING = 0.95  # per view, so that one crowded view does not inflate every later allocation
 
 _NAMES = tuple(field.name for field in fields(Splats))  # the order of the kernels' struct too
 _SH = _NAMES.index("sh")
-_project = Module(Path(__file__).with_name("project.cu"), defines=DEFINES)
+_kernels = Module(Path(__file__).with_name("project.cu"), defines=DEFINES)
 _recent_need: dict[torch.device, float] = {}
+spare_frames: dict[torch.device, Frame] = {}  # setting one up takes longer than drawing a small model
 
 Inputs = tuple[Tensor | None, ...]
 
@@ -42,40 +50,50 @@ def _sh_stored(inputs: Inputs) -> int:
     return 0 if sh is None else sh.shape[1]
 
 
-def _draw(inputs: Inputs, camera: Pinhole, settings: Settings) -> tuple[Frame, Tensor, Tensor]:
-    """The frame, image [3,H,W] and alpha [H,W] of a view. Draws again if the guessed capacity was short."""
+def _project(frame: Frame, inputs: Inputs, view: bytes) -> None:
+    arguments = (frame.packed, view, pack_pointers(*inputs), inputs[0], frame.rows, _sh_stored(inputs))
+    _kernels.launch("project", blocks(frame.rows, THREADS), THREADS, *arguments)
+
+
+def _take_frame(means: Tensor) -> Frame:
+    """The device's spare frame if it fits, or a new one. Nobody else can use it until it is put back."""
+    frame = spare_frames.pop(means.device, None)
+    if frame is not None and frame.rows == len(means):
+        return frame
+    del frame
+    return Frame(
+        means.device, len(means), MIN_CAPACITY + int(HEADROOM * _recent_need.get(means.device, len(means)))
+    )
+
+
+def _draw(inputs: Inputs, camera: Pinhole, settings: Settings) -> tuple[Frame, Raster]:
+    """Draw a view, and again if the lists were too short."""
     means = inputs[0]
     assert means is not None
-    count, device, stored = len(means), means.device, _sh_stored(inputs)
-    expected = _recent_need.get(device, count)
-    frame = Frame(device, count, MIN_CAPACITY + int(expected * HEADROOM))
-    view, pointers = pack_view(camera, settings, stored), pack_pointers(*inputs)
+    frame, view = _take_frame(means), pack_view(camera, settings, _sh_stored(inputs))
     while True:
-        _project.launch(
-            "project", blocks(count, THREADS), THREADS, frame.packed, view, pointers, means, count, stored
-        )
+        _project(frame, inputs, view)
         frame.build_lists(camera, settings.background)
         image, alpha = (
             means.new_empty(3, camera.height, camera.width),
             means.new_empty(camera.height, camera.width),
         )
         frame.blend(image, alpha)
-        status = frame.read_status()
+        raster, status = Raster(image, alpha, frame.radii.clone()), frame.read_status()
         if not status.halted:
-            _recent_need[device] = max(status.needed, FORGETTING * expected)
-            return frame, image, alpha
+            _recent_need[means.device] = max(status.needed, FORGETTING * _recent_need.get(means.device, 0))
+            return frame, raster
         frame.reset(status)
 
 
 class _Rasterize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, camera: Pinhole, settings: Settings, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.frame, image, alpha = _draw(inputs, camera, settings)
+    def forward(ctx: Any, camera: Pinhole, settings: Settings, *inputs: Tensor | None) -> Inputs:
+        ctx.frame, raster = _draw(inputs, camera, settings)
         ctx.view = pack_view(camera, settings, _sh_stored(inputs))
-        radii = ctx.frame.radii.detach()  # a tensor of its own: an output kept on ctx would form a cycle
-        ctx.save_for_backward(image, *inputs)
-        ctx.mark_non_differentiable(alpha, radii)
-        return image, alpha, radii
+        ctx.save_for_backward(raster.image, *inputs)
+        ctx.mark_non_differentiable(raster.alpha, raster.radii)
+        return raster.image, raster.alpha, raster.radii
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -85,7 +103,7 @@ class _Rasterize(torch.autograd.Function):
         moments, masses = image.new_zeros(count, 8), image.new_zeros(count)
         ctx.frame.blend_backward(image, grad_image.contiguous(), moments, masses)
         grads = [None if value is None else torch.zeros_like(value) for value in inputs]
-        _project.launch(
+        _kernels.launch(
             *("project_backward", blocks(count, THREADS), THREADS, ctx.frame.packed, ctx.view),
             *(
                 pack_pointers(*inputs),
@@ -103,14 +121,28 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
     inputs = _prepared(splats)
     if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in inputs):
         return Raster(*_Rasterize.apply(camera, settings, *inputs))
-    frame, image, alpha = _draw(inputs, camera, settings)
-    return Raster(image, alpha, frame.radii)
+    spare_frames[splats.means.device], raster = _draw(inputs, camera, settings)
+    return raster
 
 
 @torch.no_grad()
 def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:
-    if scores.shape != (len(splats.means), 2):
-        raise ValueError(f"scores has shape {tuple(scores.shape)}, expected {(len(splats.means), 2)}")
+    means = splats.means
+    if (scores.shape, scores.dtype, scores.device) != ((len(means), 2), torch.float32, means.device):
+        raise ValueError(f"scores must be float32 [{len(means)},2] on {means.device}")
     inputs = tuple(None if name == "gates" else v for name, v in zip(_NAMES, _prepared(splats), strict=True))
-    frame, image, _ = _draw(inputs, camera, settings)
-    frame.add_scores(image, scores)
+    frame, raster = _draw(inputs, camera, settings)
+    sums = scores.contiguous()
+    frame.add_scores(raster.image, sums)
+    scores.copy_(sums)  # does nothing unless `scores` is strided
+    spare_frames[means.device] = frame
+
+
+@torch.no_grad()
+def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+    frame, inputs = _take_frame(splats.means), _prepared(splats)
+    _project(frame, inputs, pack_view(camera, Settings(), _sh_stored(inputs)))
+    frame.status.zero_()  # forgets the large rectangles, which no binning will consume
+    rows = frame.radii.nonzero()[:, 0]
+    spare_frames[frame.device] = frame
+    return rows

@@ -19,6 +19,7 @@ BIN_THREADS = 256
 ALLOT_THREADS = 1024
 LARGE_BLOCKS = 1024  # blocks that share the large rectangles: about one wave of a big card
 MAX_ENTRIES = 2**31 - 2**16  # lists are indexed by int32, and a scan looks a little past their end
+MIN_CAPACITY = 1 << 12  # list entries to start with, beside one for each Gaussian
 HEADROOM = 1.3  # capacity over need when regrowing: views differ, and models grow
 
 _CONVENTIONS = (
@@ -26,6 +27,8 @@ _CONVENTIONS = (
     *("MIN_ALPHA", "MAX_ALPHA", "MIN_TRANSMITTANCE"),
 )
 DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS}
+
+VIEW, _CANVAS = struct.Struct("19f4i"), struct.Struct("3i3f")
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
@@ -46,8 +49,7 @@ def pack_pointers(*tensors: Tensor | None) -> bytes:
 def pack_view(camera: Pinhole, settings: Settings, sh_stored: int) -> bytes:
     """The kernels' View."""
     right, down, forward, _ = camera.world_to_camera.tolist()
-    return struct.pack(
-        "19f4i",
+    return VIEW.pack(
         *(*right[:3], *down[:3], *forward[:3], right[3], down[3], forward[3], *camera.centre.tolist()),
         *(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height),
         *(settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
@@ -83,7 +85,6 @@ class Frame:
         self.packed = pack_pointers(
             self.status, self._ellipses, self.paints, self._rects, self.radii, self._large
         )
-        self._tile_room = 0
         self._allocate_lists(capacity)
 
     def _ints(self, count: int) -> Tensor:
@@ -91,6 +92,7 @@ class Frame:
 
     def _allocate_lists(self, capacity: int) -> None:
         self.capacity = capacity = min(capacity, MAX_ENTRIES)
+        self._size = (0, 0)  # of the image that the launches are bound for
         self._keys = torch.empty(capacity, dtype=torch.int64, device=self.device)
         self._list_rows = self._ints(capacity)
         self._masks = torch.empty(capacity, dtype=torch.uint8, device=self.device)
@@ -109,46 +111,58 @@ class Frame:
             self._allocate_lists(int(status.needed * HEADROOM))
         self.status.zero_()
 
-    def build_lists(self, camera: Pinhole, background: Colour) -> None:
-        """Sort the projected Gaussians into their tiles."""
-        columns = blocks(camera.width, TILE)
-        tiles = columns * blocks(camera.height, TILE)
-        if tiles > self._tile_room:
-            self._tile_room = tiles
-            self._counts = torch.zeros(tiles * COUNTER_STRIDE, dtype=torch.int32, device=self.device)
-            self._cursors = self._ints(tiles * COUNTER_STRIDE)
-            self._starts, self._order = self._ints(tiles + 1), self._ints(tiles)
-        lists = pack_pointers(self._starts, self._order, self._list_rows, self._masks)
-        canvas = struct.pack("3i3f", camera.width, camera.height, columns, *background)
-        self._blend_arguments = (
-            tiles * TILE * TILE // BLEND_THREADS,
-            BLEND_THREADS,
-            self.packed,
-            lists,
-            canvas,
-        )
+    def _bind(self, width: int, height: int) -> None:
+        """Prepare the launches for one image size."""
+        self._size, self._columns = (width, height), blocks(width, TILE)
+        columns, tiles = self._columns, self._columns * blocks(height, TILE)
+        counts, cursors = self._ints(tiles * COUNTER_STRIDE).zero_(), self._ints(tiles * COUNTER_STRIDE)
+        self._tile_tables = (self._ints(tiles + 1), self._ints(tiles))
+        lists = pack_pointers(*self._tile_tables, self._list_rows, self._masks)
 
         large_blocks = min(LARGE_BLOCKS, blocks(self.rows, 64))
         grid = large_blocks + blocks(self.rows, BIN_THREADS)
         binning = (grid, BIN_THREADS, self.packed, self.rows, columns, large_blocks)
-        _binning.launch("bin", *binning, self._counts, None)
-        _binning.launch(
-            *("allot", 1, ALLOT_THREADS, self.packed, lists, tiles, self.capacity),
-            *(self._counts, self._cursors, self._extra_chunks),
-        )
-        _binning.launch("bin", *binning, self._cursors, self._keys)
+        allotting = (1, ALLOT_THREADS, self.packed, lists, tiles, self.capacity)
         sorting = (tiles + self.capacity // CHUNK, BIN_THREADS, self.packed, lists, tiles, columns)
-        _binning.launch("sort_chunks", *sorting, self._extra_chunks, self._keys)
-        _binning.launch("merge_chunks", *sorting, self._extra_chunks, self._keys)
+        self._list_calls = (
+            _binning.bind("bin", *binning, counts, None),
+            _binning.bind("allot", *allotting, counts, cursors, self._extra_chunks),
+            _binning.bind("bin", *binning, cursors, self._keys),
+            _binning.bind("sort_chunks", *sorting, self._extra_chunks, self._keys),
+            _binning.bind("merge_chunks", *sorting, self._extra_chunks, self._keys),
+        )
+        # The canvas and the images change with every view; `paints` only holds their places.
+        blending = (
+            tiles * TILE * TILE // BLEND_THREADS,
+            BLEND_THREADS,
+            self.packed,
+            lists,
+            bytes(_CANVAS.size),
+        )
+        self._forward = _blend.bind("blend_forward", *blending, self.paints, None)
+        self._backward = _blend.bind("blend_backward", *blending, self.paints, None, None, None)
+        self._scores = _blend.bind("blend_scores", *blending, self.paints, None)
+
+    def build_lists(self, camera: Pinhole, background: Colour) -> None:
+        """Sort the projected Gaussians into their tiles."""
+        if self._size != (camera.width, camera.height):
+            self._bind(camera.width, camera.height)
+        self._canvas = _CANVAS.pack(camera.width, camera.height, self._columns, *background)
+        for call in self._list_calls:
+            call()
+
+    # The tensors below are float32, contiguous and on the frame's device.
 
     def blend(self, image: Tensor, alpha: Tensor | None) -> None:
         """Write `image` [3,H,W] and `alpha` [H,W]."""
-        _blend.launch("blend_forward", *self._blend_arguments, image, alpha)
+        self._forward(canvas=self._canvas, image=image, alpha=pack_pointers(alpha))
 
     def blend_backward(self, image: Tensor, grad_image: Tensor, moments: Tensor, masses: Tensor) -> None:
         """Add each Gaussian's sums over pixels to `moments` [N,8] and `masses` [N]."""
-        _blend.launch("blend_backward", *self._blend_arguments, image, grad_image, moments, masses)
+        self._backward(
+            canvas=self._canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
+        )
 
     def add_scores(self, image: Tensor, scores: Tensor) -> None:
         """Add the view's scores to `scores` [N,2]."""
-        _blend.launch("blend_scores", *self._blend_arguments, image, scores)
+        self._scores(canvas=self._canvas, image=image, scores=scores)

@@ -56,7 +56,7 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """Project `splats` differentiably. Rows out of view, or with a non-finite value, get zero gradient."""
     if splats.sh is not None:
         splats = replace(splats, sh=splats.sh[:, : (settings.sh_degree + 1) ** 2])
-    rows, tiles, radii = _cull(splats, camera)
+    rows, tiles, radii = cull(splats, camera)
     # Only the survivors enter the graph: masking afterwards would still send 0 · NaN to the others.
     given = {name: value for name, value in vars(splats).items() if value is not None}
     seen = Splats(**{name: value.index_select(0, rows) for name, value in given.items()})
@@ -113,7 +113,7 @@ def _colours(splats: Splats, camera: Pinhole) -> Tensor:
 
 
 @torch.no_grad()
-def _cull(splats: Splats, camera: Pinhole) -> tuple[Tensor, Tensor, Tensor]:
+def cull(splats: Splats, camera: Pinhole) -> tuple[Tensor, Tensor, Tensor]:
     """The rows [M] that reach the image in depth order, their tile rectangles [M,4], and all radii [N]."""
     ellipses = _ellipses(splats, camera)
     discriminant = ((ellipses.xx - ellipses.yy) / 2).square() + ellipses.xy.square()
