@@ -25,7 +25,7 @@ from tests.test_hashgrid import (
 from training.field_step import FieldOptimiser, FieldStage, field_rate
 
 CAMERA = SimpleNamespace(centre=CAMERA_CENTRE.numpy())
-COUNT, OFFSET = 1300, 37  # two blocks of the list kernels, after another group's rows
+COUNT, OFFSET = 1300, 37  # several blocks of the list kernels, after another group's rows
 STEP, FEATURE_RATE, RATE = 9, 0.01, 0.02
 UNWRITTEN = 7.0
 
@@ -125,7 +125,7 @@ def test_stage_matches_autograd(kernel_device, method, merging):
         return
     start = [value.clone() for value in expected]
     gaps = case.touched * (STEP - case.rows.last_step.cpu() if catch_up else 1)
-    adam_update(*expected, grad_features[0], FEATURE_RATE, gaps)
+    adam_update(*expected, grad_features[0], gaps=gaps, rate=FEATURE_RATE)
     for found, wanted, old in zip(case.features(), expected, start, strict=True):
         assert_near(found - old, wanted - old)
         assert torch.equal(found[~case.touched], old[~case.touched])

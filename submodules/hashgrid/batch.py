@@ -15,21 +15,31 @@ from submodules.rasterizer.frame import blocks, pack_pointers
 from submodules.rasterizer.interface import TILE
 
 THREADS = 256
-LIST_ROWS = 1024  # rows that a block packs, in order, for one atomic
+LIST_ROWS = 512  # rows that a block packs, in order, for one atomic
 MLP_THREADS, MLP_ROWS = 128, 64
 # Levels that one pass over the points takes. Each has up to 4 MB at the usual size, to be held in L2.
-ENCODE_LEVELS, SCATTER_LEVELS = 2, 2
+ENCODE_LEVELS, SCATTER_LEVELS = 4, 4
 SUMMED_LEVELS = 12  # in finer levels, neighbours too seldom share a cell to be worth looking for
 # Blocks to a multiprocessor. Only the device knows a list's length, so one wave of blocks strides over it.
 GRID_BLOCKS, PAINT_BLOCKS, BACKWARD_BLOCKS = 8, 6, 3
 
 kernels = Module(
     Path(__file__).with_name("field.cu"),
-    defines=adam.DEFINES
-    | {"TILE": TILE, "LEVELS": LEVELS, "PRIME_Y": f"{HASH_PRIMES[1]}u", "PRIME_Z": f"{HASH_PRIMES[2]}u"}
-    | {"THREADS": THREADS, "LIST_ROWS": LIST_ROWS, "MLP_THREADS": MLP_THREADS}
-    | {"ENCODE_LEVELS": ENCODE_LEVELS, "SCATTER_LEVELS": SCATTER_LEVELS, "SUMMED_LEVELS": SUMMED_LEVELS}
-    | {"PAINT_BLOCKS": PAINT_BLOCKS, "BACKWARD_BLOCKS": BACKWARD_BLOCKS},
+    defines={
+        **adam.DEFINES,
+        "TILE": TILE,
+        "LEVELS": LEVELS,
+        "PRIME_Y": f"{HASH_PRIMES[1]}u",
+        "PRIME_Z": f"{HASH_PRIMES[2]}u",
+        "THREADS": THREADS,
+        "LIST_ROWS": LIST_ROWS,
+        "MLP_THREADS": MLP_THREADS,
+        "ENCODE_LEVELS": ENCODE_LEVELS,
+        "SCATTER_LEVELS": SCATTER_LEVELS,
+        "SUMMED_LEVELS": SUMMED_LEVELS,
+        "PAINT_BLOCKS": PAINT_BLOCKS,
+        "BACKWARD_BLOCKS": BACKWARD_BLOCKS,
+    },
 )
 
 
