@@ -9,7 +9,7 @@ from utils.command import run_command
 
 def _export(argv: Sequence[str] | None) -> None:
     configuration = EXPORT.parse(argv)
-    from scene.model_io.convert import convert  # after parsing, so that --help does not wait for torch
+    from training.convert import convert  # after parsing, so that --help does not wait for torch
 
     convert(configuration[ExportPaths], configuration[ExportOptions])
 

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Sequence
 
+from arguments.field import FieldOptions
 from arguments.model import ModelOptions
 from arguments.optimization import OptimizationOptions
 from arguments.parser import Command, Configuration
 from arguments.pipeline import PipelineOptions
 from arguments.run import RunOptions
 
-COMMAND = Command("train", __doc__, (ModelOptions, RunOptions, PipelineOptions, OptimizationOptions))
+COMMAND = Command(
+    "train", __doc__, (ModelOptions, FieldOptions, RunOptions, PipelineOptions, OptimizationOptions)
+)
 
 
 def _work(config: Configuration) -> int:

@@ -21,7 +21,11 @@ class ExportOptions:
 
     iteration: int = option(-1, "the saved step to take from a model folder; -1 is the highest", minimum=-1)
     sh_degree: int | None = option(
-        None, "cut or pad the spherical harmonics to this degree; by default it is kept", minimum=0, maximum=3
+        None,
+        "cut or pad the spherical harmonics to this degree; by default it is kept, "
+        "and a colour field is baked to degree 3",
+        minimum=0,
+        maximum=3,
     )
     axes: str = option(
         "x,y,z",
@@ -31,6 +35,12 @@ class ExportOptions:
     )
     clip: bool = option(False, "write a model that the format cannot hold, as closely as it can")
     spz_version: int = option(3, "3 is gzip, which older viewers read too; 4 is zstd", choices=(3, 4))
+    cameras: str | None = option(
+        None,
+        "bake a colour field for the views in this cameras.json; by default the model folder's",
+        metavar="FILE",
+    )
+    device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")
     overwrite: bool = option(False, "replace OUT if it exists")
 
 

@@ -10,12 +10,14 @@ import train_merge
 from arguments.export import EXPORT
 from arguments.option import Option, options_of
 from arguments.parser import Command, describe, group_title, shown_default, value_name
+from arguments.rerender import RERENDER
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 COMMANDS = {
     "train.py": train.COMMAND,
     "train_merge.py": train_merge.COMMAND,
     "render.py": render.COMMAND,
+    "render_from_checkpoint.py": RERENDER,
     "metrics.py": metrics.COMMAND,
     "export.py": EXPORT,
 }
@@ -30,8 +32,8 @@ An option's value comes from the last of these that sets it:
 1. Its default.
 2. The stored configuration: `cfg_args`, then `config.yaml`. `--resume` takes every option from the run.
    `--start_checkpoint` takes `images`, `resolution`, `white_background`, `antialiasing`,
-   `ignore_principal_point` and `sh_degree` from the input model. `render.py` takes those, `source_path` and
-   `eval`.
+   `ignore_principal_point`, `sh_degree` and the colour model from the input model. `render.py` and
+   `render_from_checkpoint.py` take those, `source_path` and `eval`.
 3. `--yaml FILE`, with one `name: value` line for each option. A run's `config.yaml` is such a file.
    Relative paths in it start from the working directory.
 4. Its flag. A switch `--x` is turned off by `--no_x`.

@@ -146,6 +146,7 @@ def test_other_kinds_of_checkpoint_are_named(tmp_path, model):
     appearance["splats"]["features"] = features
     for content, message in [
         (((*state[:2], *state[4:]), step), "Compact-3DGS"),
+        (((*state[:2], state[4][:, :2], *state[5:]), step), "2DGS"),
         ({"0.params": features, "1.params": features}, "Compact-3DGS"),
         (((*state[:4], state[4][:, :2], *state[5:]), step), "2DGS"),
         (((*state[:4], state[4][:, :2], *state[5:], features), step), "NeST"),

@@ -76,6 +76,8 @@ def test_a_merge_writes_its_run_folder(scene, model, out, capsys):
     assert merge(scene, model, out, "--eval", "--export", "spz", "splat", *steps) == 0
     assert {path.relative_to(out).as_posix() for path in contents(out)} == {
         *("cfg_args", "config.yaml", "cameras.json", "train.log", "metrics.jsonl", "summary.json"),
+        *("report.html", "training_output/2.png", "training_output/2_gt.png"),
+        *(f"final_test_renders/{name}" for name in ("000_gt.png", "000_render.png", "metrics.txt")),
         *("chkpnt3.pth", "chkpnt4.pth", "point_cloud/iteration_1/point_cloud.ply"),
         *(f"point_cloud/iteration_4/point_cloud.{suffix}" for suffix in ("ply", "spz", "splat")),
     }

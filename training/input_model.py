@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from arguments.field import FIELD_SHAPE, FieldOptions
 from arguments.model import ModelOptions
 from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
@@ -12,6 +13,7 @@ from arguments.stored import read_stored
 from scene.gaussians import Gaussians
 from scene.model_io import LoadedModel, load_model, to_dataset_frame
 from training.run_folder import SUMMARY
+from utils.errors import UserError
 from utils.log import log
 
 # How the model saw its scene. The scene's path and the split are the new run's own.
@@ -21,12 +23,19 @@ INHERITED = ("images", "resolution", "white_background", "antialiasing", "ignore
 def load_input(path: Path, config: Configuration) -> tuple[LoadedModel, Configuration]:
     """The model in the scene's frame, and `config` with the model's own settings where the user gave none."""
     source = Path(config[ModelOptions].source_path)
-    model = to_dataset_frame(load_model(path), source)
+    model = to_dataset_frame(load_model(path, need_colours=not config[FieldOptions].fit_field), source)
     stored = stored_options(model)
+    if model.colourless:
+        if not config[ModelOptions].source_path:
+            raise UserError(
+                f"{path} has no colours, so only photos can give it some. Name the scene with -s."
+            )
+        # As Compact-3DGS trains. It is too late to find that out by trial once the colours are fitted.
+        stored = {"ignore_principal_point": True} | stored
     inherited = {name: stored[name] for name in INHERITED if name in stored}
     if not (source / str(inherited.get("images", ""))).is_dir():
         inherited.pop("images", None)  # another copy of the scene
-    result = with_model_settings(config, model, inherited)
+    result = _with_colour_model(with_model_settings(config, model, inherited), model)
     taken = [
         f"{name} {result.values[name]}" for name in INHERITED if result.values[name] != config.values[name]
     ]
@@ -38,13 +47,37 @@ def load_input(path: Path, config: Configuration) -> tuple[LoadedModel, Configur
     return model, result
 
 
+def method_of(gaussians: Gaussians) -> str:
+    return gaussians.field.config.method if gaussians.field else "sh"
+
+
+def _with_colour_model(config: Configuration, model: LoadedModel) -> Configuration:
+    """With the model's own colour model. The user may ask for harmonics instead, or for a new field."""
+    field, refit = model.gaussians.field, config[FieldOptions].fit_field
+    own = {name: getattr(field.config, name) for name in FIELD_SHAPE} if field else {"method": "sh"}
+    if refit:
+        own = own | {"cat_coarse2fine": False} if field else {"method": "baseline"}
+    config = config.with_stored(own, model.path)
+    if config[FieldOptions].method == "sh":
+        if refit:
+            raise UserError("--fit_field fits a field, not harmonics. Give --method baseline, add or cat.")
+    elif not refit and (name := next((n for n in own if config.values[n] != own[n]), None)):
+        raise UserError(
+            f"{model.path} has {name} {own[name]}, not {config.values[name]}. Leave out --{name}, or add "
+            "--fit_field to replace its colours by a new field."
+        )
+    return config
+
+
 def stored_options(model: LoadedModel) -> dict[str, Any]:
     return {} if model.folder is None else read_stored(model.folder)
 
 
 def with_model_settings(config: Configuration, model: LoadedModel, stored: dict[str, Any]) -> Configuration:
     """`stored` under the user's options, except that the model's file outranks it."""
-    own: dict[str, Any] = {"sh_degree": model.gaussians.sh_degree}
+    own: dict[str, Any] = {}
+    if model.gaussians.field is None and not model.colourless and model.field_mark is None:
+        own["sh_degree"] = model.gaussians.sh_degree
     if model.antialiasing_recorded:
         own["antialiasing"] = model.gaussians.antialiased
     return config.with_stored(stored | own, model.folder or model.path)

@@ -3,24 +3,30 @@
 import os
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from arguments.field import FieldOptions
 from arguments.model import ModelOptions
+from arguments.optimization import OptimizationOptions
 from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from arguments.run import RunOptions
+from arguments.run_name import tagged
 from arguments.stored import stored_command, write_cfg_args, write_config
 from scene.camera_json import write_cameras_json
 from scene.gaussians import Gaussians
 from scene.model_io.folders import find_model_file
+from training.colour_model import bake_and_compare, fit_field, with_new_field
 from training.loop import Loop, Setup
 from training.resume import NOT_STORED, Checkpoint, newest_checkpoint, resumed_config
-from training.run import History, Run, score
+from training.run import History, Run
 from training.run_folder import CAMERAS, LOG, RunFolder
 from training.run_log import TextLog, text_log
+from training.saved_models import score
+from training.tensorboard_log import require_tensorboard
 from training.views import Split
 from utils.device import choose_device
 from utils.errors import UserError
@@ -56,6 +62,8 @@ class Job:
 def launch(job: Job, config: Configuration) -> int:
     """Start or resume a run, and see it through. Returns the exit status."""
     config = _with_absolute_paths(config)
+    if config.values.get("tag_output"):
+        config = config.with_values(model_path=tagged(config.values, config.given))
     options, folder = config[RunOptions], RunFolder(Path(config[ModelOptions].model_path))
     if options.resume and options.overwrite:
         raise UserError("--resume goes on with a run and --overwrite replaces it. Give only one of them.")
@@ -67,6 +75,8 @@ def launch(job: Job, config: Configuration) -> int:
     else:
         config = _with_input_file(config)
     job.check_options(config)
+    if config.values.get("tensorboard"):
+        require_tensorboard()
     device = choose_device(config[PipelineOptions].device)
     with folder.locked(), text_log() as lines:
         if resuming and folder.finished:
@@ -95,9 +105,12 @@ def setup_of(config: Configuration) -> Setup:
 
 def _begin(job: Job, start: Start, folder: RunFolder, input_step: int, lines: TextLog) -> tuple[Run, Loop]:
     stopwatch = Stopwatch(start.gaussians.device, {})
-    if job.settle is not None:
-        with stopwatch.phase("input check"):
-            start = job.settle(start)
+    has_colours = start.gaussians.field is not None or bool(start.gaussians.sh.any())
+    # The input check needs colours. Where there are some, new ones are made with the settings that it finds.
+    if has_colours:
+        start = _recoloured(_settled(job, start, stopwatch), stopwatch)
+    else:
+        start = _settled(job, _recoloured(start, stopwatch), stopwatch)
     config, split = start.config, start.split.as_seen_with(start.config[ModelOptions])
     _log_inputs(f"Starting in {folder.path} with", start.gaussians, split)
     with stopwatch.phase("optimisation"):
@@ -114,6 +127,31 @@ def _begin(job: Job, start: Start, folder: RunFolder, input_step: int, lines: Te
     return Run(config, folder, split, history, stopwatch), loop
 
 
+def _settled(job: Job, start: Start, stopwatch: Stopwatch) -> Start:
+    if job.settle is None:
+        return start
+    with stopwatch.phase("input check"):
+        return job.settle(start)
+
+
+def _recoloured(start: Start, stopwatch: Stopwatch) -> Start:
+    """With a newly fitted field, or with harmonics in place of a field, if the options ask for that."""
+    config, gaussians = start.config, start.gaussians
+    options, views = config[FieldOptions], start.split.as_seen_with(config[ModelOptions]).train
+    if options.fit_field:
+        with stopwatch.phase("fitting the field"):
+            gaussians = with_new_field(
+                gaussians.map(torch.clone), options, views.cameras, config[PipelineOptions].seed
+            )
+            gaussians = fit_field(
+                gaussians, views, options.fit_iterations, config[OptimizationOptions], setup_of(config)
+            )
+    elif options.method == "sh" and gaussians.field is not None:
+        with stopwatch.phase("baking"):
+            gaussians, _ = bake_and_compare(gaussians, views.cameras, config[ModelOptions].sh_degree)
+    return replace(start, gaussians=gaussians)
+
+
 def _go_on(
     job: Job,
     checkpoint: Checkpoint,
@@ -125,6 +163,11 @@ def _go_on(
     history = History(**checkpoint.state["run"])
     split = job.load_views(config, device).as_seen_with(config[ModelOptions])
     if split.fingerprint() != checkpoint.state["views"]:
+        if not config[ModelOptions].source_path:
+            raise UserError(
+                "The input model or the cameras file is not the one that this run began with. "
+                "Restore it, or start a new run."
+            )
         raise UserError(
             f"The views of {config[ModelOptions].source_path} are not those that this run began with: photos "
             "were added, removed or resized. Give the original scene with -s, or start a new run."
@@ -151,7 +194,8 @@ def _write_configuration(folder: RunFolder, config: Configuration, split: Split,
     folder.remove_partial_files()
     values = {name: value for name, value in config.values.items() if name not in NOT_STORED}
     write_config(folder.path, config.command.name, values)
-    write_cfg_args(folder.path, values)
+    # The reference's programs insist on the PLY's own degree, and a field model's has one colour a row.
+    write_cfg_args(folder.path, values if values["method"] == "sh" else values | {"sh_degree": 0})
     write_cameras_json(folder.path / CAMERAS, [*split.test.cameras, *split.train.cameras])
     lines.append_to(folder.path / LOG)
 
@@ -162,7 +206,8 @@ def _with_absolute_paths(config: Configuration) -> Configuration:
         if config[RunOptions].resume:
             raise UserError("--resume needs the run's folder: name it with -m.")
         config = config.with_values(model_path=f"output/{uuid.uuid4().hex[:10]}")
-    paths = {name: config.values[name] for name in ("source_path", "model_path", "start_checkpoint")}
+    names = ("source_path", "model_path", "start_checkpoint", "cameras")
+    paths = {name: config.values.get(name) for name in names}
     return config.with_values(**{name: _absolute(path) for name, path in paths.items() if path})
 
 

@@ -1,4 +1,4 @@
-"""render.py: a model's views as PNG files, in the reference's folders."""
+"""render.py and render_from_checkpoint.py: a model's views as PNG files."""
 
 import re
 from collections import deque
@@ -7,22 +7,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from arguments.model import ModelOptions
 from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from arguments.render import RenderOptions
+from arguments.rerender import RerenderOptions
 from scene.camera_json import read_cameras_json
 from scene.cameras import Camera, Views
 from scene.gaussians import Gaussians
 from scene.model_io import LoadedModel, load_model, to_dataset_frame
 from training.evaluation import rendered_bytes, target_bytes
-from training.input_model import INHERITED, as_configured, stored_options, with_model_settings
+from training.input_model import INHERITED, as_configured, method_of, stored_options, with_model_settings
 from training.progress import progress_bar
+from training.view_pairs import write_png, write_strided
 from training.views import Split, open_dataset
-from utils.atomic import atomic_write
 from utils.device import choose_device
 from utils.errors import UserError
 from utils.log import log
@@ -40,8 +40,7 @@ def render_model(config: Configuration) -> None:
     device = choose_device(config[PipelineOptions].device)
     cameras = read_cameras_json(Path(options.cameras)) if options.cameras else None
     model = load_model(Path(path), options.iteration)
-    stored = stored_options(model)
-    config = with_model_settings(config, model, {name: stored[name] for name in STORED if name in stored})
+    config = _with_stored(config, model)
     if cameras is None:
         _render_splits(model, config, device)
     else:
@@ -49,6 +48,39 @@ def render_model(config: Configuration) -> None:
         if config[ModelOptions].ignore_principal_point and "ignore_principal_point" in config.given:
             cameras = [camera.centred() for camera in cameras]
         _write_renders(folder, cameras, as_configured(model.gaussians, config).to(device), config)
+
+
+def rerender(config: Configuration) -> None:
+    """Render every few test views beside their photos, and score them."""
+    options = config[RerenderOptions]
+    path = options.checkpoint_dir or config[ModelOptions].model_path
+    if not path:
+        raise UserError("Name the run folder with --checkpoint_dir.")
+    device = choose_device(config[PipelineOptions].device)
+    model = load_model(Path(path), options.iteration)
+    method = method_of(model.gaussians)
+    if options.method not in (None, method):
+        raise UserError(f"{model.path} has method {method}, not {options.method}. Leave out --method.")
+    config = _with_stored(config, model)
+    split, scene = _open_split(config, device), config[ModelOptions]
+    if not split.test.cameras:
+        raise UserError(
+            "There are no test views: the model was trained without --eval. Add --eval here to render the "
+            "views that it would have held out."
+        )
+    gaussians = as_configured(to_dataset_frame(model, Path(scene.source_path)).gaussians, config).to(device)
+    root = Path(path) if Path(path).is_dir() else _home(model)
+    folder = Path(options.output_dir or root / f"rerender_stride_{options.stride}")
+    mean = write_strided(folder, gaussians, split.test, options.stride, config, model.iteration)
+    log.info(
+        f"Rendered {model.path} (method {method}) to {folder}\n"
+        f"PSNR {mean.psnr:.3f}  SSIM {mean.ssim:.4f}  L1 {mean.l1:.5f}"
+    )
+
+
+def _with_stored(config: Configuration, model: LoadedModel) -> Configuration:
+    stored = stored_options(model)
+    return with_model_settings(config, model, {name: stored[name] for name in STORED if name in stored})
 
 
 def _home(model: LoadedModel) -> Path:
@@ -62,6 +94,13 @@ def _method(model: LoadedModel) -> str:
 def _render_splits(model: LoadedModel, config: Configuration, device: torch.device) -> None:
     options, scene, given = config[RenderOptions], config[ModelOptions], Path(config[ModelOptions].model_path)
     split = _open_split(config, device)
+    if not split.test.cameras and not options.skip_test:
+        problem = (
+            "There are no test views for metrics.py to score: a model has them if it is trained with --eval."
+        )
+        if options.skip_train:
+            raise UserError(f"{problem} Leave out --skip_train to render the training views.")
+        log.warning(problem)
     gaussians = as_configured(to_dataset_frame(model, Path(scene.source_path)).gaussians, config).to(device)
     root = Path(options.output_dir or (given if given.is_dir() else _home(model)))
     wanted = (("train", split.train, options.skip_train), ("test", split.test, options.skip_test))
@@ -75,23 +114,16 @@ def _render_splits(model: LoadedModel, config: Configuration, device: torch.devi
 
 
 def _open_split(config: Configuration, device: torch.device) -> Split:
-    options, scene = config[RenderOptions], config[ModelOptions]
+    scene = config[ModelOptions]
     if "source_path" not in config.given and not (scene.source_path and Path(scene.source_path).exists()):
         recorded = (
             f"The model's scene, {scene.source_path}, is not here."
             if scene.source_path
             else "The model does not record its scene."
         )
-        raise UserError(f"{recorded} Name it with -s, or render without it: --cameras FILE.json.")
+        raise UserError(f"{recorded} Name it with -s, or render without it: render.py --cameras FILE.json.")
     # Each photo is used once, so none is kept on the GPU.
     dataset = open_dataset(config.with_values(data_device="cpu"), device)
-    if not dataset.test.cameras and not options.skip_test:
-        problem = (
-            "There are no test views for metrics.py to score: a model has them if it is trained with --eval."
-        )
-        if options.skip_train:
-            raise UserError(f"{problem} Leave out --skip_train to render the training views.")
-        log.warning(problem)
     return Split(dataset.train, dataset.test).as_seen_with(scene)
 
 
@@ -114,17 +146,12 @@ def _write_images(folder: Path, images: Iterable[Tensor], count: int) -> None:
     waiting: deque[Future] = deque()
     with ThreadPoolExecutor(WRITERS) as pool, progress_bar(folder.name, count, unit="view") as bar:
         for index, pixels in enumerate(images):
-            waiting.append(pool.submit(_write_png, folder / f"{index:05d}.png", pixels.cpu()))
+            waiting.append(pool.submit(write_png, folder / f"{index:05d}.png", pixels.cpu()))
             if len(waiting) > WRITERS:
                 waiting.popleft().result()
             bar.update()
         for write in waiting:
             write.result()
-
-
-def _write_png(path: Path, pixels: Tensor) -> None:
-    with atomic_write(path) as file:
-        Image.fromarray(pixels.numpy()).save(file, "PNG")
 
 
 def _remove_surplus(folder: Path, count: int) -> None:

@@ -14,7 +14,7 @@ from utils.errors import UserError
 from utils.log import log
 
 # These concern one call alone: --yaml OUT/config.yaml must not repeat them.
-NOT_STORED = frozenset({"resume", "overwrite", "quiet"})
+NOT_STORED = frozenset({"resume", "overwrite", "quiet", "tag_output"})
 
 # Options that say where things are or what is reported, and so may differ when a run goes on.
 MAY_CHANGE = NOT_STORED | {
@@ -28,6 +28,7 @@ MAY_CHANGE = NOT_STORED | {
     "checkpoint_minutes",
     "allow_mismatch",
     "export",
+    "tensorboard",
 }
 
 

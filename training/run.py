@@ -2,26 +2,27 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from arguments.model import ModelOptions
 from arguments.parser import Configuration
-from arguments.pipeline import PipelineOptions
 from arguments.run import RunOptions
 from scene.gaussians import Gaussians
-from scene.model_io import load_gaussians, save_gaussians, write_checkpoint
-from training.evaluation import evaluate
+from scene.model_io import write_checkpoint
+from training.levels import levels_table
 from training.loop import Loop, Progress
 from training.progress import progress_bar
+from training.report import BEFORE_VIEWS, Report
 from training.resume import fixed_options
-from training.run_folder import METRICS, SUMMARY, RunFolder
+from training.run_folder import FINAL_VIEWS, METRICS, PROGRESS_VIEWS, SUMMARY, RunFolder
 from training.run_log import MetricsLog
+from training.saved_models import Result, SavedModels, score
 from training.summary import SUMMARY_VERSION, closing_table
+from training.tensorboard_log import TensorBoardLog
+from training.view_pairs import write_pair, write_strided
 from training.views import Split
 from utils.atomic import write_text
 from utils.errors import UserError
@@ -31,10 +32,13 @@ from utils.signals import StopRequest, deferred_stop
 from utils.stopwatch import Stopwatch
 
 LOSS_STEPS = 100  # steps between the loss records in metrics.jsonl
+FINAL_STRIDE = 25  # between the test views that are written at the end
 SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 
 # Records of other kinds, such as densifications, are too many for the console.
-CONSOLE_LEVELS = {"round": logging.INFO, "evaluation": logging.INFO, "skipped": logging.WARNING}
+CONSOLE_LEVELS = dict.fromkeys(("round", "level", "trial", "evaluation"), logging.INFO) | {
+    "skipped": logging.WARNING
+}
 
 
 @dataclass
@@ -48,12 +52,8 @@ class History:
     kept_checkpoints: list[int] = field(default_factory=list)  # the others are automatic
     phase_seconds: dict[str, float] = field(default_factory=dict)
     peak_gpu_bytes: int = 0
-
-
-def score(gaussians: Gaussians, split: Split, config: Configuration) -> dict[str, Any]:
-    """A model's count and quality, as the logs and the summary give them."""
-    background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
-    return {"points": len(gaussians)} | asdict(evaluate(gaussians, split.scored, background, rasterizer))
+    levels: list[dict[str, Any]] = field(default_factory=list)  # of detail, that are saved and scored
+    export_problems: list[str] = field(default_factory=list)  # of those levels
 
 
 class Run:
@@ -69,13 +69,25 @@ class Run:
         self._history = history
         self._stopwatch = stopwatch
         self._metrics = MetricsLog(folder.path / METRICS, history.metrics)
+        self._models = SavedModels(config, folder, split)
+        self._board = (
+            TensorBoardLog(folder.path, history.metrics) if config.values.get("tensorboard") else None
+        )
+        # A merge with no steps is for speed, and a report would take as long again.
+        reported = config.command.name == "merge" and config.values["iterations"] > 0
+        self._report = Report(folder.path, split.scored, config) if reported else None
         self._checkpointed_at = time.monotonic()
-        if not history.metrics:
+        self._is_new = not history.metrics
+        if self._is_new:
             self._record_figures(history.first_step, history.before)
 
     def complete(self, loop: Loop) -> int:
         """Run to the last step, or to a checkpoint if a signal comes first. Returns the exit status."""
-        with deferred_stop() as stop:
+        with deferred_stop() as stop, closing(self._board) if self._board else nullcontext():
+            if self._report and self._is_new:
+                with self._stopwatch.phase("evaluation"):
+                    self._report.keep_before(loop.gaussians)
+                self._sample(loop.step, loop.gaussians)
             self._advance_all(loop, stop)
             if stop.signal_number is not None and not loop.done:
                 self._checkpoint(loop)
@@ -92,8 +104,12 @@ class Run:
                 first = loop.step
                 progress = self._advance(loop)
                 bar.set_postfix_str(f"loss {progress.loss:.4f}, {progress.count:,} Gaussians", refresh=False)
+                bar.total = loop.total_steps
                 bar.update(loop.step - first)
-                self._record_progress(progress)
+                self._follow_records(loop, progress)
+                if loop.step == first:
+                    continue  # what is due at this step has been done already
+                self._record_loss(progress)
                 if not loop.done:
                     self._do_events(loop)
 
@@ -116,16 +132,37 @@ class Run:
         next_loss = (loop.step // LOSS_STEPS + 1) * LOSS_STEPS
         return min(next_loss, loop.total_steps, *(step for step in steps if step > loop.step))
 
-    def _record_progress(self, progress: Progress) -> None:
+    def _follow_records(self, loop: Loop, progress: Progress) -> None:
         for record in progress.records:
             self._record(record)
-        if progress.step > 0 and progress.step % LOSS_STEPS == 0:
+            if record["kind"] == "level":
+                self._deliver_level(loop, record["keep"])
+        if not loop.done and any(record["kind"] == "round" for record in progress.records):
+            self._sample(loop.step, loop.gaussians)
+
+    def _deliver_level(self, loop: Loop, keep: float) -> None:
+        self._save_model(loop)
+        with self._stopwatch.phase("evaluation"):
+            result = self._models.deliver(loop.step, loop.gaussians.device)
+        self._record_figures(loop.step, result.figures)
+        self._history.levels.append(_level(keep, loop.step, result))
+        self._history.export_problems += result.problems
+
+    def _sample(self, step: int, gaussians: Gaussians) -> None:
+        if self._report:
+            with self._stopwatch.phase("evaluation"):
+                self._record(self._report.sample(step, gaussians))
+
+    def _record_loss(self, progress: Progress) -> None:
+        if progress.step % LOSS_STEPS == 0:
             self._record(
                 {"kind": "loss", "step": progress.step, "loss": progress.loss, "count": progress.count}
             )
 
     def _record(self, record: dict[str, Any]) -> None:
         self._metrics.add(record, CONSOLE_LEVELS.get(record["kind"], logging.DEBUG))
+        if self._board:
+            self._board.add(record)
 
     def _do_events(self, loop: Loop) -> None:
         """The checkpoint comes last, so a run that resumes from it has nothing of this step left to do."""
@@ -133,6 +170,7 @@ class Run:
         if loop.step in options.test_iterations:
             with self._stopwatch.phase("evaluation"):
                 self._record_figures(loop.step, score(loop.gaussians, self._split, self._config))
+                self._write_progress_view(loop.gaussians, loop.step)
         if loop.step in options.save_iterations:
             self._save_model(loop)
         overdue = 0 < options.checkpoint_minutes * 60 <= time.monotonic() - self._checkpointed_at
@@ -142,12 +180,13 @@ class Run:
     def _record_figures(self, step: int, figures: dict[str, Any]) -> None:
         self._record({"kind": "evaluation", "step": step, "views": self._split.scored_name} | figures)
 
-    def _save_model(self, loop: Loop) -> Path:
-        path = self._folder.model(loop.step)
+    def _write_progress_view(self, gaussians: Gaussians, step: int) -> None:
+        folder, views = self._folder.path / PROGRESS_VIEWS, self._split.scored
+        write_pair(folder / f"{step}.png", folder / f"{step}_gt.png", gaussians, views, 0, self._config)
+
+    def _save_model(self, loop: Loop) -> None:
         with self._stopwatch.phase("saving"):
-            save_gaussians(loop.gaussians, path)
-        log.debug(f"Saved {path}.")
-        return path
+            self._models.save(loop.gaussians, loop.step)
 
     def _checkpoint(self, loop: Loop) -> None:
         """Write a checkpoint, and only then remove the automatic ones before it."""
@@ -180,20 +219,42 @@ class Run:
             history.peak_gpu_bytes = max(history.peak_gpu_bytes, torch.cuda.max_memory_allocated(device))
 
     def _finish(self, loop: Loop) -> None:
-        device, history = loop.gaussians.device, self._history
-        path = self._save_model(loop)
+        self._save_model(loop)
         phases = self._stopwatch.read()
         self._checkpoint(loop)
-        saved = load_gaussians(path)
-        after = score(saved.to(device), self._split, self._config) | {"bytes": path.stat().st_size}
-        self._record_figures(loop.step, after)
-        exports, problems = self._export(saved, loop.step, self._config.values.get("export", ()))
+        result = self._models.deliver(loop.step, loop.gaussians.device)
+        self._sample(loop.step, result.gaussians)
+        self._record_figures(loop.step, result.figures)
+        if loop.step in self._options.test_iterations:
+            self._write_progress_view(result.gaussians, loop.step)
+        if self._split.test.cameras and self._config.values["source_path"]:
+            folder = self._folder.path / FINAL_VIEWS
+            write_strided(folder, result.gaussians, self._split.test, FINAL_STRIDE, self._config, loop.step)
+        summary = self._summary(loop, result, phases)
+        try:
+            if self._report:
+                self._report.write(result.gaussians, summary, self._metrics.text)
+        finally:
+            write_text(self._folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
+        (self._folder.path / BEFORE_VIEWS).unlink(missing_ok=True)
+        path = self._folder.model(loop.step)
+        levels = [levels_table(summary["levels"])] if "levels" in summary else []
+        log.info("\n".join([closing_table(summary), *levels, f"Saved {path}"]))
+        if result.gaussians.field is not None:
+            log.info(
+                "Other viewers show that file without view dependence; export.py bakes the field in full."
+            )
+        if problems := self._history.export_problems + result.problems:
+            raise UserError("\n".join([*problems, f"The run is complete: convert {path} with export.py."]))
+
+    def _summary(self, loop: Loop, result: Result, phases: dict[str, float]) -> dict[str, Any]:
+        device, history = loop.gaussians.device, self._history
         self._update_history(device)
         summary = {
             "format_version": SUMMARY_VERSION,
             "command": self._config.command.name,
             "before": history.before,
-            "after": after,
+            "after": result.figures,
             "views": self._split.scored_name,
             "view_count": len(self._split.scored.cameras),
             "input_saw_test_views": history.input_saw_test_views,
@@ -202,25 +263,11 @@ class Run:
             "phase_seconds": phases,
             "peak_gpu_bytes": history.peak_gpu_bytes if device.type == "cuda" else None,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "model": path.relative_to(self._folder.path).as_posix(),
-            "exports": exports,
-        }
-        write_text(self._folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
-        log.info(f"{closing_table(summary)}\nSaved {path}")
-        if problems:
-            raise UserError("\n".join([*problems, f"The run is complete: convert {path} with export.py."]))
+        } | result.files
+        if history.levels:
+            summary["levels"] = [*history.levels, _level(min(self._config.values["keep"]), loop.step, result)]
+        return summary
 
-    def _export(self, gaussians: Gaussians, step: int, suffixes: Iterable[str]) -> tuple[dict, list[str]]:
-        """The files that were written, by format, and what went wrong with the others."""
-        exports, problems = {}, []
-        for suffix in dict.fromkeys(suffixes):
-            path = self._folder.model(step, suffix)
-            try:
-                save_gaussians(gaussians, path)
-            except UserError as error:
-                problems.append(str(error))
-                continue
-            size = path.stat().st_size
-            exports[suffix] = {"path": path.relative_to(self._folder.path).as_posix(), "bytes": size}
-            log.info(f"Exported {path} ({size:,} bytes).")
-        return exports, problems
+
+def _level(keep: float, step: int, result: Result) -> dict[str, Any]:
+    return {"keep": keep, "step": step} | result.figures | result.files

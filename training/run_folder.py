@@ -10,6 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from arguments.stored import CFG_ARGS, CONFIG, stored_command
+from training.report import BEFORE_VIEWS, REPORT
+from training.tensorboard_log import remove_events
 from utils.atomic import PARTIAL_SUFFIX
 from utils.errors import UserError
 from utils.log import log
@@ -20,10 +22,24 @@ METRICS = "metrics.jsonl"
 LOG = "train.log"
 CAMERAS = "cameras.json"
 SCORES = ("results.json", "per_view.json")
+PROGRESS_VIEWS = "training_output"
+FINAL_VIEWS = "final_test_renders"
+PAIR_METRICS = "metrics.txt"  # beside pairs of renders and photos
 
 # Outputs that belong to a step. Checkpoints come first, so that a half-cleared folder cannot be resumed.
 _CHECKPOINTS = "chkpnt*.pth"
-_STEP_PATTERNS = (_CHECKPOINTS, "point_cloud/iteration_*", "test/ours_*", "train/ours_*", "cameras/ours_*")
+_STEP_PATTERNS = (
+    *(_CHECKPOINTS, "point_cloud/iteration_*", "ngp_*.pth"),
+    *(
+        "test/ours_*",
+        "train/ours_*",
+        "cameras/ours_*",
+        f"{PROGRESS_VIEWS}/*.png",
+        f"{PROGRESS_VIEWS}/*_gt.png",
+    ),
+)
+_PAIR_FOLDERS = (FINAL_VIEWS, "rerender_stride_[0-9]*")
+_PAIR_FILE = re.compile(rf"[0-9]+_(render|gt)\.png|{re.escape(PAIR_METRICS)}")
 
 
 @dataclass(frozen=True)
@@ -76,12 +92,16 @@ class RunFolder:
                 shutil.rmtree(path)
             elif step > after_step:
                 path.unlink()
-        for name in (*SCORES, METRICS, LOG, SUMMARY):
+        for path in [path for place in _PAIR_FOLDERS for path in self.path.glob(f"{place}/*")]:
+            if _PAIR_FILE.fullmatch(path.name):
+                path.unlink()
+        for name in (*SCORES, METRICS, LOG, SUMMARY, REPORT, BEFORE_VIEWS):
             (self.path / name).unlink(missing_ok=True)
+        remove_events(self.path)
 
     def remove_partial_files(self) -> None:
         """Remove what a killed run was in the middle of writing."""
-        for place in ("", "point_cloud/*/"):
+        for place in ("", "point_cloud/*/", f"{PROGRESS_VIEWS}/", f"{FINAL_VIEWS}/"):
             for path in self.path.glob(f"{place}.*{PARTIAL_SUFFIX}"):
                 path.unlink(missing_ok=True)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from arguments.field import FieldOptions
 from arguments.model import ModelOptions
 from arguments.optimization import OptimizationOptions
 from arguments.parser import Configuration
@@ -11,7 +12,8 @@ from arguments.pipeline import PipelineOptions
 from arguments.run import RunOptions
 from scene.gaussians import Gaussians
 from scene.model_io import LoadedModel, read_checkpoint
-from training.input_model import as_configured, check_test_views, load_input
+from training.colour_model import with_new_field
+from training.input_model import as_configured, check_test_views, load_input, method_of
 from training.launch import Job, Start, launch, setup_of
 from training.loop import Loop
 from training.recipe import initial_gaussians, start_training
@@ -27,6 +29,10 @@ def train(config: Configuration) -> int:
 def _check_options(config: Configuration) -> None:
     if not config[ModelOptions].source_path:
         raise UserError("Name the scene with -s: a COLMAP, nerfstudio or Blender folder.")
+    if config[FieldOptions].fit_field and not config[RunOptions].start_checkpoint:
+        raise UserError(
+            "--fit_field is for a model given as --start_checkpoint. For a new one, give --method."
+        )
 
 
 def _load_views(config: Configuration, device: torch.device) -> Split:
@@ -39,9 +45,11 @@ def _load_start(config: Configuration, device: torch.device) -> Start:
     dataset = open_dataset(config, device)
     xyz, rgb = dataset.seed_points()
     degree, antialiased = config[ModelOptions].sh_degree, config[PipelineOptions].antialiasing
-    return Start(
-        config, load_photos(dataset), initial_gaussians(xyz.to(device), rgb.to(device), degree, antialiased)
-    )
+    gaussians = initial_gaussians(xyz.to(device), rgb.to(device), degree, antialiased)
+    if config[FieldOptions].method != "sh":
+        seed = config[PipelineOptions].seed
+        gaussians = with_new_field(gaussians, config[FieldOptions], dataset.train.cameras, seed)
+    return Start(config, load_photos(dataset), gaussians)
 
 
 def _from_model(path: Path, config: Configuration, device: torch.device) -> Start:
@@ -52,13 +60,13 @@ def _from_model(path: Path, config: Configuration, device: torch.device) -> Star
             f"{path} is at step {step} already. To train it further, give more --iterations than that."
         )
     gaussians = as_configured(model.gaussians, config)
-    state = _loop_state(model, gaussians)
+    colours = config[FieldOptions]
+    recoloured = colours.fit_field or colours.method != method_of(gaussians)
+    state = None if recoloured else _loop_state(model, gaussians)
     if state is None:
         log.info(f"Training goes on from step {step}, with the optimiser's moments starting from zero.")
     seen = check_test_views(model, config)
-    return Start(
-        config, _load_views(config, device), gaussians.to(device), path.stat().st_size, step, seen, state
-    )
+    return Start(config, _load_views(config, device), gaussians.to(device), model.size, step, seen, state)
 
 
 def _loop_state(model: LoadedModel, gaussians: Gaussians) -> dict | None:

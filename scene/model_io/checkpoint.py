@@ -1,6 +1,7 @@
 """Our own checkpoint: a versioned dictionary of tensors and plain data."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scene.colour_field import ColourField, FieldConfig
 from scene.gaussians import Gaussians
 from scene.model_io.limits import FormatError, check_count, damaged, reading
 from scene.model_io.unpickle import unpickle
+from submodules.hashgrid import LEVELS
 from utils.atomic import atomic_write
+from utils.errors import UserError
 
 FORMAT = "splatmerge"
+FIELD_FORMAT = "splatmerge field"
 VERSION = 1
 
 
@@ -32,6 +37,13 @@ def write_checkpoint(path: Path, gaussians: Gaussians, step: int, state: dict) -
         "gaussians": {**gaussians.tensors(), "antialiased": bool(gaussians.antialiased)},
         "state": state,
     }
+    if gaussians.field is not None:
+        content["field"] = field_record(gaussians.field)
+    write_plain(path, content)
+
+
+def write_plain(path: Path, content: dict) -> None:
+    """torch.save, atomically, of what `safe_load` can read back."""
     content = _plain(content)
     with atomic_write(path) as file:
         try:
@@ -61,13 +73,17 @@ def is_ours(content: Any) -> bool:
     )
 
 
+def check_version(version: Any) -> None:
+    if isinstance(version, int) and version > VERSION:
+        raise FormatError(
+            f"is a version {version} checkpoint, and this release reads up to version {VERSION}. "
+            "Upgrade splatmerge."
+        )
+
+
 def parse(content: dict) -> tuple[Gaussians, int, dict]:
+    check_version(content.get("version"))
     match content:
-        case {"version": int(version)} if version > VERSION:
-            raise FormatError(
-                f"is a version {version} checkpoint, and this release reads up to version {VERSION}. "
-                "Upgrade splatmerge."
-            )
         case {
             "version": int(1),
             "step": int(step),
@@ -78,12 +94,42 @@ def parse(content: dict) -> tuple[Gaussians, int, dict]:
                 raise FormatError(
                     "has per-Gaussian values that this release does not know. Upgrade splatmerge."
                 )
-            return (
-                assemble({str(name): float_tensor(value) for name, value in tensors.items()}, mark),
-                step,
-                state,
-            )
+            values = {str(name): float_tensor(value) for name, value in tensors.items()}
+            field = parse_field(content["field"]) if "field" in content else None
+            return assemble(values, mark, field), step, state
     raise damaged("it lacks its version, step, Gaussians or state")
+
+
+def field_record(field: ColourField) -> dict[str, Any]:
+    """All that `parse_field` needs."""
+    return {
+        "model_state_dict": field.state_dict(),
+        "config": dataclasses.asdict(field.config),
+        "active_levels": field.active_levels,
+    }
+
+
+def parse_field(record: Any) -> ColourField:
+    match record:
+        case {
+            "model_state_dict": dict(state),
+            "config": dict(settings),
+            "active_levels": int(levels),
+        } if 0 <= levels <= LEVELS and settings.keys() >= {s.name for s in dataclasses.fields(FieldConfig)}:
+            try:
+                config = FieldConfig(**settings)
+            except (TypeError, OverflowError, UserError) as error:
+                raise FormatError(f"has field settings that this release cannot use: {error}") from error
+            return dataclasses.replace(checked_field(config, state), active_levels=levels)
+    raise damaged("its colour field lacks its parameters or settings")
+
+
+def checked_field(config: FieldConfig, state: Mapping[str, Any]) -> ColourField:
+    """A field from a file's parameters."""
+    try:
+        return ColourField.from_state(config, state)
+    except UserError as error:
+        raise FormatError(f"cannot be used. {error}") from error
 
 
 def float_tensor(value: Any) -> Tensor:
@@ -96,15 +142,14 @@ def float_tensor(value: Any) -> Tensor:
     return value.detach().float().contiguous()
 
 
-def assemble(tensors: dict[str, Any], antialiased: bool = False) -> Gaussians:
+def assemble(
+    tensors: dict[str, Any], antialiased: bool = False, field: ColourField | None = None
+) -> Gaussians:
     """Gaussians from a file's tensors by field name."""
     try:
-        gaussians = Gaussians(**tensors, antialiased=antialiased)
+        return Gaussians(**tensors, antialiased=antialiased, field=field)
     except (ValueError, TypeError, IndexError) as error:
         raise damaged(f"its tensors do not make a model ({error})") from error
-    if gaussians.sh_degree < 0:
-        raise damaged("it has no colour coefficients")
-    return gaussians
 
 
 def _plain(value: Any) -> Any:

@@ -46,7 +46,7 @@ def find_model_file(folder: Path, iteration: int) -> Path:
     if (folder / "point_cloud.ply").is_file():
         return folder / "point_cloud.ply"
     if any(folder.glob("point_cloud/iteration_*/point_cloud*.npz")):
-        raise foreign.colourless()
+        raise foreign.packed_compact()
     raise UserError(
         f"{folder} holds no model: neither point_cloud/iteration_N/point_cloud.ply nor a checkpoint. "
         "Give a training run's output folder, or the model file itself."

@@ -10,10 +10,10 @@ def surfels() -> FormatError:
     )
 
 
-def colourless() -> FormatError:
+def packed_compact() -> FormatError:
     return FormatError(
-        "holds Gaussians without colours, as Compact-3DGS saves them: its colours come from a separate "
-        "neural field. Give a model with SH colours; train.py makes one from the same photos."
+        "holds a Compact-3DGS model packed with --store_npz, whose pickled codebooks are not read. "
+        "Give the point_cloud.ply and point_cloud.pth that it saves without that flag."
     )
 
 

@@ -17,6 +17,15 @@ class FormatError(UserError):
     """A fault in a model file. The message goes on from the file's name, which the caller puts first."""
 
 
+class MissingColours(FormatError):
+    """A model's shapes are whole, but a file that its colours come from is not there."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"{problem} Or fit a new field to the photos: add --fit_field to train.py or train_merge.py."
+        )
+
+
 def damaged(detail: str) -> FormatError:
     return FormatError(f"is truncated or damaged: {detail}. Copy, download or export it again.")
 

@@ -6,8 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from scene.gaussians import Gaussians
-from scene.model_io import compressed_ply, folders, ply, ply_container, splat, spz, spz_container, trainers
-from scene.model_io.limits import FormatError, reading
+from scene.model_io import (
+    compact,
+    compressed_ply,
+    field_files,
+    folders,
+    foreign,
+    ply,
+    ply_container,
+    splat,
+    spz,
+    spz_container,
+    trainers,
+)
+from scene.model_io.limits import FormatError, MissingColours, reading
 from scene.model_io.model import LoadedModel
 from scene.model_io.sanitise import sanitise
 from scene.model_io.unpickle import ZIP_MAGIC
@@ -18,12 +30,15 @@ _LFS_START = b"version https://git-lfs"
 _PICKLE_START = b"\x80"
 
 
-def load_model(path: Path, iteration: int = -1) -> LoadedModel:
-    """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite."""
+def load_model(path: Path, iteration: int = -1, *, need_colours: bool = True) -> LoadedModel:
+    """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite.
+
+    A missing colour field or features file is an error, unless the caller does not `need_colours`.
+    """
     with reading(path):
         file = folders.find_model_file(path, iteration) if path.is_dir() else path
     with reading(file), np.errstate(all="ignore"):  # NaN and overflow are dealt with row by row, below
-        model = _read_file(file)
+        model = _read_model(file, need_colours)
         gaussians = sanitise(model.gaussians, file)
         model = replace(model, gaussians=gaussians, folder=folders.find_model_folder(file))
     if iteration != -1 and file == path and model.iteration not in (None, iteration):
@@ -34,6 +49,21 @@ def load_model(path: Path, iteration: int = -1) -> LoadedModel:
 def load_gaussians(path: Path) -> Gaussians:
     """The Gaussians of `load_model(path)`."""
     return load_model(path).gaussians
+
+
+def _read_model(path: Path, need_colours: bool) -> LoadedModel:
+    """A file's model, with the colour field that belongs to it."""
+    model = _read_file(path)
+    if model.colourless:
+        model = replace(model, gaussians=compact.stored_values(model.gaussians))
+    try:
+        if model.field_mark is not None:
+            return field_files.with_saved_field(model, model.field_mark)
+        return compact.with_field(model) if model.colourless else model
+    except MissingColours:
+        if need_colours:
+            raise
+        return model
 
 
 def _read_file(path: Path) -> LoadedModel:
@@ -56,6 +86,8 @@ def _read_file(path: Path) -> LoadedModel:
                 iteration=iteration,
                 frame="unknown" if iteration is None else "dataset",
                 antialiasing_recorded=mark is not None,
+                colourless=ply.is_colourless(header.find("vertex")),
+                field_mark=field_files.find_mark(header),
             )
         if path.suffix.lower() == ".splat":
             return LoadedModel(splat.read(file), path)
@@ -64,10 +96,7 @@ def _read_file(path: Path) -> LoadedModel:
             # Converters clear the flag when they do not know, so only a set flag is evidence.
             return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
     if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
-        raise FormatError(
-            "is a packed Compact-3DGS model, whose colours come from a neural field. "
-            "Give a model with SH colours."
-        )
+        raise foreign.packed_compact()
     if start.startswith((ZIP_MAGIC, _PICKLE_START)):
         return trainers.read(path)
     raise FormatError("is not a PLY, .splat, SPZ or checkpoint file. Convert it to PLY first.")

@@ -2,13 +2,24 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from scene.gaussians import Gaussians
 
 Frame = Literal["dataset", "original", "unknown"]
+
+
+class FieldMark(NamedTuple):
+    """The PLY comment which says that the file's own colours are only a preview of a field's."""
+
+    step: int
+    checksum: str  # of the field's parameters
+
+    @property
+    def field_file(self) -> str:
+        return f"ngp_{self.step}.pth"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +38,14 @@ class LoadedModel:
     frame: Frame = "unknown"
     antialiasing_recorded: bool = False  # if not, `gaussians.antialiased` is False for want of evidence
     dataparser_transform: np.ndarray | None = None  # [4,4] nerfstudio's saved rigid motion, already undone
+    parts: tuple[Path, ...] = ()  # the other files that were read: a colour field and features
+    colourless: bool = False  # the file has no colours and no field was found, so `gaussians` are grey
+    field_mark: FieldMark | None = None
+
+    @property
+    def size(self) -> int:
+        """The bytes in the model's files."""
+        return sum(file.stat().st_size for file in (self.path, *self.parts))
 
     @property
     def frame_hint(self) -> str:

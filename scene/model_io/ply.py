@@ -49,6 +49,10 @@ def require(element: Element, names: Sequence[str]) -> None:
         )
 
 
+def is_colourless(vertex: Element | None) -> bool:
+    return vertex is not None and not vertex.properties.keys() & {*_DC, "red", "packed_color"}
+
+
 def _layout(vertex: Element) -> dict[str, list[str]]:
     """The properties of each field of Gaussians. Other kinds of model are told apart here."""
     names = vertex.properties.keys()
@@ -57,14 +61,14 @@ def _layout(vertex: Element) -> dict[str, list[str]]:
     if {"scale_0", "scale_1"} <= names and "scale_2" not in names:
         raise foreign.surfels()
     require(vertex, [name for group in _GEOMETRY.values() for name in group])
-    if not names & {*_DC, "red"}:
-        raise foreign.colourless()
+    if is_colourless(vertex):
+        return _GEOMETRY
     require(vertex, _DC)
     return {**_GEOMETRY, "sh": _DC + rest_names_by_coefficient(vertex)}
 
 
 def read(file: BinaryIO, header: Header) -> Gaussians:
-    """The model in a file whose header has just been read."""
+    """The model in a file whose header has just been read. It is grey if the file has no colours."""
     vertex = header.find("vertex")
     if vertex is None:
         raise foreign.point_cloud()
@@ -90,17 +94,17 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
         tensors["log_scales"],
         tensors["quats"],
         tensors["opacity_logits"][:, 0],
-        tensors["sh"].unflatten(1, (-1, 3)),
+        tensors["sh"].unflatten(1, (-1, 3)) if "sh" in tensors else torch.zeros(vertex.count, 1, 3),
     )
 
 
-def write(gaussians: Gaussians, file: BinaryIO) -> None:
+def write(gaussians: Gaussians, file: BinaryIO, comments: Sequence[str] = ()) -> None:
     """Write a CPU model with the reference's properties, in its order."""
     rest = 3 * (gaussians.sh.shape[1] - 1)
     names = [*_GEOMETRY["means"], "nx", "ny", "nz", *_DC, *rest_names(rest)]
     names += [*_GEOMETRY["opacity_logits"], *_GEOMETRY["log_scales"], *_GEOMETRY["quats"]]
     vertex = Element("vertex", len(gaussians), dict.fromkeys(names, "f4"))
-    file.write(container.encode_header([vertex], gaussians.antialiased))
+    file.write(container.encode_header([vertex], gaussians.antialiased, comments))
     arrays = {key: value.numpy() for key, value in gaussians.tensors().items()}
     buffer = np.zeros((container.BLOCK_BYTES // (4 * len(names)), len(names)), "<f4")
     for start in range(0, len(gaussians), len(buffer)):

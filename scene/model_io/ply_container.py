@@ -135,12 +135,13 @@ def columns(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) ->
     return np.stack([rows[name].astype(dtype) for name in names], axis=1)
 
 
-def encode_header(elements: Sequence[Element], antialiased: bool) -> bytes:
+def encode_header(elements: Sequence[Element], antialiased: bool, comments: Sequence[str] = ()) -> bytes:
     """The header of a little-endian file."""
     type_names = {"u1": "uchar", "u4": "uint", "f4": "float"}
     lines = ["ply", "format binary_little_endian 1.0"]
     if antialiased:
         lines.append("comment SplatRenderMode: mip")
+    lines += [f"comment {comment}" for comment in comments]
     for element in elements:
         lines.append(f"element {element.name} {element.count}")
         lines += [f"property {type_names[code]} {name}" for name, code in element.properties.items()]

@@ -23,6 +23,8 @@ def format_of(path: Path) -> str:
 def save_gaussians(gaussians: Gaussians, path: Path, *, clip: bool = False, spz_version: int = 3) -> None:
     """Write atomically, by suffix. A model that the format cannot hold is a UserError unless `clip`."""
     suffix = format_of(path)
+    if gaussians.field is not None:
+        raise UserError(f"{path} cannot hold a colour field. Bake it to harmonics first, as export.py does.")
     if not len(gaussians):
         raise UserError(f"There are no Gaussians to write to {path}.")
     gaussians = gaussians.map(lambda value: value.detach().float()).to("cpu")

@@ -1,4 +1,4 @@
-"""The checkpoints of the reference 3DGS code, gsplat and nerfstudio, and the files beside them."""
+"""The checkpoints of the reference 3DGS code, Compact-3DGS, gsplat and nerfstudio, and their side files."""
 
 import json
 import re
@@ -33,6 +33,8 @@ def read(path: Path) -> LoadedModel:
         gaussians, step, _ = checkpoint.parse(content)
         return LoadedModel(gaussians, path, iteration=step, frame="dataset", antialiasing_recorded=True)
     match content:
+        case [tuple() | list() as state, int(step)] if len(state) == _COMPACT_LENGTH:
+            return LoadedModel(_compact(state), path, iteration=step, frame="dataset", colourless=True)
         case [tuple() | list() as state, int(step)]:
             return LoadedModel(_reference(state), path, iteration=step, frame="dataset")
         case {"splats": dict(splats), "step": int(step)}:
@@ -40,7 +42,9 @@ def read(path: Path) -> LoadedModel:
         case {"pipeline": dict(pipeline), "step": int(step)}:
             return _nerfstudio(pipeline, step, path)
         case {"0.params": _, "1.params": _}:
-            raise FormatError("holds only a Compact-3DGS colour field. Give a model with SH colours.")
+            raise FormatError("holds only a Compact-3DGS colour field. Give the point_cloud.ply beside it.")
+        case {"format": checkpoint.FIELD_FORMAT} | {"gaussian_features": _}:
+            raise FormatError("holds only a model's colour field or features. Give the run folder.")
         case {"model_state_dict": {"hash_encoding.embeddings": _}}:
             raise FormatError("holds only a NeST splatting colour field. Give a 3D Gaussian model.")
     raise FormatError(
@@ -69,9 +73,13 @@ def _gaussians(*values: Any) -> Gaussians:
     )
 
 
+def _compact(state: tuple | list) -> Gaussians:
+    """Compact-3DGS's shapes, in grey."""
+    count = len(checkpoint.float_tensor(state[1]))
+    return _gaussians(*state[1:5], torch.zeros(count, 1, 3), torch.zeros(count, 0, 3))
+
+
 def _reference(state: tuple | list) -> Gaussians:
-    if len(state) == _COMPACT_LENGTH:
-        raise foreign.colourless()
     if len(state) >= _REFERENCE_LENGTH and isinstance(state[0], int) and state[0] >= 0:
         degree, means, dc, rest, log_scales, quats, logits = state[:7]
         gaussians = _gaussians(means, log_scales, quats, logits, dc, rest)

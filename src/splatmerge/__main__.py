@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("train", "train a model from posed photos"),
     "merge": ("train_merge", "make a trained model smaller"),
     "render": ("render", "render a model's views"),
+    "rerender": ("render_from_checkpoint", "render and score a run's test views in one go"),
     "metrics": ("metrics", "score rendered views against the photos"),
     "export": ("export", "convert a model to another file format"),
     "view": ("view", "look at a model in a browser"),

@@ -1,0 +1,124 @@
+"""Fitting spherical harmonics to a colour field, so that ordinary viewers can draw the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import itemgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from scene.cameras import Camera
+from scene.colour_field import ColourField
+from scene.gaussians import MAX_SH_DEGREE, SH_C0, Gaussians
+from submodules.hashgrid import LEVEL_WIDTH
+from submodules.hashgrid.plain import contract, direction_encoding, hash_encoding, mlp_outputs
+from submodules.rasterizer import Settings, Splats, rasterize
+from submodules.rasterizer.projection import sh_basis
+
+VIEW_SAMPLES = 32  # directions from cameras for each Gaussian: twice the unknowns at degree 3
+SPHERE_SAMPLES = 24  # directions all around, which decide the colour where no camera does
+SPHERE_WEIGHT = 1e-3  # against the cameras' 1: a field is arbitrary in directions that it never trained on
+RIDGE = 1e-4  # keeps the higher bands within the compact formats' range, and the solve within float32's
+CPU_CHUNK, GPU_CHUNK = 1 << 10, 1 << 14  # rows at a time: the cache's worth, and about 1 GB
+
+
+def bake(gaussians: Gaussians, cameras: Sequence[Camera] = (), degree: int = MAX_SH_DEGREE) -> Gaussians:
+    """A field model with harmonics in place of its field, on the same device.
+
+    Each Gaussian gets a least-squares fit that is weighted towards the directions from which `cameras` see
+    it. With no cameras, and for a Gaussian that none sees, all directions count alike.
+    """
+    field = gaussians.field
+    if field is None:
+        raise ValueError("only a model with a colour field can be baked")
+    gaussians = gaussians.map(Tensor.detach)
+    viewers, weights = _viewers(gaussians, cameras)
+    centres = gaussians.means.new_tensor(np.array([camera.centre for camera in cameras]).reshape(-1, 3))
+    sphere = _sphere(SPHERE_SAMPLES).to(gaussians.means)
+    sh = gaussians.means.new_empty(len(gaussians), (degree + 1) ** 2, 3)
+    chunk = GPU_CHUNK if sh.is_cuda else CPU_CHUNK
+    with torch.no_grad():
+        for rows in (slice(start, start + chunk) for start in range(0, len(sh), chunk)):
+            part = gaussians.map(itemgetter(rows))
+            seen_along = normalize(part.means[:, None] - centres[viewers[:, rows].T], dim=2)
+            directions = torch.cat((seen_along, sphere.expand(len(part), -1, -1)), dim=1)
+            colours = _colours_along(field, part, directions)
+            sh[rows] = _fit(directions, colours, _shares(weights[:, rows].T), sh.shape[1])
+    return replace(gaussians, sh=sh, features=None, field=None)
+
+
+def _viewers(gaussians: Gaussians, cameras: Sequence[Camera]) -> tuple[Tensor, Tensor]:
+    """For S runs of consecutive cameras: the one that sees most of each row [S,N], and what all see [S,N]."""
+    count, runs = len(gaussians), min(VIEW_SAMPLES, len(cameras))
+    viewers = torch.zeros(runs, count, dtype=torch.int32, device=gaussians.device)
+    weights = torch.zeros(runs, count, device=gaussians.device)
+    splats = Splats(
+        gaussians.means,
+        gaussians.opacity_logits.sigmoid(),
+        gaussians.log_scales.exp(),
+        gaussians.quats,
+        colours=torch.zeros_like(gaussians.means, requires_grad=True),
+    )
+    for run in range(runs):
+        most = torch.full_like(weights[run], -1)
+        for index in range(run * len(cameras) // runs, (run + 1) * len(cameras) // runs):
+            seen = _coverage(splats, cameras[index], Settings(antialiased=gaussians.antialiased))
+            viewers[run].masked_fill_(seen > most, index)
+            most = torch.maximum(most, seen)
+            weights[run] += seen
+    return viewers, weights
+
+
+@torch.enable_grad()
+def _coverage(splats: Splats, camera: Camera, settings: Settings) -> Tensor:
+    """Each row's blending weights summed over the pixels [N], which is the image's gradient in its colour."""
+    assert splats.colours is not None
+    (gradient,) = torch.autograd.grad(rasterize(splats, camera, settings).image.sum(), splats.colours)
+    return gradient[:, 0].nan_to_num(0, posinf=0).clamp(min=0)
+
+
+def _colours_along(field: ColourField, part: Gaussians, directions: Tensor) -> Tensor:
+    """Colours [n,D,3] along each row's own `directions` [n,D,3]. The grid is read once for all of them."""
+    lookup = field.lookup
+    used = range(lookup.first_level, lookup.active_levels)
+    encoding = hash_encoding(field.grid, contract(part.means, lookup), lookup.max_hashmap, used)
+    if part.features is not None:
+        active = part.features[:, : LEVEL_WIDTH * lookup.active_levels]
+        encoding[:, : active.shape[1]] += active
+    inputs = encoding.repeat_interleave(directions.shape[1], 0), direction_encoding(directions.flatten(0, 1))
+    outputs = mlp_outputs(field.mlp, torch.cat(inputs, dim=1))
+    return (SH_C0 * outputs + 0.5).clamp(min=0).view_as(directions)
+
+
+def _shares(seen: Tensor) -> Tensor:
+    """The weights [n,S+SPHERE_SAMPLES] of each row's directions, which add up to 1, from `seen` [n,S]."""
+    around = seen.new_full((len(seen), SPHERE_SAMPLES), SPHERE_WEIGHT / SPHERE_SAMPLES)
+    return normalize(torch.cat((normalize(seen, p=1, dim=1), around), dim=1), p=1, dim=1)
+
+
+def _fit(directions: Tensor, colours: Tensor, shares: Tensor, count: int) -> Tensor:
+    """Coefficients [n,count,3] for `colours` [n,D,3] along `directions` [n,D,3], weighted by `shares` [n,D].
+
+    The constant term is solved apart from the others, so the mean colour is exact and is not regularised.
+    """
+    mean = (shares[..., None] * colours).sum(1, keepdim=True)
+    if count == 1:
+        return (mean - 0.5) / SH_C0
+    basis = sh_basis(directions.flatten(0, 1), count)[:, 1:].unflatten(0, directions.shape[:2])
+    mean_basis = (shares[..., None] * basis).sum(1, keepdim=True)
+    basis = basis - mean_basis
+    weighted = (shares[..., None] * basis).mT
+    gram = weighted @ basis + RIDGE * torch.eye(count - 1, device=basis.device)
+    rest = torch.linalg.solve_ex(gram, weighted @ (colours - mean)).result
+    return torch.cat(((mean - mean_basis @ rest - 0.5) / SH_C0, rest), dim=1)
+
+
+def _sphere(count: int) -> Tensor:
+    """Unit vectors [count,3] on a Fibonacci spiral, which spreads them evenly."""
+    index = torch.arange(count)
+    z, angle = 1 - (2 * index + 1) / count, math.pi * (3 - math.sqrt(5)) * index
+    radius = (1 - z * z).sqrt()
+    return torch.stack((radius * angle.cos(), radius * angle.sin(), z), dim=1)

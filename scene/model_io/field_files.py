@@ -1,0 +1,115 @@
+"""A field model on disk: a PLY that any viewer opens, ngp_N.pth with the field, and the features' file."""
+
+import re
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from scene.colour_field import ColourField
+from scene.gaussians import Gaussians
+from scene.model_io import checkpoint, ply
+from scene.model_io.limits import FormatError, MissingColours, damaged, reading
+from scene.model_io.model import FieldMark, LoadedModel
+from scene.model_io.ply_container import Header
+from scene.model_io.unpickle import unpickle
+from utils.atomic import atomic_write
+
+FEATURES_FILE = "point_cloud_gaussian_features.pth"
+_MARK = re.compile(r"splatmerge colour_field ngp_([0-9]{1,18})\.pth ([0-9a-f]{8})")
+_CURE = "Copy the whole run folder, or give the run's chkpntN.pth, which holds everything."
+
+
+def find_mark(header: Header) -> FieldMark | None:
+    found = next(filter(None, map(_MARK.fullmatch, header.comments)), None)
+    return FieldMark(int(found[1]), found[2]) if found else None
+
+
+def save_field_model(gaussians: Gaussians, preview: Gaussians, path: Path, step: int) -> None:
+    """Write a field model, whose PLY is `path` = FOLDER/point_cloud/iteration_N/point_cloud.ply.
+
+    `preview` is the same rows with harmonics. The PLY comes last, so one that exists has its other parts.
+    """
+    gaussians = gaussians.map(Tensor.detach).to("cpu")
+    assert gaussians.field is not None
+    mark = FieldMark(step, _field_checksum(gaussians.field))
+    header = {"format": checkpoint.FIELD_FORMAT, "version": checkpoint.VERSION}
+    checkpoint.write_plain(
+        path.parents[2] / mark.field_file, header | checkpoint.field_record(gaussians.field)
+    )
+    if gaussians.features is not None:
+        record = {
+            "gaussian_features": gaussians.features,
+            "shape": tuple(gaussians.features.shape),
+            "means_checksum": _checksum(gaussians.means),
+        }
+        checkpoint.write_plain(path.with_name(FEATURES_FILE), record)
+    with atomic_write(path) as file:
+        comment = f"splatmerge colour_field {mark.field_file} {mark.checksum}"
+        ply.write(preview.map(Tensor.detach).to("cpu"), file, [comment])
+
+
+def with_saved_field(model: LoadedModel, mark: FieldMark) -> LoadedModel:
+    """The model of a marked PLY, with its field and features in place of the preview's colours."""
+    field_file = _find_field_file(model.path, mark)
+    with reading(field_file):
+        field = _read_field(field_file)
+    if _field_checksum(field) != mark.checksum:
+        raise FormatError(f"was saved with another colour field than {field_file}. {_CURE}")
+    features, parts = None, [field_file]
+    if field.config.feature_width:
+        parts.append(_find_features_file(model.path, field))
+        with reading(parts[-1]):
+            features = _read_features(parts[-1], model.gaussians.means, field.config.feature_width)
+    gaussians = replace(model.gaussians, sh=model.gaussians.sh[:, :0], features=features, field=field)
+    return replace(model, gaussians=gaussians, parts=tuple(parts), iteration=mark.step, frame="dataset")
+
+
+def _find_field_file(path: Path, mark: FieldMark) -> Path:
+    """In the run folder, or else beside a PLY that was taken out of it."""
+    files = []
+    for place in (path.absolute(), path.resolve()):  # the PLY alone may be a link
+        in_run = place.parent.parent.name == "point_cloud"
+        files += [folder / mark.field_file for folder in (*place.parents[2:3] * in_run, place.parent)]
+    if found := next(filter(Path.is_file, files), None):
+        return found
+    raise MissingColours(f"takes its colours from a field, and {files[0]} is missing. {_CURE}")
+
+
+def _find_features_file(path: Path, field: ColourField) -> Path:
+    files = [place.with_name(FEATURES_FILE) for place in (path, path.resolve())]
+    if found := next(filter(Path.is_file, files), None):
+        return found
+    raise MissingColours(
+        f"needs each Gaussian's features for method {field.config.method}, and {files[0]} is missing. {_CURE}"
+    )
+
+
+def _read_field(path: Path) -> ColourField:
+    match unpickle(path):
+        case {"format": checkpoint.FIELD_FORMAT, "version": int(version)} as record:
+            checkpoint.check_version(version)
+            return checkpoint.parse_field(record)
+    raise FormatError(f"is not a colour field that splatmerge saved. {_CURE}")
+
+
+def _read_features(path: Path, means: Tensor, width: int) -> Tensor:
+    match unpickle(path):
+        case {"gaussian_features": stored, "means_checksum": str(checksum)}:
+            features = checkpoint.float_tensor(stored)
+            if features.shape != (len(means), width) or checksum != _checksum(means):
+                raise FormatError(f"belongs to other Gaussians than those of the PLY beside it. {_CURE}")
+            return features
+    raise damaged("it holds no features")
+
+
+def _field_checksum(field: ColourField) -> str:
+    return _checksum(field.grid, field.mlp)
+
+
+def _checksum(*tensors: Tensor) -> str:
+    value = 0
+    for tensor in tensors:
+        value = zlib.crc32(tensor.detach().contiguous().numpy().data, value)
+    return f"{value:08x}"

@@ -1,0 +1,100 @@
+"""Giving a run's model the colour model that its options ask for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arguments.field import FIELD_SHAPE, FieldOptions
+from arguments.optimization import OptimizationOptions
+from gaussian_renderer import BLACK
+from scene.baking import bake
+from scene.cameras import Camera, Views, camera_extent
+from scene.colour_field import ColourField, FieldConfig
+from scene.gaussians import Gaussians
+from training.evaluation import psnr, rendered_bytes, to_floats
+from training.loop import Setup
+from training.progress import progress_bar
+from training.recipe import start_training
+from utils.log import log
+
+COMPARED_VIEWS = 16  # enough for the mean agreement to settle
+FIT_MILESTONES = (0.5, 0.8)  # shares of a fit after which the field's rate falls, as it does in training
+
+
+def with_new_field(
+    gaussians: Gaussians, options: FieldOptions, cameras: Sequence[Camera], seed: int
+) -> Gaussians:
+    """The same shapes with an untrained field in place of their colours."""
+    centre, radius = _inner_ball(gaussians.means, cameras)
+    config = FieldConfig(
+        **{name: getattr(options, name) for name in FIELD_SHAPE}, centre=centre, radius=radius
+    )
+    count, width, zeros = len(gaussians), config.feature_width, gaussians.means.new_zeros
+    return replace(
+        gaussians,
+        sh=zeros(count, 0, 3),
+        features=zeros(count, width) if width else None,
+        field=ColourField.fresh(config, seed, gaussians.device),
+    )
+
+
+def _inner_ball(means: Tensor, cameras: Sequence[Camera]) -> tuple[tuple[float, float, float], float]:
+    """The space that the grid resolves evenly: what the cameras surround, and at least half of `means`.
+
+    The second matters where the cameras stand close together and look at something further off.
+    """
+    x, y, z = np.mean([camera.centre for camera in cameras], axis=0).tolist()
+    distances = (means - means.new_tensor((x, y, z))).norm(dim=1)
+    return (x, y, z), max(camera_extent(cameras), float(distances.median()))
+
+
+def fit_field(
+    gaussians: Gaussians, views: Views, steps: int, options: OptimizationOptions, setup: Setup
+) -> Gaussians:
+    """Train a model's field and features on `views`, and hold its shapes still."""
+    colours_only = replace(
+        options,
+        iterations=steps,
+        net_lr_step=tuple(round(share * steps) for share in FIT_MILESTONES),
+        position_lr_init=0,
+        position_lr_final=0,
+        scaling_lr=0,
+        rotation_lr=0,
+        opacity_lr=0,
+        densify_until_iter=0,
+    )
+    loop = start_training(gaussians, views, colours_only, setup)
+    with progress_bar("fit field", steps, unit="step") as bar:
+        while not loop.done:
+            progress = loop.advance(steps)
+            bar.update(progress.step - bar.n)
+    log.info(f"Fitted a new colour field in {steps:,} steps, to a loss of {progress.loss:.4f}.")
+    return loop.gaussians
+
+
+def bake_and_compare(
+    gaussians: Gaussians, cameras: Sequence[Camera], degree: int
+) -> tuple[Gaussians, float | None]:
+    """A field model with harmonics instead, and the PSNR of its renders against the field's, if any."""
+    baked = bake(gaussians, cameras, degree)
+    sample = evenly(cameras, COMPARED_VIEWS)
+    news = f"Baked the colour field to SH degree {degree}."
+    if not sample:
+        log.info(news)
+        return baked, None
+    scores = [
+        psnr(*(to_floats(rendered_bytes(camera, model, BLACK, "native")) for model in (baked, gaussians)))
+        for camera in sample
+    ]
+    agreement = float(torch.stack(scores).mean())
+    log.info(f"{news} On {len(sample)} views, its renders agree with the field's to {agreement:.1f} dB.")
+    return baked, agreement
+
+
+def evenly(cameras: Sequence[Camera], most: int) -> Sequence[Camera]:
+    """Up to `most` cameras, spread through the list."""
+    count = min(most, len(cameras))
+    return [cameras[index * len(cameras) // count] for index in range(count)]
