@@ -11,6 +11,9 @@ from arguments.export import EXPORT
 from arguments.option import Option, options_of
 from arguments.parser import Command, describe, group_title, shown_default, value_name
 from arguments.rerender import RERENDER
+from arguments.sweep import SWEEP
+from arguments.view import VIEW
+from scripts import demo
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 COMMANDS = {
@@ -20,6 +23,9 @@ COMMANDS = {
     "render_from_checkpoint.py": RERENDER,
     "metrics.py": metrics.COMMAND,
     "export.py": EXPORT,
+    "view.py": VIEW,
+    "scripts/sweep.py": SWEEP,
+    "scripts/demo.py": demo.COMMAND,
 }
 
 INTRODUCTION = """\

@@ -55,8 +55,9 @@ def test_the_wheel_adds_one_name_and_one_command(wheel):
 
 
 def test_the_wheel_holds_every_script_package_and_kernel(wheel):
-    folders = [ROOT / name for name in PACKAGES if name != "scripts"]
-    files = [*ROOT.glob("*.py"), *(path for folder in folders for path in folder.rglob("*"))]
+    folders = [ROOT / name for name in PACKAGES if name != "scripts"] + [ROOT / "scripts" / "sweeps"]
+    files = [*ROOT.glob("*.py"), ROOT / "scripts" / "demo.py", ROOT / "scripts" / "sweep.py"]
+    files += [path for folder in folders for path in folder.rglob("*")]
     wanted = {
         f"splatmerge/{path.relative_to(ROOT).as_posix()}"
         for path in files

@@ -1,0 +1,49 @@
+"""What view.py shows, and to whom."""
+
+import argparse
+from dataclasses import dataclass
+
+from arguments.option import Option, option, options_of
+from arguments.parser import Command
+from arguments.pipeline import DeviceOptions
+
+
+@dataclass(frozen=True)
+class ViewModels:
+    """The positional arguments."""
+
+    model: str = option("", "a model folder or file; a merge's folder brings its input too", metavar="MODEL")
+    second_model: str | None = option(None, "a model to flip to", metavar="MODEL2")
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    """Viewer."""
+
+    host: str = option(
+        "127.0.0.1",
+        "the address to listen on; there is no password, so prefer an SSH tunnel",
+        metavar="ADDRESS",
+    )
+    port: int = option(8080, "the port; if it is taken, the next free one", minimum=0, maximum=65535)
+    white_background: bool = option(
+        False, "render over white; by default as the model was trained", short="-w"
+    )
+
+
+class _ViewCommand(Command):
+    """Takes ViewModels by position."""
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return super().options | {model.name: model for model in options_of(ViewModels)}
+
+    def _parser(self) -> argparse.ArgumentParser:
+        parser, (first, second) = super()._parser(), options_of(ViewModels)
+        parser.usage = "%(prog)s MODEL [MODEL2] [options]"
+        parser.add_argument(first.name, metavar=first.metavar, help=first.help)
+        parser.add_argument(second.name, metavar=second.metavar, help=second.help, nargs="?")
+        return parser
+
+
+VIEW = _ViewCommand("view", "Orbit a model in a browser, and flip between two.", (ViewOptions, DeviceOptions))

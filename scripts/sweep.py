@@ -1,0 +1,19 @@
+"""Run a batch of experiments from a YAML file, on this machine or on Slurm."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a file
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from arguments.sweep import SWEEP
+from scripts.sweeps.driver import sweep
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return SWEEP.run(argv, sweep)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The parts of scripts/sweep.py. Only the worker imports torch as it loads."""

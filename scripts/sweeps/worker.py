@@ -1,0 +1,51 @@
+"""The process that carries out one job. Its commands share it, so that torch is imported once."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+import metrics
+import render
+import train
+import train_merge
+from scripts.sweeps.job import ORDERS, PROMPT, RESULT, read_record, write_record
+from scripts.sweeps.measure import measure
+from utils.command import run_command
+from utils.log import log
+
+SCRIPTS = {script.__name__: script for script in (train, train_merge, render, metrics)}
+LOCK = ".sweep.lock"
+
+
+def work(folder: Path) -> int:
+    """Run the commands of the job in `folder`, and write its result. Returns the exit status."""
+    with ExitStack() as stack:
+        with suppress(NotImplementedError):  # a file system without locks
+            stack.enter_context(FileLock(folder / LOCK))  # an earlier worker may still be saving
+        if read_record(folder / RESULT) is not None:
+            return 0
+        commands = json.loads((folder / ORDERS).read_bytes())["commands"]
+        for script, arguments in commands.items():
+            log.info(f"{PROMPT}{script}.py {shlex.join(arguments)}")
+            if status := SCRIPTS[script].main(arguments):
+                return status
+        write_record(folder / RESULT, measure(render.COMMAND.parse(commands["render"]), folder))
+    return 0
+
+
+def _stop_with_parent() -> None:
+    """Save and stop if the sweep is killed, so that no run is left holding a GPU."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    sys.exit(run_command(lambda: work(Path(sys.argv[1]))))

@@ -1,0 +1,1 @@
+"""view.py: the browser sends its camera, and our own rasteriser draws the frames."""
