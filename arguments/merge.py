@@ -1,12 +1,13 @@
 """How far to reduce a model, and by which rule."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from arguments.option import option
 from utils.errors import UserError
 
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
-MERGE_DEFAULTS = {
+MERGE_DEFAULTS: dict[str, Any] = {
     "iterations": 5000,
     "position_lr_init": 2e-4,
     "feature_lr": 0.005,
@@ -21,8 +22,19 @@ MERGE_DEFAULTS = {
 class MergeOptions:
     """Merging."""
 
-    keep: float | None = option(
-        None, "share of the Gaussians to end with; 0.1 if no size is given", metavar="F", minimum=0, maximum=1
+    keep: tuple[float, ...] | None = option(
+        None,
+        "share of the Gaussians to end with (0.1 if no size is given); several give levels of detail, "
+        "each with --iterations steps",
+        metavar="F",
+        minimum=0,
+        maximum=1,
+    )
+    max_psnr_drop: float | None = option(
+        None,
+        "search for the smallest model that loses at most this on the training views",
+        metavar="DB",
+        minimum=0,
     )
     target_points: int | None = option(None, "number of Gaussians to end with", metavar="N", minimum=1)
     strategy: str = option(
@@ -45,12 +57,24 @@ class MergeOptions:
     densify_interval: int = option(0, "steps of densification after each round", minimum=0)
     optimize_interval: int = option(0, "steps of plain optimisation after each round", minimum=0)
     no_decision_mask: bool = option(False, "merge every chosen pair")
-    merge_neighbours: int = option(8, "nearest neighbours considered as partners", minimum=1, maximum=16)
-    merge_weight_lr: float = option(0.05, "learning rate of the merge weights' logits", minimum=0)
+    merge_score: str = option(
+        "removal",
+        "rank Gaussians by the squared image change on deleting them, or by their squared opacity gradient",
+        choices=("removal", "sensitivity"),
+    )
+    merge_neighbours: int = option(4, "nearest neighbours considered as partners", minimum=1, maximum=16)
+    merge_weight_lr: float = option(0.03, "learning rate of the merge weights' logits", minimum=0)
     decision_lr: float = option(0.3, "learning rate of the merge-or-keep logits", minimum=0)
+    position_lr_by_size: float = option(
+        0.004, "added to a position's learning rate, times the Gaussian's largest scale", minimum=0
+    )
 
     def __post_init__(self) -> None:
-        if self.keep is not None and self.target_points is not None:
-            raise UserError("Give --keep or --target_points, not both.")
-        if self.keep == 0:
-            raise UserError("--keep must be above 0: it is the share of the Gaussians that remains.")
+        sizes = ("keep", "target_points", "max_psnr_drop")
+        if len(given := [f"--{name}" for name in sizes if getattr(self, name) is not None]) > 1:
+            raise UserError(f"{given[0]} and {given[1]} each set the size: give one, not both.")
+        if self.keep is not None:
+            levels = {self.keep} if isinstance(self.keep, int | float) else {*self.keep}
+            if not levels or min(levels) <= 0:
+                raise UserError("--keep must be above 0: it is the share of the Gaussians that remains.")
+            object.__setattr__(self, "keep", tuple(sorted(levels, reverse=True)))

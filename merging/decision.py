@@ -25,7 +25,6 @@ class Draw(NamedTuple):
     quota: float  # expected merges, or FREE
     price: float  # what one Gaussian adds to the loss
     rate: float
-    hard: bool  # gates are 0 or 1, and gradients are those of the soft sample
 
 
 def _scramble(bits: Tensor) -> Tensor:
@@ -72,7 +71,7 @@ class Decisions:
         logits = self.logits + _quota_shift(self.totals[draw.step % 3], draw.quota)
         soft = ((logits + uniform.logit()) / draw.temperature).sigmoid()
         self.state[:, 3] = soft * (1 - soft) / draw.temperature
-        return (soft > 0.5).float() if draw.hard else soft
+        return soft
 
     def update(self, draw: Draw, grad_gates: Tensor) -> None:
         """Learn from the loss's gradient [M] with respect to the latest sample.

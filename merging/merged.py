@@ -39,12 +39,15 @@ MIN_RELATIVE_SCALE = 1e-8  # of the pair's size, so that squared areas stay abov
 MIN_SQUARED_AREA = 1e-12  # relative to the start; rounding must not take it to zero or below
 DEPTH_RANGE = (1e-8, 16.0)  # optical depths whose opacity logits are finite
 TERM_WIDTHS = (3, 1, 6, 3, 3)  # d, w₀, whitened Σj − Σi, whitened d, each axis pair's share of A²
-AREA_WIDENING = 0.0
 
 
 def _face_areas(variances: Tensor) -> Tensor:
     """Squared areas [M,3] of the faces across each axis; their sum is A²."""
     return variances.roll(1, 1) * variances.roll(2, 1)
+
+
+def _areas(scales: Tensor) -> Tensor:
+    return _face_areas(scales.square()).sum(1).sqrt()
 
 
 def _opacity_logits(depths: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ class MergedGaussians:
     feature_gaps: Tensor | None = None  # [M,F] likewise, for a colour field that takes features
 
     @classmethod
-    def of(cls, model: Gaussians, pairs: Pairs, logits: Tensor, pixel: float = 0.0) -> "MergedGaussians":
+    def of(cls, model: Gaussians, pairs: Pairs, logits: Tensor) -> "MergedGaussians":
         """Merge each pair with w = sigmoid(`logits` [M])."""
         i, j = pairs.rows.unbind(1)
         weight = logits.sigmoid()[:, None]
@@ -112,12 +115,8 @@ class MergedGaussians:
             axes = _relative_rotation(quats, parent_quats) * parent_scales[:, None] / scales[:, :, None]
             return pack_symmetric(_gram(axes))
 
-        def area(of_scales: Tensor) -> Tensor:
-            widening = (AREA_WIDENING * pixel**2 * (-2 * log_unit).exp()).nan_to_num(0).clamp(max=1e6)
-            return _face_areas(of_scales.square() + widening).sum(1).sqrt()
-
         depth_i, depth_j = softplus(model.opacity_logits[pairs.rows]).unbind(1)
-        mass = depth_i * area(scales_i) + pairs.similarity.sqrt() * depth_j * area(scales_j)
+        mass = depth_i * _areas(scales_i) + pairs.similarity.sqrt() * depth_j * _areas(scales_j)
         faces = _face_areas(scales.square())
         terms = (
             *(offset, weight, whitened(quats_j, scales_j) - whitened(quats_i, scales_i)),
@@ -136,7 +135,7 @@ class MergedGaussians:
             means=model.means[i] + weight * offset,
             log_scales=scales.log() + log_unit,
             quats=quats * quats_i.norm(dim=1, keepdim=True),  # the length sets how fast Adam turns it
-            opacity_logits=_opacity_logits(mass / area(scales)),
+            opacity_logits=_opacity_logits(mass / _areas(scales)),
             sh=sh,
             features=features,
         )

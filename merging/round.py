@@ -13,9 +13,8 @@ from scene.gaussians import Gaussians
 from scene.rows import Rows
 from utils.seeding import derive
 
-FIRST_TEMPERATURE, LAST_TEMPERATURE = 1.0, 0.3  # much lower, and most samples would carry no gradient
+FIRST_TEMPERATURE, LAST_TEMPERATURE = 2.0, 0.5  # much lower, and most samples would carry no gradient
 HISTOGRAM_BINS = 20
-HARD = False
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,11 @@ class MergeRound:
         weight_logits: Tensor,
         decision_logits: Tensor,
         rules: RoundRules,
-        pixel: float = 0.0,
     ) -> "MergeRound":
         """Start from the given weight and decision logits [M]."""
         order = pairs.rows[:, 0].argsort()  # the model's own order, for locality
         pairs = pairs[order]
-        merged = MergedGaussians.of(rows.gaussians, pairs, weight_logits[order], pixel)
+        merged = MergedGaussians.of(rows.gaussians, pairs, weight_logits[order])
         decisions = Decisions.starting_at(decision_logits[order], _soft_quota(rules, len(pairs)))
         merged_rows = offspring(rows, merged.base, pairs.rows[:, 0])
         return cls(
@@ -101,7 +99,6 @@ class MergeRound:
             quota=_soft_quota(rules, len(self)),
             price=rules.price,
             rate=rules.decision_rate,
-            hard=HARD,
         )
 
     def gates(self, merging: Tensor, model_rows: int) -> Tensor:

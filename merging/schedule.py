@@ -1,15 +1,17 @@
 """When rounds happen, and the count that each must reach."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from arguments.merge import MergeOptions
 from utils.errors import UserError
 
 DEFAULT_KEEP = 0.1
 MERGING_SHARE = 0.5  # of the steps; the rest tune the final Gaussians
-LEARNING_SHARE = 0.7  # of a round, before its commit; the rest lets the model settle
-FRONT_LOADING = 1.5  # early rounds remove more, while removal is cheap and steps are dear
-FREE_INTERVAL = 250  # steps in a round without a target, as in a default run
+LEARNING_SHARE = 0.85  # of a round, before its commit; the rest lets the model settle
+FRONT_LOADING = 2.0  # early rounds remove more, while removal is cheap and steps are dear
+LENGTHENING = 1.6  # later rounds get more steps: their decisions are the close ones
+FREE_INTERVAL = 250  # steps in a round without a target: the mean of a default run
 
 
 @dataclass(frozen=True)
@@ -22,19 +24,25 @@ class RoundSlot:
     densify_end: int
     count: int | None  # after the commit; None if the round has no target
 
+    def after(self, steps: int) -> "RoundSlot":
+        """The same round in a stage that begins after `steps` steps."""
+        moments = (self.start, self.commit, self.end, self.densify_end)
+        start, commit, end, densify_end = (steps + moment for moment in moments)
+        return RoundSlot(start, commit, end, densify_end, self.count)
 
-def final_count(options: MergeOptions, count: int) -> int | None:
-    """The count that the run ends with; None if rounds just repeat."""
+
+def final_counts(options: MergeOptions, count: int) -> list[int | None]:
+    """The count that each level ends with, largest first; None if rounds just repeat."""
     if options.target_points is not None:
         if options.target_points > count:
             raise UserError(
                 f"--target_points {options.target_points} is more than the model's {count} Gaussians. "
                 "Merging only removes them: ask for fewer."
             )
-        return options.target_points
+        return [options.target_points]
     if options.keep is None and (options.merge_interval or options.merge_points_num):
-        return None
-    return max(1, round(count * (options.keep or DEFAULT_KEEP)))
+        return [None]
+    return [max(1, round(count * keep)) for keep in options.keep or (DEFAULT_KEEP,)]
 
 
 def _slot(start: int, length: int, densify: int, steps: int, count: int | None) -> RoundSlot:
@@ -53,17 +61,17 @@ def plan_rounds(options: MergeOptions, steps: int, count: int, target: int | Non
             _slot(start, length, densify, steps, None) for start in range(0, max(steps, 1), length + phases)
         ]
 
-    budget = int(MERGING_SHARE * steps)
-    length = options.merge_interval or budget // options.merge_rounds
-    rounds = options.merge_rounds
+    budget, rounds = int(MERGING_SHARE * steps), options.merge_rounds
     if options.merge_interval:
-        rounds = max(1, budget // (length + phases))
-    elif phases:
-        rounds = max(1, min(rounds, steps // (length + phases)))
+        rounds = max(1, budget // (options.merge_interval + phases))
+        starts = [index * options.merge_interval for index in range(rounds + 1)]
+    else:
+        rounds = min(rounds, 1 + (steps - budget) // phases) if phases else rounds
+        starts = [round(budget * (index / rounds) ** LENGTHENING) for index in range(rounds + 1)]
     slots = []
-    for index in range(1, rounds + 1):
-        share = 1 - (1 - index / rounds) ** FRONT_LOADING
-        last = index == rounds  # densifying after it would miss the target
+    for index, (start, end) in enumerate(pairwise(starts)):
+        share = 1 - (1 - (index + 1) / rounds) ** FRONT_LOADING
+        last = index + 1 == rounds  # densifying after it would miss the target
         reached = target if last else max(target, round(count * (target / count) ** share))
-        slots.append(_slot((index - 1) * (length + phases), length, 0 if last else densify, steps, reached))
+        slots.append(_slot(start + index * phases, end - start, 0 if last else densify, steps, reached))
     return slots

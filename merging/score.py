@@ -15,7 +15,7 @@ SCORE_FLOOR = 1e-12  # of the mean score: Gaussians that no view sees still pair
 SIZE_SAMPLES = 1024  # Gaussians whose distances to the cameras give the pixel size
 MAX_VIEWS = 256  # of a larger capture, evenly spaced ones see nearly everything
 COLOUR_VIEWS = 4  # a field's colours from these many cameras stand for the whole
-COLUMN = 0
+COLUMNS = {"sensitivity": 0, "removal": 1}  # of the rasteriser's scores
 
 
 def _spread(cameras: Sequence[Camera], count: int) -> list[Camera]:
@@ -24,7 +24,9 @@ def _spread(cameras: Sequence[Camera], count: int) -> list[Camera]:
 
 
 @torch.no_grad()
-def score(gaussians: Gaussians, cameras: Sequence[Camera], background: Colour) -> Tensor:
+def score(
+    gaussians: Gaussians, cameras: Sequence[Camera], background: Colour, kind: str = "removal"
+) -> Tensor:
     """Positive scores [N], with mean 1 unless no view sees anything."""
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
     splats, settings = None, Settings(background, gaussians.antialiased)
@@ -33,7 +35,7 @@ def score(gaussians: Gaussians, cameras: Sequence[Camera], background: Colour) -
             splats = activate(gaussians, camera)
         add_scores(sums, splats, camera, settings)
     release_buffers()
-    scores = sums[:, COLUMN].nan_to_num(0, posinf=0)
+    scores = sums[:, COLUMNS[kind]].nan_to_num(0, posinf=0)
     return (scores / scores.mean()).nan_to_num(0) + SCORE_FLOOR
 
 

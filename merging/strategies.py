@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from arguments.merge import MergeOptions
 from merging.decision import START_SPREAD
@@ -22,8 +23,8 @@ from submodules.fused_step import MAX_LOGIT
 from submodules.rasterizer import Colour
 from utils.seeding import generator
 
-CANDIDATES_PER_MERGE = 3  # leaves the decisions a real choice
-MAX_PAIRED_SHARE = 0.45  # pairs per Gaussian; the last few of a matching are poor ones
+CANDIDATES_PER_MERGE = 5  # the learned decisions are better than the costs, so they get a wide choice
+MIN_CANDIDATES_PER_MERGE = 2  # kept even where that exceeds the row limit
 MAX_MERGED_SHARE = 0.42  # merges per Gaussian in one pass; a larger quota takes several
 LEGACY_SCALE_DIVISOR = 0.8
 LEGACY_MAX_LOG_SCALE = 20.0  # dividing a positive logarithm round after round would overflow
@@ -42,10 +43,7 @@ class Request:
     background: Colour
     seed: int
     options: MergeOptions
-
-
-def _pass_limit(rows: Rows) -> int:
-    return max(1, int(MAX_MERGED_SHARE * len(rows)))
+    row_limit: int  # rendered rows that a round should stay within, to bound its memory
 
 
 def _passes(rows: Rows, quota: int) -> list[int]:
@@ -57,33 +55,42 @@ def _passes(rows: Rows, quota: int) -> list[int]:
     return passes
 
 
-def _candidates(rows: Rows, request: Request, count: int) -> tuple[Pairs, torch.Tensor, float]:
-    """The cheapest `count` pairs and their starting weight logits."""
-    gaussians = rows.gaussians
-    scores = score(gaussians, request.cameras, request.background)
-    pixel = pixel_size(gaussians.means, request.cameras)
-    pairs = cheapest_pairs(
-        gaussians, mean_colours(gaussians, request.cameras), scores, pixel, request.options.merge_neighbours
-    )[:count]
-    return pairs, starting_logits(pairs, scores), pixel
+def _scores(rows: Rows, request: Request) -> Tensor:
+    return score(rows.gaussians, request.cameras, request.background, request.options.merge_score)
 
 
-def _merge_all(rows: Rows, parents: torch.Tensor, merged: Gaussians) -> None:
+def _candidates(rows: Rows, request: Request, count: int) -> tuple[Pairs, Tensor]:
+    """At most `count` of the cheapest pairs, and their starting weight logits."""
+    model, cameras, scores = rows.gaussians, request.cameras, _scores(rows, request)
+    colours, pixel = mean_colours(model, cameras), pixel_size(model.means, cameras)
+    pairs = cheapest_pairs(model, colours, scores, pixel, request.options.merge_neighbours)[:count]
+    return pairs, starting_logits(pairs, scores)
+
+
+def _merge_all(rows: Rows, parents: Tensor, merged: Gaussians) -> None:
     everything = torch.arange(len(parents), device=parents.device)
     replace_pairs(rows, parents, offspring(rows, merged, parents[:, 0]), everything)
 
 
+def _merge_cheapest(rows: Rows, pairs: Pairs, logits: Tensor, count: int) -> tuple[Pairs, Tensor]:
+    """Merge the first `count` pairs at once. Returns the others, in the rows' new numbering."""
+    first = pairs[:count]
+    stays = torch.ones(len(rows), dtype=torch.bool, device=logits.device).index_fill_(
+        0, first.rows[:, 1], False
+    )
+    _merge_all(rows, first.rows, MergedGaussians.of(rows.gaussians, first, logits[:count]).base)
+    return Pairs((stays.cumsum(0) - 1)[pairs.rows[count:]], pairs.similarity[count:]), logits[count:]
+
+
 def prune(rows: Rows, request: Request) -> None:
     """Drop the lowest scores."""
-    scores = score(rows.gaussians, request.cameras, request.background)
-    rows.rearrange(scores.argsort(stable=True)[request.quota :].sort().values)
+    rows.rearrange(_scores(rows, request).argsort(stable=True)[request.quota :].sort().values)
 
 
 def closed_form(rows: Rows, request: Request) -> None:
     """Merge the cheapest pairs at their starting weights."""
     for quota in _passes(rows, request.quota):
-        pairs, logits, pixel = _candidates(rows, request, quota)
-        _merge_all(rows, pairs.rows, MergedGaussians.of(rows.gaussians, pairs, logits, pixel).base)
+        _merge_cheapest(rows, *_candidates(rows, request, quota), quota)
 
 
 def legacy(rows: Rows, request: Request) -> None:
@@ -104,35 +111,48 @@ def legacy(rows: Rows, request: Request) -> None:
         _merge_all(rows, parents, merged)
 
 
-def learned(rows: Rows, request: Request) -> MergeRound | None:
-    """Learn the weights and decisions. What one round cannot hold is first merged in closed form."""
-    options = request.options
-    if request.learning_steps == 0:
-        closed_form(rows, request)
-        return None
-    quota = request.quota
-    if not request.free and quota > _pass_limit(rows):
+def _contested(rows: Rows, request: Request) -> tuple[Pairs, Tensor, int]:
+    """The pairs to learn on, their starting weight logits, and how many of them must merge.
+
+    What a round has no room for is the least in doubt, and is merged in closed form first.
+    """
+    quota, options = request.quota, request.options
+    if request.free:
+        return *_candidates(rows, request, quota), quota
+    if len(_passes(rows, quota)) > 1:
         target = len(rows) - quota
         quota = max(1, int(target * MAX_MERGED_SHARE / (1 - MAX_MERGED_SHARE)))
         closed_form(rows, replace(request, quota=len(rows) - target - quota))
+    if options.no_decision_mask or options.merge_points_num:
+        wanted = quota if options.no_decision_mask else max(quota, options.merge_points_num or 0)
+        return *_candidates(rows, request, wanted), quota
+    pairs, logits = _candidates(rows, request, CANDIDATES_PER_MERGE * quota)
+    if (certain := min(quota, len(rows) + len(pairs) - request.row_limit) // 2) > 0:
+        pairs, logits = _merge_cheapest(rows, pairs, logits, certain)
+        quota -= certain
+    room = max(request.row_limit - len(rows), MIN_CANDIDATES_PER_MERGE * quota)
+    return pairs[:room], logits[:room], quota
 
-    wanted = quota if request.free or options.no_decision_mask else None
-    wanted = wanted or options.merge_points_num or CANDIDATES_PER_MERGE * quota
-    pairs, weight_logits, pixel = _candidates(
-        rows, request, max(quota, min(wanted, int(MAX_PAIRED_SHARE * len(rows))))
-    )
-    rules = RoundRules(request.step + 1, request.step + request.learning_steps, quota, seed=request.seed)
+
+def learned(rows: Rows, request: Request) -> MergeRound | None:
+    """Learn the weights and decisions through the rasteriser."""
+    if request.learning_steps == 0:
+        closed_form(rows, request)
+        return None
+    options = request.options
+    pairs, weight_logits, quota = _contested(rows, request)
+    steps = (request.step + 1, request.step + request.learning_steps)
+    rules = RoundRules(*steps, quota, decision_rate=options.decision_lr, seed=request.seed)
     if request.free and not options.no_decision_mask:
-        rules = replace(rules, quota=None, price=options.merge_penalty, decision_rate=options.decision_lr)
-        decision_logits = torch.zeros_like(weight_logits)
-    elif quota == len(pairs):
-        rules, decision_logits = replace(rules, decision_rate=0.0), torch.full_like(weight_logits, MAX_LOGIT)
-    else:
-        rules = replace(rules, decision_rate=options.decision_lr)
-        decision_logits = (
-            START_SPREAD * (quota - torch.arange(len(pairs), device=weight_logits.device)) / len(pairs)
+        rules, logits = (
+            replace(rules, quota=None, price=options.merge_penalty),
+            torch.zeros_like(weight_logits),
         )
-    return MergeRound.begin(rows, pairs, weight_logits, decision_logits, rules, pixel)
+    elif quota == len(pairs):
+        rules, logits = replace(rules, decision_rate=0.0), torch.full_like(weight_logits, MAX_LOGIT)
+    else:
+        logits = START_SPREAD * (quota - torch.arange(len(pairs), device=weight_logits.device)) / len(pairs)
+    return MergeRound.begin(rows, pairs, weight_logits, logits, rules)
 
 
 STRATEGIES: dict[str, Callable[[Rows, Request], MergeRound | None]] = {

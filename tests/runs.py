@@ -12,7 +12,7 @@ from scene.colour_field import ColourField, FieldConfig
 from submodules.adam import Rates
 from training.step import Step
 
-RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2, features=5e-3, field=1e-4)
+RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2, means_by_size=4e-3, features=5e-3, field=1e-4)
 
 
 @dataclass

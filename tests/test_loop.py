@@ -13,6 +13,7 @@ from scene.rows import Rows
 from tests.runs import pictures_of
 from tests.scenes import look_at, random_gaussians, ring_cameras
 from training.densify import densify
+from training.evaluation import evaluate
 from training.loop import MAX_BAD_STEPS, Setup
 from training.merge_plan import start_merging
 from training.recipe import initial_gaussians, start_training
@@ -78,12 +79,48 @@ def test_densifying_between_rounds_still_ends_on_the_target(views):
 
 def test_the_default_schedule():
     slots = plan_rounds(MergeOptions(), 5000, 1_000_000, 100_000)
-    assert [(slot.start, slot.commit) for slot in slots] == [(250 * r, 250 * r + 175) for r in range(10)]
-    assert slots[4].count == round(1e6 * 0.1 ** (1 - 0.5**1.5)) and slots[-1].count == 100_000
+    lengths = [slot.end - slot.start for slot in slots]
+    assert len(slots) == 10 and lengths == sorted(lengths) and sum(lengths) == slots[-1].end == 2500
+    assert all(slot.start < slot.commit < slot.end for slot in slots)
+    assert slots[4].count == round(1e6 * 0.1**0.75) and slots[-1].count == 100_000
+
+
+@pytest.mark.parametrize("steps", [0, 6])
+def test_each_level_is_handed_over_when_it_is_tuned(views, steps):
+    loop, handed = merging(views, steps, keep=(0.1, 0.5, 0.25)), []
+    while not loop.done:
+        records = loop.advance(loop.total_steps).records
+        handed += [
+            (r["keep"], r["step"], loop.step, len(loop.gaussians)) for r in records if r["kind"] == "level"
+        ]
+    assert handed == [(0.5, steps, steps, 100), (0.25, 2 * steps, 2 * steps, 50)]
+    assert (loop.count, loop.step) == (20, 3 * steps)
+
+
+def test_the_search_by_quality_rolls_back_what_goes_too_far(views):
+    def blurred():
+        model = random_gaussians(200)
+        model.sh[:, 0] *= 0.8
+        return model
+
+    before = evaluate(blurred(), views, (0, 0, 0), "native").psnr
+    loop = merging(views, 6, blurred(), max_psnr_drop=1.5)
+    trials = finish(loop, "trial")
+    accepted = [trial["count"] for trial in trials if trial["accepted"]]
+    failed = [trial["count"] for trial in trials if not trial["accepted"]]
+    assert loop.count == min(accepted) and max(failed) < loop.count <= 1.2 * max(failed)
+    assert evaluate(loop.gaussians, views, (0, 0, 0), "native").psnr >= before - 1.5
+
+
+def test_the_search_by_quality_needs_photos(views):
+    with pytest.raises(UserError, match="needs photos"):
+        merging(views, 6, max_psnr_drop=0.1)
 
 
 @pytest.mark.parametrize(
-    "options", [{"keep": 0.4}, {"merge_interval": 5, "densify_interval": 2, "merge_points_num": 20}], ids=str
+    "options",
+    [{"keep": (0.7, 0.4)}, {"merge_interval": 5, "densify_interval": 2, "merge_points_num": 20}],
+    ids=str,
 )
 def test_going_on_from_any_step_gives_the_same_model(views, options):
     whole = merging(views, 16, **options)

@@ -29,7 +29,7 @@ from submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_
 from training.field_step import FieldOptimiser, FieldStage
 from training.step import Outcome, Step
 
-_DRAW, _UPDATE = struct.Struct("3iI4fi"), struct.Struct(f"{len(Rates._fields)}f2i")
+_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2i")
 
 
 class _Group:
@@ -119,7 +119,7 @@ class _Pipeline:
             self._update_field(self.field, step, loss)
         update = _UPDATE.pack(*step.rates, step.number, step.catch_up)
         for group in self.groups:
-            stats = pack_pointers(group.rows.stats if step.gather_stats else None)
+            stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
             group.update(view=view, update=update, loss=loss, stats=stats)
 
     def _update_field(self, field: FieldStage, step: Step, loss: Tensor) -> None:
@@ -137,7 +137,7 @@ class FusedStepper:
     def __init__(self, device: torch.device, field: FieldOptimiser | None = None) -> None:
         self.capacity = 0  # list entries that have sufficed so far
         self._loss = LossKernels(device)
-        self._field = field and FieldStage(field.field, field)
+        self._field = FieldStage(field.field, field) if field else None
 
     def run(
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]

@@ -48,18 +48,31 @@ class Progress(NamedTuple):
 class Plan(Protocol):
     """What happens between steps, and the settings of each. Steps are numbered from 1."""
 
-    rows: Rows
-    round: MergeRound | None
+    @property
+    def rows(self) -> Rows: ...
+    @property
+    def round(self) -> MergeRound | None: ...
+    @property
+    def total_steps(self) -> int: ...
+    @property
+    def stage_end(self) -> int: ...
 
     def act(self, step: int) -> list[Record]:
-        """Do what is due once `step` steps have been taken."""
+        """Do what is due once `step` steps have been taken, short of the stage's end."""
+        ...
+
+    def end_stage(self) -> tuple[list[Record], bool]:
+        """Do what is due at the stage's end, and say whether the run is over."""
         ...
 
     def next_action(self, step: int) -> int:
         """A later step that is not past the next one at which something is due."""
         ...
 
-    def rates(self, step: int) -> Rates: ...
+    def rates(self, step: int) -> Rates:
+        """With Adam's bias correction."""
+        ...
+
     def sh_degree(self, step: int) -> int: ...
     def gathers_stats(self, step: int) -> bool: ...
     def state_dict(self) -> Record: ...
@@ -84,12 +97,11 @@ class Loop:
         self, plan: Plan, views: Views, options: OptimizationOptions, setup: Setup, first_step: int = 0
     ) -> None:
         self.plan, self.views, self.options, self.setup = plan, views, options, setup
-        self.step, self.total_steps, self.done = first_step, options.iterations, False
-        self._first_step, self._bad_steps = first_step, 0
+        self.step, self.done, self._bad_steps = first_step, False, 0
         means = plan.rows.gaussians.means
         fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
         field = plan.rows.gaussians.field
-        self._field = field and FieldOptimiser(field)
+        self._field = FieldOptimiser(field) if field else None
         self.stepper = (
             FusedStepper(means.device, self._field)
             if fused
@@ -104,26 +116,31 @@ class Loop:
         return self.plan.rows.gaussians
 
     @property
+    def total_steps(self) -> int:
+        """As far as is known: a search by quality adds steps as it goes."""
+        return self.plan.total_steps
+
+    @property
     def count(self) -> int:
         return len(self.plan.rows)
 
     def advance(self, until: int) -> Progress:
-        """Take some steps, at least one if any are left, but none past step `until`.
+        """Take some steps, at least one if any are left, but none past step `until` or the end of a stage.
 
         What is due after a step is done just before the next, so a model that is saved or tested in
         between has not had its opacities reset or untrained Gaussians added.
         """
-        records, loss = [], 0.0
-        if self.step < self.total_steps:
-            records += self.plan.act(self.step)
-            last = min(until, self.total_steps, self.step + self._stride, self.plan.next_action(self.step))
+        plan, records, loss = self.plan, [], 0.0
+        if self.step < plan.stage_end:
+            records += plan.act(self.step)
+            last = min(until, plan.stage_end, self.step + self._stride, plan.next_action(self.step))
             numbers = range(self.step + 1, max(last, self.step + 1) + 1)
-            outcome = self.stepper.run(self.plan.rows, self.plan.round, numbers, self.describe)
+            outcome = self.stepper.run(plan.rows, plan.round, numbers, self.describe)
             self.step = numbers[-1]
             loss = self._review(outcome, records)
-        if self.step >= self.total_steps and not self.done:
-            records += self.plan.act(self.step)
-            self.done = True
+        if self.step >= plan.stage_end and not self.done:
+            closing, self.done = plan.end_stage()
+            records += closing
         return Progress(self.step, loss, self.count, records)
 
     def describe(self, number: int) -> Step:
@@ -140,7 +157,7 @@ class Loop:
             cameras[view],
             self.views.image(view),
             background,
-            self.plan.rates(number).corrected(number - self._first_step),
+            self.plan.rates(number),
             self.plan.sh_degree(number),
             options.lambda_dssim,
             catch_up=options.optimizer_type == "default",
@@ -169,7 +186,6 @@ class Loop:
         """All that is needed to go on, besides the Gaussians and the options."""
         return {
             "step": self.step,
-            "first_step": self._first_step,
             "done": self.done,
             "rows": self.plan.rows.history(),
             "plan": self.plan.state_dict(),
@@ -177,7 +193,7 @@ class Loop:
         }
 
     def load_state_dict(self, state: Record) -> None:
-        self.step, self._first_step, self.done = state["step"], state["first_step"], state["done"]
+        self.step, self.done = state["step"], state["done"]
         self.plan.rows.load_history(state["rows"])
         self.plan.load_state_dict(state["plan"])
         if self._field:

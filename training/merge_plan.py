@@ -1,171 +1,175 @@
-"""A merging run: rounds, the phases after each, and the final tuning."""
+"""A merging run: one stage for each size asked for, or as many as it takes to find a size by quality."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
 
 from arguments.merge import MergeOptions
 from arguments.optimization import OptimizationOptions
 from merging.round import MergeRound
-from merging.schedule import RoundSlot, final_count, plan_rounds
-from merging.strategies import MAX_PAIRED_SHARE, STRATEGIES, Request
-from scene.cameras import Views, camera_extent
+from merging.schedule import final_counts
+from scene.cameras import Views
 from scene.gaussians import Gaussians
 from scene.rows import Rows
 from submodules.adam import Rates
-from training.densify import densify, sort_in_space
-from training.field_step import field_rate
-from training.loop import Loop, Record, Setup, position_rate
+from training.evaluation import evaluate
+from training.loop import Loop, Record, Setup
+from training.merge_stage import MergeStage
+from training.views import spread
 from utils.errors import UserError
-from utils.seeding import generator
 
-SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
-COOLING_SHARE, COOLED = (
-    0.3,
-    0.05,
-)  # over the last 30% of the steps the rates fall to 5%, to quiet Adam's noise
-FREE_PAIR_SHARE = 0.1  # candidate pairs per Gaussian, when neither a target nor their number is given
-REGROWTH_SHARE = (
-    0.5  # of a round's merges, the most that densifying may add back, so that the count still falls
-)
+JUDGING_VIEWS = 64  # enough to tell a tenth of a dB between two models on the same views
+FINEST_RATIO = 1.2  # the search stops once a count that passed is this close to one that failed
+SELF_AGREEMENT = 55.0  # dB; above this, the views are the model's own renders
 
 
-class MergePlan:
-    """Runs the schedule's rounds with one strategy."""
+@dataclass(frozen=True)
+class _Task:
+    views: Views
+    options: MergeOptions
+    optimization: OptimizationOptions
+    setup: Setup
 
-    def __init__(
-        self, rows: Rows, views: Views, options: MergeOptions, optimization: OptimizationOptions, setup: Setup
-    ) -> None:
-        self.rows, self.views, self.options, self.optimization, self.setup = (
-            rows,
-            views,
-            options,
-            optimization,
-            setup,
-        )
-        self.extent, self.steps = camera_extent(views.cameras), optimization.iterations
-        self.round: MergeRound | None = None
-        self._begun = 0  # rounds
-        self._count_before = len(rows)  # the latest round
-        self._regrowth = 0  # rows that the current densify phase may still add
-        self._schedule(len(rows))
 
-    def _schedule(self, count: int) -> None:
-        self._starting_count = count
-        self.slots = plan_rounds(self.options, self.steps, count, final_count(self.options, count))
+class _Stages(ABC):
+    """Runs stages of `--iterations` steps one after another. Subclasses say what follows each."""
+
+    def __init__(self, gaussians: Gaussians, task: _Task, target: int | None) -> None:
+        self.task = task
+        self._start(gaussians, 0, target)
+
+    def _start(self, gaussians: Gaussians, step: int, target: int | None) -> None:
+        self.stage = MergeStage(Rows.fresh(gaussians, step), step, target, **vars(self.task))
+
+    @abstractmethod
+    def _after_stage(self, step: int) -> list[Record]:
+        """Start another stage, or leave the run to end."""
+
+    @property
+    def rows(self) -> Rows:
+        return self.stage.rows
+
+    @property
+    def round(self) -> MergeRound | None:
+        return self.stage.round
+
+    @property
+    def stage_end(self) -> int:
+        return self.stage.last_step
 
     def act(self, step: int) -> list[Record]:
-        records = []
-        if step == 0:
-            sort_in_space(self.rows)
-        if self.round is not None and step == self.round.rules.last_step:
-            learned, self.round = self.round.commit(self.rows), None
-            records.append(self._close(step, learned))
-        if step in self._densify_steps():
-            records.append(self._densify(step))
-        while self._begun < len(self.slots) and self.slots[self._begun].start == step:
-            self._begun += 1
-            self._begin(self.slots[self._begun - 1])
-            if self.round is None:
-                records.append(self._close(step, {}))
-        return records
+        return self.stage.act(step)
 
-    def _begin(self, slot: RoundSlot) -> None:
-        self._count_before = count = len(self.rows)
-        if slot.count is None:
-            wanted = self.options.merge_points_num or max(1, int(FREE_PAIR_SHARE * count))
-            quota = min(wanted, max(1, int(MAX_PAIRED_SHARE * count)), count - 1)
-        else:
-            quota = count - slot.count
-        if quota > 0:
-            request = Request(
-                quota=quota,
-                free=slot.count is None,
-                step=slot.start,
-                learning_steps=slot.commit - slot.start,
-                cameras=self.views.cameras,
-                background=self.setup.background,
-                seed=self.setup.seed,
-                options=self.options,
-            )
-            self.round = STRATEGIES[self.options.strategy](self.rows, request)
-
-    def _close(self, step: int, learned: Record) -> Record:
-        """The record of the round that has just changed the count."""
-        removed = self._count_before - len(self.rows)
-        self._regrowth = int(REGROWTH_SHARE * removed)
-        at_once = removed - learned.get("merged", 0)
-        pairs = 0 if self.options.strategy == "prune" else at_once
-        counts = {
-            "pairs": pairs + learned.get("pairs", 0),
-            "merged": pairs + learned.get("merged", 0),
-            "kept": learned.get("kept", 0),
-            "pruned": at_once - pairs,
-            "count": len(self.rows),
-        }
-        unlearned = {"temperature": None, "decision_shift": 0.0, "weight_shift": 0.0}
-        return {"kind": "round", "round": self._begun, "step": step} | counts | unlearned | learned | counts
-
-    def _densify_steps(self) -> range:
-        """In the latest round's densify phase: its last step, and every interval before that."""
-        if not self._begun:
-            return range(0)
-        slot = self.slots[self._begun - 1]
-        last = (
-            slot.densify_end if slot.densify_end < self.steps else slot.end
-        )  # new rows need steps to settle
-        return range(last, slot.end, -self.optimization.densification_interval)
-
-    def _densify(self, step: int) -> Record:
-        options = self.optimization
-        share = self._regrowth // (self._densify_steps().index(step) + 1)
-        random = generator(self.setup.seed, "split", step, self.rows.gaussians.device)
-        split_above = options.percent_dense * self.extent
-        added = densify(self.rows, step, options.densify_grad_threshold, split_above, random, share)
-        self._regrowth -= added
-        return {"kind": "densify", "step": step, "added": added, "count": len(self.rows)}
+    def end_stage(self) -> tuple[list[Record], bool]:
+        ending = self.stage
+        records = ending.act(ending.last_step) + self._after_stage(ending.last_step)
+        return records, self.stage is ending
 
     def next_action(self, step: int) -> int:
-        due = [self.steps, *self._densify_steps(), *(slot.start for slot in self.slots[self._begun :][:1])]
-        if self.round is not None:
-            due.append(self.round.rules.last_step)
-        return min(later for later in due if later > step)
+        return self.stage.next_action(step)
 
     def rates(self, step: int) -> Rates:
-        options = self.optimization
-        factor = min(1.0, COOLED + (1 - COOLED) * (1 - step / self.steps) / COOLING_SHARE)
-        return Rates(
-            means=position_rate(options, self.extent, step / min(self.steps, options.position_lr_max_steps)),
-            log_scales=factor * options.scaling_lr,
-            quats=factor * options.rotation_lr,
-            opacity_logits=factor * options.opacity_lr,
-            sh_dc=factor * options.feature_lr,
-            sh_rest=factor * options.feature_lr / SH_REST_SLOWDOWN,
-            merge_weights=self.options.merge_weight_lr,
-            features=factor * options.feature_lr,
-            field=factor * field_rate(step, options.net_lr, options.net_lr_step),
-        )
+        return self.stage.rates(step)
 
     def sh_degree(self, step: int) -> int:
         return self.rows.gaussians.sh_degree
 
     def gathers_stats(self, step: int) -> bool:
-        slot = self.slots[self._begun - 1]
-        return slot.end < step <= slot.densify_end
+        return self.stage.gathers_stats(step)
+
+
+class Levels(_Stages):
+    """One stage for each count, largest first. Each goes on from the one before."""
+
+    def __init__(self, gaussians: Gaussians, task: _Task) -> None:
+        self._counts, self._level = final_counts(task.options, len(gaussians)), 0
+        super().__init__(gaussians, task, self._counts[0])
+
+    @property
+    def total_steps(self) -> int:
+        return len(self._counts) * self.task.optimization.iterations
+
+    def _after_stage(self, step: int) -> list[Record]:
+        keep = self.task.options.keep
+        if keep is None or self._level + 1 == len(self._counts):
+            return []
+        record = {"kind": "level", "step": step, "keep": keep[self._level], "count": len(self.rows)}
+        self._level += 1
+        self._start(self.rows.gaussians, step, self._counts[self._level])
+        return [record]
 
     def state_dict(self) -> Record:
-        return {
-            "starting_count": self._starting_count,
-            "begun": self._begun,
-            "count_before": self._count_before,
-            "regrowth": self._regrowth,
-            "round": None if self.round is None else self.round.state_dict(),
-        }
+        return {"counts": self._counts, "level": self._level, "stage": self.stage.state_dict()}
 
     def load_state_dict(self, state: Record) -> None:
-        self._schedule(state["starting_count"])
-        self._begun, self._count_before, self._regrowth = (
-            state["begun"],
-            state["count_before"],
-            state["regrowth"],
-        )
-        self.round = state["round"] and MergeRound.from_state(state["round"], self.rows.gaussians)
+        self._counts, self._level = state["counts"], state["level"]
+        self.stage.load_state_dict(state["stage"])
+
+
+class QualitySearch(_Stages):
+    """Halves the count until the PSNR falls too far, then bisects. A stage that fails is rolled back.
+
+    It judges on training views. The input has fitted those closely, so they show a loss sooner than new
+    views would, and the size found errs on the large side.
+    """
+
+    def __init__(self, gaussians: Gaussians, task: _Task, max_drop: float) -> None:
+        super().__init__(gaussians, task, max(1, len(gaussians) // 2))
+        self._floor = self._judge() - max_drop
+        if self._floor + max_drop > SELF_AGREEMENT:
+            raise UserError(
+                "--max_psnr_drop needs photos (-s): a model matches its own renders exactly. "
+                "Use --keep, with several values to compare."
+            )
+        self._failed_count = 0  # the largest that fell too far
+        self._passed = self._copy()
+
+    @property
+    def total_steps(self) -> int:
+        return self.stage.last_step
+
+    def _judge(self) -> float:
+        views, setup = spread(self.task.views, JUDGING_VIEWS), self.task.setup
+        return evaluate(self.rows.gaussians, views, setup.background, setup.rasterizer).psnr
+
+    def _copy(self) -> dict[str, dict[str, torch.Tensor]]:
+        model = self.rows.gaussians
+        parts = {"rows": model.tensors(), "field": model.field.state_dict() if model.field else {}}
+        return {
+            key: {name: v.to("cpu", copy=True) for name, v in part.items()} for key, part in parts.items()
+        }
+
+    def _roll_back(self, step: int) -> None:
+        model = self.rows.gaussians
+        for name, value in self._passed["rows"].items():
+            setattr(model, name, value.to(model.device, copy=True))
+        for name, value in model.field.state_dict().items() if model.field else ():
+            value.copy_(self._passed["field"][name])
+        self.stage.rows = Rows.fresh(model, step)
+
+    def _after_stage(self, step: int) -> list[Record]:
+        psnr, tried = self._judge(), len(self.rows)
+        if passed := psnr >= self._floor:
+            self._passed = self._copy()
+        else:
+            self._failed_count = tried
+            self._roll_back(step)
+        count, failed = len(self.rows), self._failed_count
+        target = round(math.sqrt(count * failed)) if failed else count // 2
+        if failed < target < count and count > FINEST_RATIO * failed:
+            self._start(self.rows.gaussians, step, target)
+        figures = {"count": tried, "psnr": psnr, "required_psnr": self._floor, "accepted": passed}
+        return [{"kind": "trial", "step": step} | figures]
+
+    def state_dict(self) -> Record:
+        search = {"floor": self._floor, "failed_count": self._failed_count, "passed": self._passed}
+        return search | {"stage": self.stage.state_dict()}
+
+    def load_state_dict(self, state: Record) -> None:
+        self._floor, self._failed_count, self._passed = state["floor"], state["failed_count"], state["passed"]
+        self.stage.load_state_dict(state["stage"])
 
 
 def start_merging(
@@ -173,10 +177,8 @@ def start_merging(
 ) -> Loop:
     """A loop that reduces `gaussians` in place."""
     if setup.rasterizer != "native" and options.strategy == "learned":
-        raise UserError(
-            f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs. Merge with the "
-            f"native rasteriser, then render with --rasterizer {setup.rasterizer}."
-        )
-    return Loop(
-        MergePlan(Rows.fresh(gaussians), views, options, optimization, setup), views, optimization, setup
-    )
+        raise UserError(f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs.")
+    task = _Task(views, options, optimization, setup)
+    if options.max_psnr_drop is None:
+        return Loop(Levels(gaussians, task), views, optimization, setup)
+    return Loop(QualitySearch(gaussians, task, options.max_psnr_drop), views, optimization, setup)

@@ -45,19 +45,29 @@ class TrainingPlan:
     """Densifies, prunes and resets opacities on the reference's schedule."""
 
     round: MergeRound | None = None
+    max_points: int | None = None  # densification stops at this count
 
-    def __init__(self, rows: Rows, extent: float, options: OptimizationOptions, setup: Setup) -> None:
+    def __init__(
+        self, rows: Rows, extent: float, options: OptimizationOptions, setup: Setup, origin: int
+    ) -> None:
         self.rows, self.extent, self.options, self.setup = rows, extent, options, setup
+        self.total_steps = self.stage_end = options.iterations
+        self._origin = origin  # the step at which the optimiser was fresh
+
+    def end_stage(self) -> tuple[list[Record], bool]:
+        return [], True
 
     def act(self, step: int) -> list[Record]:
         options, rows = self.options, self.rows
         if field := rows.gaussians.field:
             field.active_levels = field.config.active_levels(step)
-        if not 0 < step < min(options.densify_until_iter, options.iterations):
+        if not 0 < step < options.densify_until_iter:
             return []
         if step > options.densify_from_iter and step % options.densification_interval == 0:
             random = generator(self.setup.seed, "split", step, rows.gaussians.device)
-            densify(rows, step, options.densify_grad_threshold, options.percent_dense * self.extent, random)
+            room = None if self.max_points is None else max(0, self.max_points - len(rows))
+            split_above = options.percent_dense * self.extent
+            densify(rows, step, options.densify_grad_threshold, split_above, random, room)
             prune_useless(rows, self.extent if step > options.opacity_reset_interval else None)
         early_reset = self.setup.background == WHITE and step == options.densify_from_iter
         if step % options.opacity_reset_interval == 0 or early_reset:
@@ -81,7 +91,7 @@ class TrainingPlan:
             sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
             features=options.feature_lr,
             field=field_rate(step, options.net_lr, options.net_lr_step),
-        )
+        ).corrected(step - self._origin)
 
     def sh_degree(self, step: int) -> int:
         return min(step // STEPS_PER_SH_DEGREE, self.rows.gaussians.sh_degree)
@@ -90,15 +100,23 @@ class TrainingPlan:
         return step < self.options.densify_until_iter
 
     def state_dict(self) -> Record:
-        return {}
+        return {"origin": self._origin}
 
     def load_state_dict(self, state: Record) -> None:
-        """The schedule follows from the step alone."""
+        self._origin = state["origin"]
 
 
 def start_training(
-    gaussians: Gaussians, views: Views, options: OptimizationOptions, setup: Setup, first_step: int = 0
+    gaussians: Gaussians,
+    views: Views,
+    options: OptimizationOptions,
+    setup: Setup,
+    first_step: int = 0,
+    max_points: int | None = None,
 ) -> Loop:
-    """A loop that trains `gaussians` in place, going on from step `first_step`."""
-    plan = TrainingPlan(Rows.fresh(gaussians, first_step), camera_extent(views.cameras), options, setup)
+    """A loop that trains `gaussians` in place from step `first_step`, growing to at most `max_points`."""
+    plan = TrainingPlan(
+        Rows.fresh(gaussians, first_step), camera_extent(views.cameras), options, setup, first_step
+    )
+    plan.max_points = max_points
     return Loop(plan, views, options, setup, first_step)

@@ -36,7 +36,7 @@ class Step:
     sh_degree: int = 3
     ssim_weight: float = 0.2
     catch_up: bool = True  # False gives sparse Adam: a row's missed steps are forgotten
-    gather_stats: bool = False  # for densification
+    gather_stats: bool = False  # for densification; not inside a round
 
 
 class Outcome(NamedTuple):
@@ -84,6 +84,11 @@ def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int
     gaps = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
     for name, grad in grads.items():
         value, first, second = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
+        if name == "means":  # each row has a rate of its own; this comes before the scales change
+            adam_update(move := torch.zeros_like(value), first, second, grad, gaps, 1.0)
+            sizes = rows.gaussians.log_scales.amax(1, keepdim=True).exp().nan_to_num()
+            value.addcmul_(move, step.rates.means + step.rates.means_by_size * sizes)
+            continue
         rates = (step.rates.sh_rest, step.rates.sh_dc) if name == "sh" else (getattr(step.rates, name),)
         adam_update(value, first, second, grad, gaps, *rates)
     rows.last_step.masked_fill_(touched, step.number)

@@ -49,7 +49,7 @@ def peak_gigabytes(work: Callable[[], object], device: torch.device) -> float | 
 
 def kernel_milliseconds(work: Callable[[], object], items: int) -> dict[str, float]:
     """GPU time by kernel, for each of the `items` that `work` does; negligible kernels are left out."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         work()
         torch.cuda.synchronize()
     times = {event.key[:40]: event.self_device_time_total / 1000 / items for event in trace.key_averages()}

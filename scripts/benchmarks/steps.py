@@ -25,7 +25,7 @@ from training.fused_step import FusedStepper
 from training.step import AutogradStepper, Step
 
 MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
-FIRST_ROUND_SHARE = 0.29  # of the rows, removed by the first round of a default merge
+ROUND_SHARE = 0.3  # of the rows to remove: enough that every row is in a pair, the dearest case
 
 Figures = dict[str, Any]
 
@@ -80,10 +80,18 @@ def ours(model: Gaussians, views: Views) -> Figures:
 
 
 def in_a_round(model: Gaussians, views: Views) -> Figures:
-    """A step of a first round, and a plain step on a model made of the same N + M Gaussians."""
+    """A step of a round, and a plain step on a model made of the same N + M Gaussians."""
     device, count, rows = model.device, len(views.cameras), _rows(model)
     request = Request(
-        int(FIRST_ROUND_SHARE * len(rows)), False, 0, 5 * count, views.cameras, BLACK, 0, MergeOptions()
+        int(ROUND_SHARE * len(rows)),
+        False,
+        0,
+        5 * count,
+        views.cameras,
+        BLACK,
+        0,
+        MergeOptions(),
+        2 * len(rows),
     )
     merge = learned(rows, request)
     assert merge is not None

@@ -33,7 +33,7 @@ class Rates(NamedTuple):
     sh_dc: float
     sh_rest: float
     merge_weights: float = 0.0
-    means_by_size: float = 0.0
+    means_by_size: float = 0.0  # added to `means`, times each Gaussian's largest scale
     features: float = 0.0
     field: float = 0.0
 

@@ -37,7 +37,7 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
 
 
 class Call:
-    """A launch that can be repeated for little more than the driver's own time. It keeps its tensors alive."""
+    """A launch to repeat, for little more than the driver's own time. It keeps its tensors alive."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Call:
     def __call__(self, **changed: bytes | torch.Tensor) -> None:
         """Queue the kernel, with the named structs or pointers replaced from now on.
 
-        A new tensor is not checked or kept: it must be like the old one, and outlive the launches that use it.
+        A new tensor is not checked or kept: it must suit the parameter, and outlive the launches.
         """
         for name, value in changed.items():
             self._buffer.replace(name, value)

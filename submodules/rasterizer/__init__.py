@@ -35,7 +35,7 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
 
 
 def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
-    """The rows [V] that `rasterize` would give a radius, so that costly colours can be found for them alone."""
+    """The rows [V] that `rasterize` would give a radius, so that only they need a colour."""
     return _back_end(splats).visible_rows(splats, camera)
 
 
