@@ -1,19 +1,29 @@
-"""Make a trained 3D Gaussian Splatting model smaller by learned merging."""
+"""Make a trained 3D Gaussian Splatting model smaller by learned merging, with its photos or without."""
 
 import sys
 from collections.abc import Sequence
 
+from arguments.field import FieldOptions
 from arguments.merge import MERGE_DEFAULTS, MergeOptions
 from arguments.model import ModelOptions
 from arguments.optimization import OptimizationOptions
 from arguments.parser import Command, Configuration
 from arguments.pipeline import PipelineOptions
-from arguments.run import MergeRunOptions, RunOptions
+from arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 
 COMMAND = Command(
     "merge",
     __doc__,
-    (ModelOptions, MergeOptions, RunOptions, MergeRunOptions, PipelineOptions, OptimizationOptions),
+    (
+        ModelOptions,
+        MergeOptions,
+        FieldOptions,
+        RunOptions,
+        MergeRunOptions,
+        PhotoFreeOptions,
+        PipelineOptions,
+        OptimizationOptions,
+    ),
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
 )
 

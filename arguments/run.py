@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from arguments.option import option
+from utils.errors import UserError
 
 NO_VIEWER = "there is no network viewer"
 
@@ -31,6 +32,7 @@ class RunOptions:
     autograd: bool = option(
         False, "step through PyTorch's autograd on a GPU too: slower, but open to new losses"
     )
+    tensorboard: bool = option(False, "also log the run's curves for TensorBoard, under OUT/tensorboard")
     ip: str = option("127.0.0.1", NO_VIEWER, ignored=True)
     port: int = option(6009, NO_VIEWER, ignored=True)
     disable_viewer: bool = option(False, NO_VIEWER, ignored=True)
@@ -43,9 +45,32 @@ class MergeRunOptions:
     """Before and after merging."""
 
     allow_mismatch: bool = option(False, "merge even if the input model does not look like the photos")
+    tag_output: bool = option(
+        False, "add the settings to the run folder's name, as in OUT_ITER_3000_DI_0_OI_0_MI_100_MPN_50000"
+    )
     export: tuple[str, ...] = option(
         (),
         "also write the result, beside its PLY, in these formats: compressed.ply, splat, spz",
         metavar="FORMAT",
         choices=("compressed.ply", "ply", "splat", "spz"),
     )
+
+
+@dataclass(frozen=True)
+class PhotoFreeOptions:
+    """Merging without photos (no -s)."""
+
+    cameras: str | None = option(
+        None, "a cameras.json to take views from; by default the one beside the model, if any", metavar="FILE"
+    )
+    place_cameras: bool = option(False, "place cameras from the model alone, even beside a cameras.json")
+    teacher_views: int | None = option(
+        None, "renders of the input to learn from; the default depends on the device", minimum=1
+    )
+    teacher_size: int | None = option(
+        None, "their longer side in pixels; the default depends on the device", minimum=16, maximum=4096
+    )
+
+    def __post_init__(self) -> None:
+        if self.cameras and self.place_cameras:
+            raise UserError("Give --cameras or --place_cameras, not both.")

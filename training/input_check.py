@@ -28,10 +28,12 @@ SETTINGS = {
 }
 
 
-def settle(gaussians: Gaussians, train: Views, config: Configuration, allow_mismatch: bool) -> Configuration:
+def settle(
+    gaussians: Gaussians, train: Views, config: Configuration, allow_mismatch: bool, hint: str = ""
+) -> Configuration:
     """Try each setting that the user left open on a few training views, and keep the best.
 
-    Raises UserError if even the best does not look like the photos.
+    Raises UserError if even the best does not look like the photos; `hint` is added to that message.
     """
     views = spread(train, TRIAL_VIEWS)
     open_names = [name for name in SETTINGS if name not in config.given]
@@ -45,7 +47,7 @@ def settle(gaussians: Gaussians, train: Views, config: Configuration, allow_mism
     score, changed, best = max(trials, key=lambda trial: trial[0] - CHANGE_MARGIN_DB * len(trial[1]))
     flat = _flat_psnr(views, best[ModelOptions])
     if score < min(flat + FLAT_MARGIN_DB, GOOD_DB):
-        _report_mismatch(score, flat, config, allow_mismatch)
+        _report_mismatch(score, flat, config, allow_mismatch, hint)
         return config  # among bad fits the best one means nothing
     if changed:
         found = " and ".join(SETTINGS[name][best.values[name]] for name in changed)
@@ -73,7 +75,9 @@ def _flat_psnr(views: Views, options: ModelOptions) -> float:
     return float(torch.stack([psnr(target.mean((1, 2), keepdim=True), target) for target in targets]).mean())
 
 
-def _report_mismatch(score: float, flat: float, config: Configuration, allow_mismatch: bool) -> None:
+def _report_mismatch(
+    score: float, flat: float, config: Configuration, allow_mismatch: bool, hint: str
+) -> None:
     finding = (
         f"The model does not look like the photos: it scores {score:.1f} dB on training views, where one "
         f"flat colour scores {flat:.1f} dB."
@@ -89,4 +93,5 @@ def _report_mismatch(score: float, flat: float, config: Configuration, allow_mis
     if fixed := [name for name in SETTINGS if name in config.given]:
         causes.append(f"the value given for {' or '.join(fixed)}, by you or by the model's files, is wrong")
     listed = "".join(f"\n  - {cause}" for cause in causes)
-    raise UserError(f"{finding} Likely causes:{listed}\nTo merge all the same, add --allow_mismatch.")
+    hint = hint or "To merge without photos, on the model's own renders, leave out -s."
+    raise UserError(f"{finding} Likely causes:{listed}\n{hint}\nTo merge all the same, add --allow_mismatch.")

@@ -1,6 +1,6 @@
 """train_merge.py: a smaller model from a trained one."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,15 +9,21 @@ from arguments.merge import MergeOptions
 from arguments.model import ModelOptions
 from arguments.optimization import OptimizationOptions
 from arguments.parser import Configuration
-from arguments.run import MergeRunOptions, RunOptions
+from arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 from scene.gaussians import Gaussians
 from training.input_check import settle
 from training.input_model import as_configured, check_test_views, load_input
 from training.launch import Job, Start, launch, setup_of
 from training.loop import Loop
 from training.merge_plan import start_merging
+from training.teacher import Renders, teacher_views, with_teacher_defaults
 from training.views import Split, load_photos, open_dataset
 from utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class _Start(Start):
+    frame_hint: str = ""  # for the message, should the model not look like the photos
 
 
 def merge(config: Configuration) -> int:
@@ -29,29 +35,44 @@ def _check_options(config: Configuration) -> None:
         raise UserError(
             "Name the model to merge with --start_checkpoint: a model folder, a PLY or a checkpoint."
         )
-    if not config[ModelOptions].source_path:
-        raise UserError("Name the scene that the model was trained on with -s.")
+    chosen = [name for name, value in vars(config[PhotoFreeOptions]).items() if value]
+    if config[ModelOptions].source_path and chosen:
+        raise UserError(f"--{chosen[0]} is for merging without photos. Leave out either it or -s.")
 
 
 def _load_views(config: Configuration, device: torch.device) -> Split:
-    """The views that merging learns from and is scored on."""
-    return load_photos(open_dataset(config, device))
+    """The views of a run that goes on from a checkpoint."""
+    if config[ModelOptions].source_path:
+        return load_photos(open_dataset(config, device))
+    model, _ = load_input(Path(str(config[RunOptions].start_checkpoint)), config)
+    return teacher_views(as_configured(model.gaussians, config).to(device), config)
 
 
 def _load_start(config: Configuration, device: torch.device) -> Start:
     model, config = load_input(Path(str(config[RunOptions].start_checkpoint)), config)
-    seen = check_test_views(model, config)
+    if not config[OptimizationOptions].iterations and "merge_rounds" not in config.given:
+        config = config.with_values(merge_rounds=1)  # nothing is learned between rounds
     gaussians = as_configured(model.gaussians, config).to(device)
-    return Start(config, _load_views(config, device), gaussians, model.path.stat().st_size, 0, seen)
+    if config[ModelOptions].source_path:
+        seen, split = check_test_views(model, config), _load_views(config, device)
+    else:
+        config = with_teacher_defaults(config, model.folder, device)
+        seen, split = None, teacher_views(gaussians, config)
+    return _Start(config, split, gaussians, model.size, 0, seen, frame_hint=model.frame_hint)
 
 
 def _settle(start: Start) -> Start:
+    if start.split.teacher:
+        return start
     allow_mismatch = start.config[MergeRunOptions].allow_mismatch
-    config = settle(start.gaussians, start.split.train, start.config, allow_mismatch)
+    hint = start.frame_hint if isinstance(start, _Start) else ""
+    config = settle(start.gaussians, start.split.train, start.config, allow_mismatch, hint)
     return replace(start, config=config, gaussians=as_configured(start.gaussians, config))
 
 
 def _make_loop(gaussians: Gaussians, split: Split, config: Configuration, _first_step: int) -> Loop:
+    if isinstance(split.train, Renders) and config[OptimizationOptions].iterations:
+        split.train.preload()  # here, so that it counts in the run's time
     return start_merging(
         gaussians, split.train, config[MergeOptions], config[OptimizationOptions], setup_of(config)
     )

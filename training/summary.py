@@ -4,6 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 SUMMARY_VERSION = 1
+AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
+
+_MEANINGS = {
+    "test": "Scored on the test views.",
+    "train": "Scored on training views (--eval holds out test views).",
+    AGREEMENT: "PSNR and SSIM are agreement with the input model, on views that were not trained on. "
+    "No photo was used.",
+}
 
 _ROWS = (
     ("Gaussians", "points", "{:,}"),
@@ -18,10 +26,11 @@ def closing_table(summary: Mapping[str, Any]) -> str:
     lines = [f"{'':<10}{'before':>17}{'after':>17}{'change':>17}"]
     for label, key, form in _ROWS:
         cells = (form.format(before[key]), form.format(after[key]), _change(key, before[key], after[key]))
-        lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells))
-    views = "the test views" if summary["views"] == "test" else "training views (--eval holds out test views)"
+        if summary["views"] == AGREEMENT and key in ("psnr", "ssim"):
+            cells = ("", cells[1], "")  # the input differs from its own renders by rounding alone
+        lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
-    lines += [f"Scored on {views}.", f"Took {summary['seconds']:.1f} s: {phases}."]
+    lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
     return "\n".join(lines)

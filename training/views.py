@@ -15,6 +15,7 @@ from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from scene.cameras import Camera, Views
 from scene.datasets import Dataset, load_dataset
+from training.summary import AGREEMENT
 
 SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
 
@@ -37,9 +38,12 @@ class Split:
 
     train: Views
     test: Views
+    teacher: str = ""  # a digest of the model whose renders the images are; empty for photos
 
     @property
     def scored_name(self) -> str:
+        if self.teacher:
+            return AGREEMENT
         return "test" if self.test.cameras else "train"
 
     @property
@@ -52,10 +56,12 @@ class Split:
     def fingerprint(self) -> str:
         """A digest of the training views' names and sizes, which a resumed run must find unchanged."""
         views = [(camera.name, int(camera.width), int(camera.height)) for camera in self.train.cameras]
-        return hashlib.sha256(json.dumps(views).encode()).hexdigest()
+        return hashlib.sha256((json.dumps(views) + self.teacher).encode()).hexdigest()
 
     def as_seen_with(self, options: ModelOptions) -> "Split":
-        return Split(centred(self.train), centred(self.test)) if options.ignore_principal_point else self
+        if self.teacher or not options.ignore_principal_point:  # a render fits its camera as it is
+            return self
+        return Split(centred(self.train), centred(self.test))
 
 
 def spread(views: Views, count: int) -> Views:

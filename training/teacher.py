@@ -1,0 +1,179 @@
+"""Merging without photos: the views are renders of the input model."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arguments.model import ModelOptions
+from arguments.optimization import OptimizationOptions
+from arguments.parser import Configuration
+from arguments.pipeline import PipelineOptions
+from arguments.run import PhotoFreeOptions
+from gaussian_renderer import BLACK, render
+from scene.camera_json import read_cameras_json
+from scene.camera_placement import Layout, near_cameras, with_near_plane
+from scene.cameras import Camera
+from scene.gaussians import Gaussians
+from training.progress import progress_bar
+from training.run_folder import CAMERAS
+from training.survey import layout_of, survey
+from training.views import Split
+from utils.errors import UserError
+from utils.log import log
+from utils.seeding import derive
+
+NAME_PREFIX = "teacher_"  # marks the cameras that a run made up, in its cameras.json
+DIGEST_ROWS = 4096  # another model differs in nearly every row
+MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Defaults for a run without photos."""
+
+    teacher_views: int
+    teacher_size: int
+    test_views: int
+    iterations: int | None = None  # None leaves the usual default
+    merge_rounds: int | None = None
+
+
+# A step or a render costs a CPU some hundred times what it costs a GPU.
+TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1500, merge_rounds=3)}
+INSTANT = {"cuda": Effort(256, 640, 32), "cpu": Effort(8, 320, 2)}
+
+
+class Renders:
+    """Views whose images are a model's, with its opacity as alpha. The model is let go once all are drawn."""
+
+    def __init__(self, gaussians: Gaussians, cameras: Sequence[Camera], store: torch.device) -> None:
+        self.cameras = cameras
+        self._gaussians: Gaussians | None = gaussians
+        self._device, self._store = gaussians.device, store
+        self._images: dict[int, Tensor] = {}
+
+    def image(self, index: int) -> Tensor:
+        if index not in self._images:
+            assert self._gaussians is not None
+            self._images[index] = render_rgba(self.cameras[index], self._gaussians).to(self._store)
+            if len(self._images) == len(self.cameras):
+                self._gaussians = None
+        return self._images[index].to(self._device)
+
+    def preload(self) -> None:
+        with progress_bar("render", len(self.cameras), unit="view") as bar:
+            for index in range(len(self.cameras)):
+                self.image(index)
+                bar.update()
+
+
+@torch.no_grad()
+def render_rgba(camera: Camera, gaussians: Gaussians) -> Tensor:
+    """uint8 [H,W,4] with straight alpha."""
+    raster = render(camera, gaussians, BLACK)
+    assert raster.alpha is not None
+    light = raster.image.nan_to_num().clamp(0, 1)
+    # A faint Gaussian may be brighter than white. Raising alpha keeps its light, which a byte could not.
+    alpha = (255 * raster.alpha.maximum(light.amax(0))).round()
+    colour = (255 * 255 * light / alpha.clamp(min=1)).round().clamp(max=255)
+    return torch.cat((colour, alpha[None])).byte().permute(1, 2, 0).contiguous()
+
+
+def with_teacher_defaults(config: Configuration, folder: Path | None, device: torch.device) -> Configuration:
+    """`config` with all that the teacher depends on filled in, so that a resumed run finds the same one.
+
+    `folder` is the input model's, where a cameras.json may lie.
+    """
+    effort = _effort(config, device)
+    defaults = {
+        name: value
+        for name, value in vars(effort).items()
+        if name in config.values
+        and value is not None
+        and (name not in config.given or config.values[name] is None)
+    }
+    if device.type == "cpu" and defaults:
+        flags = " ".join(f"--{name} {value}" for name, value in defaults.items())
+        log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
+    if "random_background" not in config.given:
+        defaults["random_background"] = True  # over one colour, a model could paint its holes
+    path = _cameras_path(config[PhotoFreeOptions], folder)
+    return config.with_values(
+        **defaults, cameras=None if path is None else str(path), place_cameras=path is None
+    )
+
+
+def teacher_views(gaussians: Gaussians, config: Configuration) -> Split:
+    """Training and test views of the model as it is now. `config` comes from `with_teacher_defaults`."""
+    options, layout = config[PhotoFreeOptions], layout_of(gaussians)
+    assert options.teacher_views is not None and options.teacher_size is not None
+    rng = np.random.default_rng(derive(config[PipelineOptions].seed, "teacher", 0))
+    digest = hashlib.sha256(gaussians.means[:: -(-len(gaussians) // DIGEST_ROWS)].cpu().numpy().tobytes())
+    if options.cameras:
+        known = _known_cameras(Path(options.cameras), layout, options.teacher_size)
+        digest.update(np.stack([camera.world_to_camera for camera in known]).round(6).tobytes())
+        place, where = (
+            partial(near_cameras, known, layout),
+            f"near the {len(known)} cameras of {options.cameras}",
+        )
+    else:
+        found = survey(gaussians, layout, options.teacher_views, options.teacher_size, rng)
+        place, where = partial(found.cameras), found.description
+    log.info(
+        f"No photos (-s): learning from {options.teacher_views} renders of the input model, {where}. "
+        "PSNR and SSIM measure agreement with the input."
+    )
+    frozen = gaussians.map(torch.clone)  # the loop changes the model in place
+    if field := gaussians.field:
+        frozen = replace(frozen, field=replace(field, grid=field.grid.clone(), mlp=field.mlp.clone()))
+    store = torch.device("cpu") if config[ModelOptions].data_device == "cpu" else gaussians.device
+    train = Renders(frozen, _finished(place(options.teacher_views, rng), layout, "train"), store)
+    test_count = _effort(config, gaussians.device).test_views
+    test = Renders(frozen, _finished(place(test_count, rng), layout, "test"), store)
+    return Split(train, test, digest.hexdigest())
+
+
+def _effort(config: Configuration, device: torch.device) -> Effort:
+    return (TRAINED if config[OptimizationOptions].iterations else INSTANT)[device.type]
+
+
+def _cameras_path(options: PhotoFreeOptions, folder: Path | None) -> Path | None:
+    if options.cameras:
+        return Path(options.cameras).resolve()
+    if options.place_cameras or folder is None or not (folder / CAMERAS).is_file():
+        return None
+    try:
+        cameras = read_cameras_json(folder / CAMERAS)
+    except UserError as error:
+        raise UserError(f"{error} To do without that file, add --place_cameras.") from error
+    return None if all(camera.name.startswith(NAME_PREFIX) for camera in cameras) else folder / CAMERAS
+
+
+def _known_cameras(path: Path, layout: Layout, size: int) -> list[Camera]:
+    """The file's cameras, made no larger than `size`."""
+    cameras = read_cameras_json(path)
+    if np.mean([layout.seen_by(camera).any() for camera in cameras]) < MIN_SEEN_SHARE:
+        raise UserError(
+            f"Most cameras in {path} do not face the model: they belong to another one, or the model has "
+            "been moved. Give the right file with --cameras, or do without by --place_cameras."
+        )
+    factors = [min(1, size / max(camera.width, camera.height)) for camera in cameras]
+    return [
+        camera.resized(max(1, round(factor * camera.width)), max(1, round(factor * camera.height)))
+        for camera, factor in zip(cameras, factors, strict=True)
+    ]
+
+
+def _finished(cameras: Sequence[Camera], layout: Layout, kind: str) -> list[Camera]:
+    """Named, and with a near plane that suits the model whatever its units."""
+    depth = float(np.median([layout.depth(camera) for camera in cameras]))
+    return [
+        with_near_plane(replace(camera, name=f"{NAME_PREFIX}{kind}_{index:05d}"), depth)
+        for index, camera in enumerate(cameras)
+    ]
