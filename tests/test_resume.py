@@ -52,7 +52,10 @@ def result(out):
         path.relative_to(out) for path in out.rglob("*") if path.is_file() and path.name != ".lock"
     )
     models = [path.read_bytes() for path in sorted(out.glob("point_cloud/*/*"))]
-    return files, models, (out / "metrics.jsonl").read_text(), summary["before"], summary["after"]
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    # A sample is taken wherever the loop next pauses, which `interrupted` moves.
+    records = [line for line in lines if '"kind": "sample"' not in line]
+    return files, models, records, len(lines), summary["before"], summary["after"]
 
 
 def interrupted(monkeypatch, at, script, *arguments, signals=(signal.SIGTERM,)):
@@ -77,7 +80,7 @@ def test_a_merge_stopped_after_every_step_ends_as_an_unbroken_one(flags, unbroke
         assert interrupted(monkeypatch, step, train_merge, *arguments, "-m", tmp_path) == 143
         assert RunFolder(tmp_path).checkpoint_steps() == sorted({step, min(step, 7)})
         in_round.append(
-            read_checkpoint(tmp_path / f"chkpnt{step}.pth")[2]["loop"]["plan"]["round"] is not None
+            read_checkpoint(tmp_path / f"chkpnt{step}.pth")[2]["loop"]["plan"]["stage"]["round"] is not None
         )
     assert call(train_merge, "--resume", "-m", tmp_path) == 0
     assert result(tmp_path) == result(unbroken) and any(in_round)

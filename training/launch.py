@@ -20,6 +20,7 @@ from scene.camera_json import write_cameras_json
 from scene.gaussians import Gaussians
 from scene.model_io.folders import find_model_file
 from training.colour_model import bake_and_compare, fit_field, with_new_field
+from training.levels import check_levels
 from training.loop import Loop, Setup
 from training.resume import NOT_STORED, Checkpoint, newest_checkpoint, resumed_config
 from training.run import History, Run
@@ -75,6 +76,7 @@ def launch(job: Job, config: Configuration) -> int:
     else:
         config = _with_input_file(config)
     job.check_options(config)
+    check_levels(config)
     if config.values.get("tensorboard"):
         require_tensorboard()
     device = choose_device(config[PipelineOptions].device)

@@ -1,7 +1,18 @@
-"""The table of a merge's levels of detail."""
+"""A merge's levels of detail, as its run folder and its closing table have them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from arguments.parser import Configuration
+from utils.errors import UserError
+
+
+def check_levels(config: Configuration) -> None:
+    if len(set(config.values.get("keep") or ())) > 1 and not config.values["iterations"]:
+        raise UserError(
+            "Each --keep level is saved under its last step, so several need --iterations above 0. "
+            "For no steps, make one run for each level."
+        )
 
 
 def levels_table(levels: Sequence[Mapping[str, Any]]) -> str:

@@ -89,4 +89,8 @@ def newest_checkpoint(folder: RunFolder, config: Configuration, after_step: int)
 
 def _changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> str:
     differing = (name for name in new if name in old and new[name] != old[name])
-    return ", ".join(f"--{name} from {old[name]} to {new[name]}" for name in differing)
+    return ", ".join(f"--{name} from {_typed(old[name])} to {_typed(new[name])}" for name in differing)
+
+
+def _typed(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

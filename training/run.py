@@ -73,9 +73,7 @@ class Run:
         self._board = (
             TensorBoardLog(folder.path, history.metrics) if config.values.get("tensorboard") else None
         )
-        # A merge with no steps is for speed, and a report would take as long again.
-        reported = config.command.name == "merge" and config.values["iterations"] > 0
-        self._report = Report(folder.path, split.scored, config) if reported else None
+        self._report = Report(folder.path, split.scored, config) if config.command.name == "merge" else None
         self._checkpointed_at = time.monotonic()
         self._is_new = not history.metrics
         if self._is_new:

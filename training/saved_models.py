@@ -77,9 +77,9 @@ class SavedModels:
     def _bake(self, gaussians: Gaussians, field_psnr: float) -> tuple[Gaussians, dict[str, Any]]:
         degree = self._config[ModelOptions].sh_degree
         baked, agreement = bake_and_compare(gaussians, self._split.train.cameras, degree)
-        figures = score(baked, self._split, self._config) | {"agreement": agreement}
+        figures = score(baked, self._split, self._config)
         log.info(f"Baking changes the PSNR by {figures['psnr'] - field_psnr:+.2f} dB.")
-        return baked, figures
+        return baked, figures | {"agreement": agreement}
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self._folder.path).as_posix()

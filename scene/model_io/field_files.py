@@ -70,8 +70,9 @@ def _find_field_file(path: Path, mark: FieldMark) -> Path:
     """In the run folder, or else beside a PLY that was taken out of it."""
     files = []
     for place in (path.absolute(), path.resolve()):  # the PLY alone may be a link
-        in_run = place.parent.parent.name == "point_cloud"
-        files += [folder / mark.field_file for folder in (*place.parents[2:3] * in_run, place.parent)]
+        if place.parent.parent.name == "point_cloud":
+            files.append(place.parents[2] / mark.field_file)
+        files.append(place.with_name(mark.field_file))
     if found := next(filter(Path.is_file, files), None):
         return found
     raise MissingColours(f"takes its colours from a field, and {files[0]} is missing. {_CURE}")

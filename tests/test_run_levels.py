@@ -1,0 +1,61 @@
+"""What a run saves and reports for several levels of detail, and for a size that is chosen by quality."""
+
+import json
+import shutil
+
+import pytest
+
+import train_merge
+from scene.model_io import load_gaussians
+from tests.small_scene import call, read_json, small_model, write_model, write_scene
+
+
+@pytest.fixture
+def merge(tmp_path):
+    scene = write_scene(tmp_path / "scene", small_model())
+    model = write_model(tmp_path / "in", small_model().with_sh_degree(0))  # imperfect, as real ones are
+    paths = ("-s", scene, "--start_checkpoint", model, "-m", tmp_path / "out", "--eval")
+    return lambda *flags: call(train_merge, *paths, "--merge_rounds", 1, *flags)
+
+
+def records(folder, kind):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [record for record in lines if record["kind"] == kind]
+
+
+@pytest.mark.parametrize("stopped_at", [3, 4, 6])
+def test_each_level_is_saved_scored_and_listed_once_even_after_a_resume(merge, tmp_path, capsys, stopped_at):
+    out = tmp_path / "out"
+    flags = ("--keep", 0.5, 0.25, 0.1, "--iterations", 4, "--export", "spz")
+    assert merge(*flags, "--checkpoint_iterations", stopped_at) == 0
+    summary = read_json(out / "summary.json")
+    levels = summary["levels"]
+    assert [(each["keep"], each["step"], each["points"]) for each in levels] == [
+        (0.5, 4, 100),
+        (0.25, 8, 50),
+        (0.1, 12, 20),
+    ]
+    table = capsys.readouterr().out.rpartition("Took")[2]
+    for level in levels:
+        assert len(load_gaussians(out / level["model"])) == level["points"]
+        assert len(load_gaussians(out / level["exports"]["spz"]["path"])) == level["points"]
+        assert level["model"] in table
+    assert levels[-1].items() >= summary["after"].items()
+    for name in ("summary.json", "chkpnt12.pth"):
+        (out / name).unlink()
+    shutil.rmtree(out / "point_cloud" / "iteration_8")
+    assert call(train_merge, "--resume", "-m", out) == 0
+    assert read_json(out / "summary.json")["levels"] == levels
+    assert [record["step"] for record in records(out, "evaluation")] == [0, 4, 8, 12]
+
+
+def test_levels_without_steps_are_refused(merge, tmp_path):
+    """All of them would end at step 0, and replace one another."""
+    out = tmp_path / "out"
+    status = merge("--keep", 0.5, 0.25, "--iterations", 0)
+    assert status == 2 and not (out / "summary.json").exists()
+
+
+def test_trials_are_shown(merge, tmp_path, capsys):
+    assert merge("--max_psnr_drop", 1, "--iterations", 4) == 0
+    assert capsys.readouterr().out.count("trial: step") == len(records(tmp_path / "out", "trial")) > 0
