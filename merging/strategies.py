@@ -12,6 +12,7 @@ from torch import Tensor
 
 from arguments.merge import MergeOptions
 from merging.decision import START_SPREAD
+from merging.instant import merge_instantly
 from merging.merged import MergedGaussians, starting_logits
 from merging.pairs import Pairs, cheapest_pairs, random_pairs
 from merging.round import MergeRound, RoundRules, offspring, replace_pairs
@@ -153,6 +154,11 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
     else:
         logits = START_SPREAD * (quota - torch.arange(len(pairs), device=weight_logits.device)) / len(pairs)
     return MergeRound.begin(rows, pairs, weight_logits, logits, rules)
+
+
+def instant(rows: Rows, request: Request) -> None:
+    """What `learned` comes to in a run with no steps, where nothing will mend a poor merge."""
+    merge_instantly(rows, request.quota, request.cameras, request.background)
 
 
 STRATEGIES: dict[str, Callable[[Rows, Request], MergeRound | None]] = {

@@ -4,9 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from scene.synthetic import write_demo_scene
 from scripts import benchmark, results
+from scripts.exercise_kernels import POINTS, exercise
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +51,8 @@ def test_the_benchmark_reports_each_stage(measured):
     )
     _, steps, tree = json.loads((measured / "times.json").read_text()).values()
     assert set(steps["splatmerge"]) == {"render_ms", "score_ms", "step_ms"} and len(tree) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_sanitizers_subject_runs_on_cuda():
+    assert exercise(torch.device("cuda")) == [round(0.7 * POINTS)] * 3

@@ -4,7 +4,7 @@ from arguments.merge import MergeOptions
 from arguments.optimization import OptimizationOptions
 from merging.round import MergeRound
 from merging.schedule import RoundSlot, plan_rounds
-from merging.strategies import STRATEGIES, Request
+from merging.strategies import STRATEGIES, Request, instant
 from scene.cameras import Views, camera_extent
 from scene.rows import Rows
 from submodules.adam import Rates
@@ -97,7 +97,9 @@ class MergeStage:
                 options=self.options,
                 row_limit=int(ROW_LIMIT * self._starting_count),
             )
-            self.round = STRATEGIES[self.options.strategy](self.rows, request)
+            name = self.options.strategy
+            strategy = instant if name == "learned" and not self.steps else STRATEGIES[name]
+            self.round = strategy(self.rows, request)
 
     def _close(self, step: int, learned: Record) -> Record:
         """The record of the round that has just changed the count."""

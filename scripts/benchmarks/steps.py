@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from arguments.field import FieldOptions
 from arguments.merge import MergeOptions
 from gaussian_renderer import BLACK, activate, render
 from merging.score import score
@@ -19,12 +20,15 @@ from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_g
 from scripts.benchmarks.peers import Peer, installed_peers
 from submodules.adam import Rates
 from submodules.rasterizer import Settings, rasterize
+from training.colour_model import with_new_field
 from training.densify import sort_in_space
 from training.evaluation import psnr
+from training.field_step import FieldOptimiser
 from training.fused_step import FusedStepper
 from training.step import AutogradStepper, Step
 
 MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
+PASSES = 2  # over the views in one timed run of fused steps: about as many as the loop queues at once
 ROUND_SHARE = 0.3  # of the rows to remove: enough that every row is in a pair, the dearest case
 
 Figures = dict[str, Any]
@@ -41,14 +45,18 @@ def _rows(model: Gaussians) -> Rows:
     return rows
 
 
-def _steps(rows: Rows, merge: Any, views: Views, fused: bool) -> Callable[[], None]:
-    """A function that takes one more step on each view."""
-    stepper = FusedStepper(rows.gaussians.device) if fused else AutogradStepper()
-    count, rates, taken = len(views.cameras), _final_rates(views), 0
+def _steps(
+    rows: Rows, merge: Any, views: Views, fused: bool, count: int, rates: Rates | None = None
+) -> Callable[[], None]:
+    """A function that takes `count` more steps, going round the views."""
+    model, taken = rows.gaussians, 0
+    field = FieldOptimiser(model.field) if model.field else None
+    stepper = FusedStepper(model.device, field) if fused else AutogradStepper(field=field)
+    step_rates = rates or _final_rates(views)
 
     def plan(number: int) -> Step:
-        view = number % count
-        return Step(number, views.cameras[view], views.image(view), BLACK, rates.corrected(number))
+        view = number % len(views.cameras)
+        return Step(number, views.cameras[view], views.image(view), BLACK, step_rates.corrected(number))
 
     def work() -> None:
         nonlocal taken
@@ -56,6 +64,17 @@ def _steps(rows: Rows, merge: Any, views: Views, fused: bool) -> Callable[[], No
         taken += count
 
     return work
+
+
+def _step_ms(rows: Rows, views: Views, fused: bool, rates: Rates | None = None) -> float:
+    count = PASSES * len(views.cameras) if fused else len(views.cameras)
+    return milliseconds(_steps(rows, None, views, fused, count, rates), rows.gaussians.device, count)
+
+
+def _field_step_ms(model: Gaussians, views: Views) -> float:
+    """The same shapes under a new `baseline` field. Only the field learns, or it would wreck them."""
+    rows = _rows(with_new_field(model, FieldOptions(method="baseline"), views.cameras, 0))
+    return _step_ms(rows, views, True, Rates(0, 0, 0, 0, 0, 0, field=0.01))
 
 
 def ours(model: Gaussians, views: Views) -> Figures:
@@ -69,19 +88,19 @@ def ours(model: Gaussians, views: Views) -> Figures:
 
     figures: Figures = {"render_ms": milliseconds(renders, device, count)}
     figures["score_ms"] = milliseconds(partial(score, rows.gaussians, views.cameras, BLACK), device, count)
-    work = _steps(rows, None, views, on_gpu)
-    figures["step_ms"] = milliseconds(work, device, count)
+    figures["step_ms"] = _step_ms(rows, views, on_gpu)
     if on_gpu:
-        figures["kernel_ms"] = kernel_milliseconds(work, count)
-        figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True)(), device)
-        figures["autograd_step_ms"] = milliseconds(_steps(_rows(model), None, views, False), device, count)
+        figures["kernel_ms"] = kernel_milliseconds(_steps(rows, None, views, True, count), count)
+        figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True, count)(), device)
+        figures["autograd_step_ms"] = _step_ms(_rows(model), views, False)
+        figures["field_step_ms"] = _field_step_ms(model, views)
         figures["floor"] = step_floor(model, views)
     return figures
 
 
 def in_a_round(model: Gaussians, views: Views) -> Figures:
     """A step of a round, and a plain step on a model made of the same N + M Gaussians."""
-    device, count, rows = model.device, len(views.cameras), _rows(model)
+    device, count, rows = model.device, PASSES * len(views.cameras), _rows(model)
     request = Request(
         int(ROUND_SHARE * len(rows)),
         False,
@@ -98,11 +117,11 @@ def in_a_round(model: Gaussians, views: Views) -> Figures:
     both = Rows.fresh(replace(rows.gaussians))
     both.rearrange(torch.arange(len(rows) + len(merge), device=device), merge.merged_rows)
     sort_in_space(both)
-    work = _steps(rows, merge, views, True)
+    work = _steps(rows, merge, views, True, count)
     figures: Figures = {
         "rendered_rows": len(both),
         "step_ms": milliseconds(work, device, count),
-        "plain_step_ms": milliseconds(_steps(both, None, views, True), device, count),
+        "plain_step_ms": _step_ms(both, views, True),
         "kernel_ms": kernel_milliseconds(work, count),
     }
     return figures | {"ratio": figures["step_ms"] / figures["plain_step_ms"]}

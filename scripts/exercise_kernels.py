@@ -1,0 +1,56 @@
+"""Run every CUDA kernel briefly, on awkward sizes, as a subject for compute-sanitizer.
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python scripts/exercise_kernels.py
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import torch
+
+from arguments.field import FieldOptions
+from arguments.merge import MergeOptions
+from arguments.optimization import OptimizationOptions
+from scene.cameras import Camera
+from scripts.benchmarks.measure import HeldViews
+from training.colour_model import with_new_field
+from training.loop import Setup
+from training.merge_plan import start_merging
+from training.recipe import initial_gaussians, start_training
+
+POINTS = 7001  # on a few tiles: lists of several chunks, which overflow the first capacity
+SIZES = ((150, 121), (37, 29))  # room for large rectangles, and partial tiles
+
+
+def exercise(device: torch.device) -> list[int]:
+    """Train and merge a few steps in each mode. Returns the final counts."""
+    torch.manual_seed(0)
+    pose = np.eye(4)
+    pose[2, 3] = 3
+    cameras = [Camera("view", w, h, w, w, 0.4 * w, 0.5 * h, pose) for w, h in SIZES]
+    views = HeldViews(
+        cameras, [torch.randint(256, (h, w, 4), dtype=torch.uint8).to(device) for w, h in SIZES]
+    )
+    options, counts = OptimizationOptions(iterations=2), []
+    for degree, method, autograd in ((3, "sh", False), (2, "sh", True), (0, "add", False)):
+        model = initial_gaussians(0.5 * torch.randn(POINTS, 3).to(device), torch.rand(POINTS, 3), degree)
+        model.log_scales[:5] = 0
+        if method != "sh":
+            model = with_new_field(model, FieldOptions(method=method, max_hashmap=12), cameras, 0)
+        setup = Setup(autograd=autograd)
+        start_training(model, views, options, setup).advance(2)
+        loop = start_merging(
+            model, views, MergeOptions(keep=(0.7,), merge_rounds=1), replace(options, iterations=4), setup
+        )
+        while not loop.done:
+            loop.advance(loop.total_steps)
+        counts.append(loop.count)
+    return counts
+
+
+if __name__ == "__main__":
+    print("Final counts:", exercise(torch.device("cuda")))
