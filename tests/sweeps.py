@@ -1,5 +1,6 @@
 """A small sweep, for the tests that run one."""
 
+import atexit
 import csv
 import subprocess
 import sys
@@ -52,13 +53,15 @@ def in_this_process(file, output, *flags):
 
 def start(file, output, *flags):
     """The sweep in a process group of its own."""
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, SCRIPT, file, "-o", output, *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
     )
+    atexit.register(process.terminate)  # in case the test fails first
+    return process
 
 
 def finish(process):

@@ -99,7 +99,7 @@ def test_stuck_decisions_are_pointed_out(merge, tmp_path):
     assert "stuck in 2 of 2 rounds" in html_of(tmp_path)
 
 
-@pytest.mark.parametrize("flags", [("--strategy", "prune"), ("--strategy", "legacy"), ("--iterations", 1)])
+@pytest.mark.parametrize("flags", [("--strategy", "prune"), ("--strategy", "legacy"), ("--iterations", 0)])
 def test_runs_that_learn_no_decisions_have_a_report(merge, tmp_path, flags):
     assert merge(tmp_path, *flags) == 0
     assert "No decisions or weights were learned" in html_of(tmp_path) and pictures(tmp_path, "after")

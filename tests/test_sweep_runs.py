@@ -126,10 +126,11 @@ def test_a_task_saves_before_submitit_requeues_it(unbroken, tmp_path):
     arguments += ["--device", "cpu", "--iterations", 100_000, "--checkpoint_iterations", 1]
     write_record(tmp_path / ORDERS, {"commands": {"train_merge": list(map(str, arguments))}})
     task, requeued = Task(tmp_path), []
+    repeats = iter((0.001, 0))  # Slurm's second warning arrives while the first is being handled
 
     def warn(_number, _frame):
         if (tmp_path / "chkpnt1.pth").exists():
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, next(repeats))
             requeued.append(task.checkpoint())
 
     previous = signal.signal(signal.SIGALRM, warn)
@@ -140,5 +141,5 @@ def test_a_task_saves_before_submitit_requeues_it(unbroken, tmp_path):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    assert vars(requeued[0].function) == vars(Task(tmp_path))
+    assert vars(requeued[-1].function) == vars(Task(tmp_path))
     assert "Stopped and saved" in (tmp_path / "sweep.log").read_text()

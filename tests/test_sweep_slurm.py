@@ -29,11 +29,12 @@ def running_merge(output, pattern, process):
 
 def test_requeued_jobs_resume_and_the_table_is_that_of_an_unbroken_sweep(tmp_path):
     file, output = write_sweep(tmp_path), tmp_path / "on slurm"
-    file.write_text(file.read_text().replace("iterations: 40", "iterations: 200"))  # time to be pre-empted in
+    file.write_text(file.read_text().replace("iterations: 40", "iterations: 150"))  # time to be pre-empted in
 
     first = start(file, output, *FLAGS)
     warned, warned_id = running_merge(output, "given*KEEP_0.5_STRATEGY_learned", first)
-    slurm("scancel", "--signal", "USR2", warned_id)  # as before a time limit
+    (number,) = slurm("squeue", "--noheader", "--jobs", warned_id, "--format", "%A").split()
+    slurm("scancel", "--signal", "USR2", f"{number}.0")  # as before a time limit
     preempted, preempted_id = running_merge(output, "given*KEEP_0.2_STRATEGY_learned", first)
     slurm("srun", "--partition", "urgent", "--cpus-per-task", "2", "true")
     for id in (warned_id, preempted_id):

@@ -56,7 +56,16 @@ def test_a_model_without_cameras_starts_in_view_at_any_scale(scale):
     model = replace(model, means=(model.means + 5) * scale, log_scales=model.log_scales + np.log(scale))
     start = first_viewpoint(model, [])
     camera = Wish(0, (1, 0, 0, 0), tuple(start.position), tuple(start.target), start.fov, 32, 24).camera(99)
-    assert 0.1 < render(camera, model).alpha.mean() < 0.9
+    assert 0.05 < render(camera, model).alpha.mean() < 0.9
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_ground_of_a_scene_without_cameras_is_put_at_the_bottom(seed):
+    model, turn = small_model(1000), Rotation.random(rng=seed).as_matrix()
+    means = model.means * torch.tensor([1, 1, 0.01])
+    means[:150] = 0.2 * model.means[:150] + torch.tensor([0, 0, 0.3])  # a subject on the ground
+    start = first_viewpoint(replace(model, means=means @ torch.tensor(turn.T).float()), [])
+    assert start.up @ turn[:, 2] > 0.99 and start.position @ turn[:, 2] > 0.1
 
 
 def test_a_merge_brings_its_input_and_each_keeps_its_background(tmp_path):

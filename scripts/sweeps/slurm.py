@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,10 +34,11 @@ class Task:
         self._worker: subprocess.Popen | None = None
 
     def __call__(self) -> None:
-        self._worker = start_worker(self._folder, {})
-        while self._worker.poll() is None:  # wait() holds a lock that `checkpoint`, in a handler, needs
-            time.sleep(0.2)
-        if status := stop_worker(self._worker):
+        worker = start_worker(self._folder, {})
+        threading.Thread(target=worker.wait, daemon=True).start()
+        self._worker = worker
+        _await_exit(worker)
+        if status := stop_worker(worker):
             raise SystemExit(status)
 
     def checkpoint(self) -> Any:
@@ -44,8 +46,15 @@ class Task:
         from submitit.helpers import DelayedSubmission
 
         if self._worker is not None:
-            stop_worker(self._worker)
+            self._worker.terminate()
+            _await_exit(self._worker)
         return DelayedSubmission(Task(self._folder))
+
+
+def _await_exit(worker: subprocess.Popen) -> None:
+    """Safe in a signal handler, even one that interrupts itself. `worker.wait` would deadlock there."""
+    while worker.returncode is None:
+        time.sleep(0.05)
 
 
 def sbatch_options(options: SlurmOptions, device: str) -> dict[str, Any]:

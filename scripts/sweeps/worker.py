@@ -47,5 +47,7 @@ def _stop_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    if hasattr(signal, "SIGUSR2"):  # Slurm's warning reaches every process of a job, but is for submitit
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     sys.exit(run_command(lambda: work(Path(sys.argv[1]))))

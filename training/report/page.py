@@ -152,9 +152,9 @@ def _rounds(rounds: Sequence[Record]) -> str:
             _number(record["weight_shift"], ".3f"),
         ]
     note = (
-        "Decisions: each pair's probability of merging when its round ended. Learned ones gather at the two "
-        "ends. Weights: how each merged pair's weight was shared between its parents. Moved: the mean change "
-        "over the round, in logits for decisions."
+        "Decisions: each pair's probability of merging when its round ended. Learning spreads them towards "
+        "the ends. Weights: how each merged pair's weight was shared between its parents. Moved: the mean "
+        "change over the round, in logits for decisions."
     )
     return f'{_table(header, rows, "rounds")}<p class="note">{note}</p>'
 

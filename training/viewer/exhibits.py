@@ -24,7 +24,11 @@ from utils.log import log
 SAMPLED_POINTS = 20_000  # enough to place a camera by
 DEFAULT_UP = (0.0, -1.0, 0.0)  # COLMAP's usual, and so that of most splat files
 DEFAULT_FOV = 0.9  # radians, from top to bottom
-STAND_BACK = 3.0  # times the radius that holds half of the Gaussians
+# Lengths are in units of the radius that holds half of the Gaussians.
+STAND_BACK = 5.0  # from an object
+GROUND_REACH = 1.5  # takes in the ground around a subject, but not the far background
+OVER_GROUND = 0.9, 0.45  # along and above the ground: about where a capture's cameras stand
+FLAT = 0.7  # a disc's thickness is under this share of its width, and its width over this share of its length
 
 
 @dataclass(frozen=True)
@@ -78,13 +82,12 @@ def _cameras(model: LoadedModel) -> list[Camera]:
 
 
 def first_viewpoint(gaussians: Gaussians, cameras: list[Camera]) -> Viewpoint:
-    """That of the first of `cameras`, upright as they are on average; or else from outside the model."""
+    """That of the first of `cameras`, upright as they are on average; or else a guess."""
     stride = -(-len(gaussians) // SAMPLED_POINTS)
     least_radius = float(gaussians.log_scales.median().exp())
     layout = Layout.of(gaussians.means[::stride].double().numpy(), least_radius)
     if not cameras:
-        position = layout.centre - (0, 0, STAND_BACK * layout.core)
-        return Viewpoint(position, layout.centre, np.array(DEFAULT_UP), DEFAULT_FOV)
+        return _guessed_viewpoint(layout)
     first = cameras[0]
     up = -np.mean([camera.world_to_camera[1, :3] for camera in cameras], axis=0)
     if np.linalg.norm(np.cross(up, first.world_to_camera[2, :3])) < 0.1:  # they agree on no way up
@@ -93,3 +96,19 @@ def first_viewpoint(gaussians: Gaussians, cameras: list[Camera]) -> Viewpoint:
     return Viewpoint(
         first.centre, target, up / np.linalg.norm(up), 2 * np.arctan(first.height / 2 / first.fy)
     )
+
+
+def _guessed_viewpoint(layout: Layout) -> Viewpoint:
+    """Above the ground, if the middle of the model is a disc; otherwise from outside, as for an object."""
+    points = layout.points[
+        np.linalg.norm(layout.points - layout.centre, axis=1) <= GROUND_REACH * layout.core
+    ]
+    points = points - points.mean(0)
+    variances, axes = np.linalg.eigh(points.T @ points)
+    thickness, width, length = np.sqrt(variances.clip(0))
+    if thickness < FLAT * width and width > FLAT * length:
+        up = axes[:, 0] * np.copysign(1, ((points @ axes[:, 0]) ** 3).sum())  # things stand on the ground
+        offset = OVER_GROUND[0] * axes[:, 2] + OVER_GROUND[1] * up
+    else:
+        up, offset = np.array(DEFAULT_UP), np.array((0, 0, -STAND_BACK))
+    return Viewpoint(layout.centre + layout.core * offset, layout.centre, up, DEFAULT_FOV)
