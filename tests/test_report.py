@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_merge
+from scene.model_io import load_model
 from tests.browser import browser_page
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 from tests.sweeps import ODD_NAME
@@ -103,6 +104,17 @@ def test_stuck_decisions_are_pointed_out(merge, tmp_path):
 def test_runs_that_learn_no_decisions_have_a_report(merge, tmp_path, flags):
     assert merge(tmp_path, *flags) == 0
     assert "No decisions or weights were learned" in html_of(tmp_path) and pictures(tmp_path, "after")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--keep", 0.5, 0.2), ("--method", "add", "--max_hashmap", 6, "--fit_field", "--fit_iterations", 2)],
+)
+def test_the_report_is_of_the_final_model_with_all_its_files(merge, tmp_path, flags):
+    assert merge(tmp_path, "--iterations", 4, *flags) == 0
+    model = load_model(tmp_path)
+    assert f"<td>{len(model.gaussians)}</td>" in html_of(tmp_path)
+    assert f"<td>{model.size:,}</td>" in html_of(tmp_path)
 
 
 def test_figures_without_photos_are_called_agreement(merge, tmp_path):

@@ -11,12 +11,16 @@ import pytest
 import yaml
 from filelock import FileLock
 
+from arguments.sweep import SweepOptions
 from scripts import sweep
 from scripts.sweeps import worker
 from scripts.sweeps.job import ORDERS, RESULT, read_record, write_record
+from scripts.sweeps.plan import plan_jobs
 from scripts.sweeps.slurm import Task
+from scripts.sweeps.sweep_file import read_grid
 from tests.small_scene import read_json
 from tests.sweeps import ODD_NAME, finish, in_this_process, start, table, wait_for, write_sweep
+from utils.errors import UserError
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals, and names that Windows refuses")
 
@@ -88,6 +92,18 @@ def test_a_failure_stops_only_what_depends_on_it(unbroken, tmp_path, capsys):
     errors = capsys.readouterr().err
     assert "2 of 4 runs did not finish" in errors and "data/absent" in errors and "It did not start" in errors
     assert [row["runs"] for row in table(tmp_path)] == ["0", "0", "1", "1", "0", "0"]
+
+
+def test_a_half_trained_input_is_not_merged(unbroken, tmp_path):
+    """As on Slurm, where merges start after their input's job however that ended."""
+    shutil.copytree(unbroken[1] / "inputs", tmp_path / "inputs")
+    (tmp_path / "inputs" / ODD_NAME / "summary.json").unlink()
+    jobs = plan_jobs(read_grid(unbroken[0]), SweepOptions(), tmp_path)
+    assert [job.is_due() for job in jobs[:3]] == [True, False, True]
+    for job in jobs:
+        job.write_orders()
+    with pytest.raises(UserError, match="input model did not finish"):
+        worker.work(jobs[2].folder)
 
 
 def test_the_printed_commands_are_those_that_run(unbroken, tmp_path, capsys):

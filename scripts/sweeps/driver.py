@@ -31,7 +31,7 @@ def sweep(config: Configuration) -> int:
     output = absolute(options.output or f"output/{path.stem}")
     jobs = plan_jobs(grid, options, output)
     _refuse_changes(jobs)
-    to_do = [job for job in jobs if job.result() is None]
+    to_do = [job for job in jobs if job.is_due()]
     if options.dry_run:
         for job in to_do:
             log.info("\n".join([f"# {job.name}", *job.shell_lines()]))

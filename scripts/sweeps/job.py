@@ -56,6 +56,10 @@ class Job:
         """The figures of a finished job."""
         return read_record(self.folder / RESULT)
 
+    def is_due(self) -> bool:
+        """A model that is missing is trained again, even if its figures are still here."""
+        return self.result() is None or "train" in self.commands
+
     def changed_options(self) -> list[str]:
         """The options in which the run that is in the folder, if any, differs from this one."""
         orders = read_record(self.folder / ORDERS)
@@ -65,13 +69,18 @@ class Job:
         return sorted(name for name in old | new if old.get(name) != new.get(name))
 
     def write_orders(self) -> None:
-        write_record(self.folder / ORDERS, {"options": self.options, "commands": self.commands})
+        needs = self.needs and str(self.needs)
+        write_record(
+            self.folder / ORDERS, {"options": self.options, "commands": self.commands, "needs": needs}
+        )
+        if "train" in self.commands:
+            (self.folder / RESULT).unlink(missing_ok=True)
 
     def last_words(self) -> str:
         """Why a job failed: the error that ends its log, or else the log's last line."""
         path = self.folder / LOG
         text = path.read_text(encoding="utf-8", errors="replace").strip() if path.is_file() else ""
-        _, found, error = text.rpartition(f"\n{PROMPT}")[2].rpartition("\nError: ")
+        _, found, error = f"\n{text}".rpartition(f"\n{PROMPT}")[2].rpartition("\nError: ")
         return error.replace("\n", " ") if found else text.rpartition("\n")[2] or "It did not start."
 
 

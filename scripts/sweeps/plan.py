@@ -91,8 +91,9 @@ class _ScenePlan:
     def _input_options(self) -> Values:
         scene = self.scene
         paths = {"source_path": scene.source_path, "start_checkpoint": scene.start_checkpoint}
-        training = self.grid.train if scene.start_checkpoint is None else {}
-        return paths | _decisive(scene.options) | _decisive(training, "train.")
+        if scene.start_checkpoint is None:
+            paths |= {"models": self.options.models} | _decisive(self.grid.train, "train.")
+        return paths | _decisive(scene.options)
 
     def _values(self, model: Path) -> Values:
         source = absolute(self.scene.source_path, self.options.data)

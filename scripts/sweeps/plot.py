@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
@@ -27,11 +28,12 @@ def write_plots(rows: Sequence[Row], paths: Sequence[Path]) -> None:
     across, down = min(len(scenes), PANELS_ACROSS), -(-len(scenes) // PANELS_ACROSS)
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure((PANEL_INCHES[0] * across, PANEL_INCHES[1] * down + 0.5), layout="constrained")
-        legend = {}
+        legend: dict[str, Artist] = {}
         for index, scene in enumerate(scenes):
             axes = figure.add_subplot(down, across, index + 1, title=scene or ALL_SCENES)
             _draw_panel(axes, [row for row in rows if row.scene == scene], lines)
-            legend |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+            handles, labels = axes.get_legend_handles_labels()
+            legend.update(zip(labels, handles, strict=True))
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=across + 1, frameon=False)
         for path in paths:
             with atomic_write(path) as file:

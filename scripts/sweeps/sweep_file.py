@@ -131,7 +131,7 @@ def _scene(entry: Any, common: Values, path: Path) -> Scene:
     for text in texts.values():
         if not isinstance(text, str) or not text.isprintable():
             raise UserError(f"{text!r} in {where} must be one line of text. Put a number in quotes.")
-    source = texts.get("source_path", texts.get("name"))
+    source = texts["source_path" if "source_path" in texts else "name"]
     name = texts.get("name", Path(source).name)
     if name in ("", ".", "..") or "/" in name or "\\" in name:
         raise UserError(f"{name!r} in {where} cannot name a folder. Give the scene a `name` with no slash.")

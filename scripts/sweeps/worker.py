@@ -15,9 +15,10 @@ import metrics
 import render
 import train
 import train_merge
-from scripts.sweeps.job import ORDERS, PROMPT, RESULT, read_record, write_record
+from scripts.sweeps.job import LOG, ORDERS, PROMPT, RESULT, read_record, write_record
 from scripts.sweeps.measure import measure
 from utils.command import run_command
+from utils.errors import UserError
 from utils.log import log
 
 SCRIPTS = {script.__name__: script for script in (train, train_merge, render, metrics)}
@@ -31,7 +32,10 @@ def work(folder: Path) -> int:
             stack.enter_context(FileLock(folder / LOCK))  # an earlier worker may still be saving
         if read_record(folder / RESULT) is not None:
             return 0
-        commands = json.loads((folder / ORDERS).read_bytes())["commands"]
+        orders = json.loads((folder / ORDERS).read_bytes())
+        commands, needs = orders["commands"], orders.get("needs")
+        if needs and read_record(Path(needs) / RESULT) is None:  # its folder may hold a half-trained model
+            raise UserError(f"The input model did not finish: see {Path(needs) / LOG}.")
         for script, arguments in commands.items():
             log.info(f"{PROMPT}{script}.py {shlex.join(arguments)}")
             if status := SCRIPTS[script].main(arguments):
