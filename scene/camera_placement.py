@@ -20,6 +20,7 @@ BODY_SHARE = 0.98  # of the Gaussians make up an object; the rest may be strays 
 ORBIT_DISTANCES = (0.4, 1.8)  # times the distance at which the object fills the view
 CLEARANCE = 1.15  # times the object's reach towards a camera, which keeps close views outside it
 INSIDE_REACH = 1.3  # times the core's radius: captures are made from about where half the detail is nearer
+INSIDE_SHARE = 0.65  # of the Gaussians lie within reach at least, as one dense object can fill the core
 BLIND_SHARE = 0.25  # a sky has few Gaussians, so views that aim at Gaussians would seldom see it
 NEIGHBOURS = 4  # known cameras that a view may lie towards: those before and after, above and below
 SHIFT = 0.06  # standard deviation of a view's move from there, as a share of its depth
@@ -110,7 +111,9 @@ def around_object(layout: Layout, count: int, size: int, rng: np.random.Generato
 
 def inside_scene(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
     """Views from anywhere in the core towards random Gaussians. Many will be inside or behind something."""
-    radii = INSIDE_REACH * layout.core * np.cbrt(rng.uniform(size=(count, 1)))
+    distances = np.linalg.norm(layout.points - layout.centre, axis=1)
+    reach = max(INSIDE_REACH * layout.core, float(np.quantile(distances, INSIDE_SHARE)))
+    radii = reach * np.cbrt(rng.uniform(size=(count, 1)))
     positions = layout.centre + radii * spread_directions(count, rng)
     return [
         look_at(place, rng.choice(layout.points), size, rng.uniform(*FIELDS_OF_VIEW)) for place in positions

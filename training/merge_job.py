@@ -16,7 +16,7 @@ from training.input_model import as_configured, check_test_views, load_input
 from training.launch import Job, Start, launch, setup_of
 from training.loop import Loop
 from training.merge_plan import start_merging
-from training.teacher import Renders, teacher_views, with_teacher_defaults
+from training.teacher import Renders, teacher_views, with_position_rates, with_teacher_defaults
 from training.views import Split, load_photos, open_dataset
 from utils.errors import UserError
 
@@ -38,6 +38,11 @@ def _check_options(config: Configuration) -> None:
     chosen = [name for name, value in vars(config[PhotoFreeOptions]).items() if value]
     if config[ModelOptions].source_path and chosen:
         raise UserError(f"--{chosen[0]} is for merging without photos. Leave out either it or -s.")
+    if not config[ModelOptions].source_path and config[MergeOptions].max_psnr_drop is not None:
+        raise UserError(
+            "--max_psnr_drop needs photos (-s), as the input agrees perfectly with its own renders. "
+            "Give one or more sizes with --keep, and compare their agreement."
+        )
 
 
 def _load_views(config: Configuration, device: torch.device) -> Split:
@@ -58,6 +63,7 @@ def _load_start(config: Configuration, device: torch.device) -> Start:
     else:
         config = with_teacher_defaults(config, model.folder, device)
         seen, split = None, teacher_views(gaussians, config)
+        config = with_position_rates(config, gaussians, split.train)
     return _Start(config, split, gaussians, model.size, 0, seen, frame_hint=model.frame_hint)
 
 

@@ -1,7 +1,4 @@
-"""Finding out from small renders whether a model is an object or a place, and from where it was seen.
-
-Training leaves the finest Gaussians on the side that the photos showed, and large ones behind them.
-"""
+"""Finding out from small renders whether a model is an object or a place, and from where it was seen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +11,10 @@ from scene.camera_placement import (
     Layout,
     around_object,
     inside_scene,
+    look_at,
     looking_about,
     near_cameras,
+    spread_directions,
     with_near_plane,
 )
 from scene.cameras import Camera
@@ -26,15 +25,20 @@ LAYOUT_POINTS = 4096  # enough for medians and for a choice of targets
 PROBE_SIZE = 32  # pixels; only a probe's mean is used
 PROXY_ROWS = {"cpu": 8000, "cuda": 500_000}  # a probe then takes a few milliseconds, or under one
 LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened without bound
-SIDE_PROBES = {"cpu": 16, "cuda": 64}  # from each side; 16 give the mean log area to about 0.2
-# The log of how much smaller in area the Gaussians seen from inside are than those seen from outside.
-# Scans of objects lie near -0.7 and scans of places above 1. In between, both sides get views.
-OBJECT_BELOW, PLACE_ABOVE = -0.2, 0.4
+SHAPE_PROBES = {"cpu": 12, "cuda": 32}  # directions or places, for each question about the model's shape
+SURROUNDINGS_BEYOND = 1.5  # core radii; a cube's corners lie within this
+# Shares of all directions that lie beyond that. The ends of a standing figure cover about 0.03, and the
+# hedges and houses around a garden 0.17. Between the two thresholds a model gets views of both kinds.
+ISOLATED, SURROUNDED = 0.07, 0.1
+WIDE_VIEW = 90.0  # degrees
+COVERED = 0.8  # of a view, for it to face a wall, which may have windows
+ROOMY = 0.5  # core radii to the walls; the inside of an object is cluttered with large Gaussians
+HOLLOW = 0.25  # of the places tried must be roomy, as some are in furniture
+MIXED_OUTSIDE_SHARE = 0.4  # of the views where in doubt; shape does not tell a room from a hollow object
 TRIALS = 6  # views tried for each that is kept: about half start behind a surface, and more face one
 MAX_ANCHORS = 256  # as many as a capture has photos
 LOOKING_ABOUT = 0.4  # of the views in a place; the most detailed ones alone would miss sky and background
 FINEST_ANGLE = 1e-3  # radians: about a photo's pixel, so that moving further away gains no more detail
-FINEST_AREA = 1e-12  # of the core's, to keep logarithms finite
 
 
 def layout_of(gaussians: Gaussians) -> Layout:
@@ -48,8 +52,8 @@ class Sight(NamedTuple):
     """Means over a view's pixels, to which empty pixels add nothing."""
 
     cover: float
-    fineness: float  # −log of the areas of the Gaussians that are seen
-    detail: float  # −log of their solid angles
+    distance: float  # in core radii
+    detail: float  # −log of the solid angles of the Gaussians that are seen
 
 
 class Probe:
@@ -66,21 +70,18 @@ class Probe:
         kept = (scales.new_tensor(rng.random(len(cover))) < chances).nonzero()[:, 0]
         self._means, self._quats = gaussians.means[kept], gaussians.quats[kept]
         self._opacities, self._scales = opacities[kept], scales[kept] * chances[kept, None].rsqrt()
-        self._areas = areas[kept].clamp(FINEST_AREA, 1)
+        self._areas = areas[kept]
 
     @torch.no_grad()
-    def look(self, camera: Camera) -> Sight:
+    def look(self, camera: Camera, beyond: float = 0.0) -> Sight:
+        """What `camera` sees of the Gaussians that are over `beyond` core radii away."""
         distances = ((self._means - self._means.new_tensor(camera.centre)) / self._unit).norm(dim=1)
         angles = (self._areas / distances.square() + FINEST_ANGLE**2).clamp(max=1)
-        colours = torch.stack((torch.ones_like(angles), -self._areas.log(), -angles.log()), dim=1)
-        splats = Splats(self._means, self._opacities, self._scales, self._quats, colours=colours)
+        colours = torch.stack((torch.ones_like(angles), distances, -angles.log()), dim=1)
+        opacities = self._opacities * (distances > beyond)
+        splats = Splats(self._means, opacities, self._scales, self._quats, colours=colours)
         small = with_near_plane(camera.resized(PROBE_SIZE, PROBE_SIZE), self._unit)
         return Sight(*rasterize(splats, small, Settings(antialiased=True)).image.mean((1, 2)).tolist())
-
-    def fineness(self, cameras: Sequence[Camera]) -> float:
-        """The mean over all covered pixels; 0 if there are none."""
-        cover, fineness, _ = np.sum([self.look(camera) for camera in cameras], axis=0)
-        return float(fineness / cover) if cover > 0 else 0.0
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,9 @@ class Survey:
 
     @property
     def description(self) -> str:
-        known = {0: "inside the scene", 1: "around the object"}
-        return known.get(self.outside_share, "inside the model and around it")  # type: ignore[call-overload]
+        if not self.anchors:
+            return "around the object"
+        return "inside the model and around it" if self.outside_share else "inside the scene"
 
     def cameras(self, count: int, rng: np.random.Generator) -> list[Camera]:
         """`count` new rigid cameras."""
@@ -109,12 +111,35 @@ class Survey:
 
 def survey(gaussians: Gaussians, layout: Layout, views: int, size: int, rng: np.random.Generator) -> Survey:
     """Look the model over, for about `views` square views of `size` pixels."""
-    probe, probes = Probe(gaussians, layout, rng), SIDE_PROBES[gaussians.device.type]
-    lead = probe.fineness(inside_scene(layout, probes, size, rng))
-    lead -= probe.fineness(around_object(layout, probes, size, rng))
-    if lead < OBJECT_BELOW:
+    probe = Probe(gaussians, layout, rng)
+    directions = spread_directions(SHAPE_PROBES[gaussians.device.type], rng)
+    surroundings = _surrounded_share(probe, layout, directions)
+    if surroundings < ISOLATED and _roomy_share(probe, layout, directions, rng) < HOLLOW:
         return Survey(layout, size, (), 1)
+    # Training leaves the finest Gaussians on the side that the photos showed, and large ones behind them.
     count = min(views, MAX_ANCHORS)
     tried = inside_scene(layout, TRIALS * count, size, rng)
     anchors = sorted(tried, key=lambda camera: -probe.look(camera).detail)[:count]
-    return Survey(layout, size, anchors, 0 if lead > PLACE_ABOVE else 0.5)
+    return Survey(layout, size, anchors, 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE)
+
+
+def _wide_view(layout: Layout, place: np.ndarray, direction: np.ndarray) -> Camera:
+    return look_at(place, place + layout.core * direction, PROBE_SIZE, WIDE_VIEW)
+
+
+def _surrounded_share(probe: Probe, layout: Layout, directions: np.ndarray) -> float:
+    """The share of all directions in which a far background lies, as seen from the centre."""
+    views = (_wide_view(layout, layout.centre, direction) for direction in directions)
+    return float(np.mean([probe.look(view, SURROUNDINGS_BEYOND).cover for view in views]))
+
+
+def _roomy_share(probe: Probe, layout: Layout, directions: np.ndarray, rng: np.random.Generator) -> float:
+    """The share of places near the centre that have distant walls on opposite sides."""
+    places = layout.centre + rng.permutation(directions) * layout.core * rng.uniform(
+        0, ROOMY, (len(directions), 1)
+    )
+    roomy = []
+    for place, direction in zip(places, directions, strict=True):
+        sights = [probe.look(_wide_view(layout, place, sign * direction)) for sign in (1, -1)]
+        roomy.append(all(sight.cover > COVERED and sight.distance > ROOMY * sight.cover for sight in sights))
+    return float(np.mean(roomy))

@@ -16,9 +16,10 @@ from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from arguments.run import PhotoFreeOptions
 from gaussian_renderer import BLACK, render
+from merging.score import pixel_size
 from scene.camera_json import read_cameras_json
 from scene.camera_placement import Layout, near_cameras, with_near_plane
-from scene.cameras import Camera
+from scene.cameras import Camera, Views, camera_extent
 from scene.gaussians import Gaussians
 from training.progress import progress_bar
 from training.run_folder import CAMERAS
@@ -30,6 +31,8 @@ from utils.seeding import derive
 
 NAME_PREFIX = "teacher_"  # marks the cameras that a run made up, in its cameras.json
 DIGEST_ROWS = 4096  # another model differs in nearly every row
+POSITION_RATE_PIXELS = 0.05  # a step; at several times this, detail is shaken apart and never regained
+POSITION_RATE_DECAY = 0.01  # over the run, as in the reference recipe
 MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 
 
@@ -45,7 +48,7 @@ class Effort:
 
 
 # A step or a render costs a CPU some hundred times what it costs a GPU.
-TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1500, merge_rounds=3)}
+TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1500, merge_rounds=2)}
 INSTANT = {"cuda": Effort(256, 640, 32), "cpu": Effort(8, 320, 2)}
 
 
@@ -137,6 +140,13 @@ def teacher_views(gaussians: Gaussians, config: Configuration) -> Split:
     test_count = _effort(config, gaussians.device).test_views
     test = Renders(frozen, _finished(place(test_count, rng), layout, "test"), store)
     return Split(train, test, digest.hexdigest())
+
+
+def with_position_rates(config: Configuration, gaussians: Gaussians, train: Views) -> Configuration:
+    """Position rates in pixels, unless given: the extent of placed cameras says nothing about the model."""
+    rate = POSITION_RATE_PIXELS * pixel_size(gaussians.means, train.cameras) / camera_extent(train.cameras)
+    rates = {"position_lr_init": rate, "position_lr_final": rate * POSITION_RATE_DECAY}
+    return config.with_values(**{name: value for name, value in rates.items() if name not in config.given})
 
 
 def _effort(config: Configuration, device: torch.device) -> Effort:
