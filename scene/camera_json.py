@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from scene.cameras import Camera
 from scene.json_fields import array, image_side, invert_pose, number, positive, read_json
 from utils.atomic import write_text
@@ -51,13 +53,14 @@ def _camera(entry: Any, index: int, where: str) -> Camera:
 
 
 def _entry(camera: Camera, index: int) -> dict[str, Any]:
+    turn = camera.world_to_camera[:3, :3]
     return {
         "id": index,
         "img_name": camera.name,
         "width": int(camera.width),
         "height": int(camera.height),
         "position": camera.centre.tolist(),
-        "rotation": camera.world_to_camera[:3, :3].T.tolist(),
+        "rotation": (turn.T / np.cbrt(np.linalg.det(turn))).tolist(),  # a teacher's cameras are scaled
         "fx": float(camera.fx),
         "fy": float(camera.fy),
         "cx": float(camera.cx),
