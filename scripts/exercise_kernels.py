@@ -1,6 +1,6 @@
 """Run every CUDA kernel briefly, on awkward sizes, as a subject for compute-sanitizer.
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python scripts/exercise_kernels.py
+docs/development.md gives the command.
 """
 
 import sys
