@@ -140,7 +140,7 @@ def near_cameras(
     """Views between the `known` cameras and around them, each with the image size of one of them."""
     centres = np.stack([camera.centre for camera in known])
     turns = np.stack([camera.world_to_camera[:3, :3] for camera in known])
-    order = np.resize(rng.permutation(len(known)), count)
+    order = np.resize(rng.permutation(len(known)), count).tolist()
     depths = {index: layout.depth(known[index]) for index in set(order)}
     cameras = []
     for index in order:

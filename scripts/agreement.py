@@ -16,6 +16,7 @@ from scene.camera_placement import look_at, with_near_plane
 from scene.cameras import Camera
 from scene.gaussians import Gaussians
 from scene.model_io import load_gaussians
+from submodules.rasterizer import Colour
 from training.evaluation import evaluate
 from training.teacher import Renders
 from utils.command import run_command
@@ -60,7 +61,7 @@ def _print_table(options: argparse.Namespace) -> None:
         raise UserError("--views and --size must be at least 1.")
     device = choose_device(options.device)
     teacher, axis = load_gaussians(options.input).to(device), "xyz".index(options.axis)
-    columns = {}
+    columns: dict[str, tuple[Renders, Colour]] = {}
     for name, distance in DISTANCES.items():
         views = Renders(teacher, orbit(teacher, axis, options.views, options.size, distance), device)
         columns |= {f"{name}, black": (views, BLACK), f"{name}, white": (views, WHITE)}

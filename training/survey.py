@@ -1,5 +1,6 @@
 """Finding out from small renders whether a model is an object or a place, and from where it was seen."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,8 +23,9 @@ from scene.gaussians import Gaussians
 from submodules.rasterizer import Settings, Splats, rasterize
 
 LAYOUT_POINTS = 4096  # enough for medians and for a choice of targets
-PROBE_SIZE = 32  # pixels; only a probe's mean is used
-PROXY_ROWS = {"cpu": 8000, "cuda": 500_000}  # a probe then takes a few milliseconds, or under one
+PROXY_SHARE = {"cpu": 1 / 16, "cuda": 1 / 4}  # of the Gaussians; fewer are faster, but blur front and back
+MIN_PROXY_ROWS = 8000  # a probe of these takes a CPU a few milliseconds
+ROWS_PER_PIXEL = 8  # in a smaller image the Gaussians would fall below the rasteriser's least alpha
 LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened without bound
 SHAPE_PROBES = {"cpu": 12, "cuda": 32}  # directions or places, for each question about the model's shape
 SURROUNDINGS_BEYOND = 1.5  # core radii; a cube's corners lie within this
@@ -66,7 +68,9 @@ class Probe:
         ranges = ((gaussians.means - scales.new_tensor(layout.centre)) / layout.core).norm(dim=1)
         cover = opacities * areas / (1 + ranges.square())
         shares = (cover / cover.mean()).nan_to_num(0).clamp(min=LEAST_CHANCE)
-        chances = (shares * (PROXY_ROWS[gaussians.device.type] / len(cover))).clamp(max=1)
+        rows = max(MIN_PROXY_ROWS, PROXY_SHARE[gaussians.device.type] * len(cover))
+        self._size = round(math.sqrt(rows / ROWS_PER_PIXEL))
+        chances = (shares * (rows / len(cover))).clamp(max=1)
         kept = (scales.new_tensor(rng.random(len(cover))) < chances).nonzero()[:, 0]
         self._means, self._quats = gaussians.means[kept], gaussians.quats[kept]
         self._opacities, self._scales = opacities[kept], scales[kept] * chances[kept, None].rsqrt()
@@ -80,7 +84,7 @@ class Probe:
         colours = torch.stack((torch.ones_like(angles), distances, -angles.log()), dim=1)
         opacities = self._opacities * (distances > beyond)
         splats = Splats(self._means, opacities, self._scales, self._quats, colours=colours)
-        small = with_near_plane(camera.resized(PROBE_SIZE, PROBE_SIZE), self._unit)
+        small = with_near_plane(camera.resized(self._size, self._size), self._unit)
         return Sight(*rasterize(splats, small, Settings(antialiased=True)).image.mean((1, 2)).tolist())
 
 
@@ -124,7 +128,7 @@ def survey(gaussians: Gaussians, layout: Layout, views: int, size: int, rng: np.
 
 
 def _wide_view(layout: Layout, place: np.ndarray, direction: np.ndarray) -> Camera:
-    return look_at(place, place + layout.core * direction, PROBE_SIZE, WIDE_VIEW)
+    return look_at(place, place + layout.core * direction, 1, WIDE_VIEW)  # a probe sets the size
 
 
 def _surrounded_share(probe: Probe, layout: Layout, directions: np.ndarray) -> float:

@@ -48,7 +48,7 @@ class Effort:
 
 
 # A step or a render costs a CPU some hundred times what it costs a GPU.
-TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1500, merge_rounds=2)}
+TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1200, merge_rounds=1)}
 INSTANT = {"cuda": Effort(256, 640, 32), "cpu": Effort(8, 320, 2)}
 
 
