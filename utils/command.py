@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import sys
 from collections.abc import Callable
 
@@ -49,6 +50,8 @@ def is_quiet() -> bool:
 
 def run_command(work: Callable[[], int | None]) -> int:
     """Call `work` with the log on the console, and return the exit status: its own, or 0 if it has none."""
+    # Read when torch loads, inside `work`. Threads that spin while they wait crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     outer_handlers, outer_level, outer_quiet = list(log.handlers), log.level, is_quiet()
     log.addHandler(_console)
     log.setLevel(logging.DEBUG)
