@@ -10,6 +10,7 @@ from arguments.optimization import OptimizationOptions
 from arguments.parser import Command, Configuration
 from arguments.pipeline import PipelineOptions
 from arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
+from utils.imports import lasting_objects
 
 COMMAND = Command(
     "merge",
@@ -29,7 +30,8 @@ COMMAND = Command(
 
 
 def _work(config: Configuration) -> int:
-    from training.merge_job import merge  # here, so that --help does not wait for torch
+    with lasting_objects():
+        from training.merge_job import merge  # here, so that --help does not wait for torch
 
     return merge(config)
 

@@ -20,7 +20,7 @@ from submodules.rasterizer.interface import DILATION
 
 MAX_CPU_VIEWS = 32  # each takes a CPU as long as a tenth of the merging, and more gain next to nothing
 PRIOR_SHARE = 0.1  # of the scores comes from size and opacity alone, for what the views did not see
-NEIGHBOURS = {"cpu": 5, "cuda": 8}
+NEIGHBOURS = {"cpu": 4, "cuda": 8}
 PASS_SHARE = {
     "cpu": 0.35,
     "cuda": 0.15,

@@ -1,7 +1,9 @@
 """Merging on the input model's own renders, and the instant reduction."""
 
+import gc
 import math
 import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +31,7 @@ from training.evaluation import evaluate
 from training.loop import Loop
 from training.survey import layout_of, survey
 from training.teacher import Renders, render_rgba
+from utils.imports import lasting_objects
 
 CPU = torch.device("cpu")
 TINY = ("--teacher_views", 6, "--teacher_size", 32, "--keep", 0.5)
@@ -292,3 +295,14 @@ def test_the_agreement_script_ranks_a_copy_above_a_part(scan, tmp_path, capsys):
     copy, half = (line.split() for line in capsys.readouterr().out.splitlines()[2:])
     assert (copy[0], half[0]) == ("200", "100")
     assert float(copy[1]) > 50 > 35 > float(half[1])
+
+
+def test_the_garbage_collector_runs_again_after_a_failed_import(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch")
+    try:
+        with pytest.raises(ImportError), lasting_objects():
+            assert not gc.isenabled()
+            raise ImportError
+        assert gc.isenabled()
+    finally:
+        gc.unfreeze()
