@@ -1,7 +1,6 @@
 """Run the whole job on a generated scene: train, merge, render and score, and draw the result."""
 
 import json
-import os
 import shlex
 import sys
 import time
@@ -55,8 +54,6 @@ SIZES = {
 
 
 def _work(config: Configuration) -> int:
-    # Read as torch loads. Threads that spin while they wait take many times as long on a busy machine.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from scene.synthetic import write_demo_scene  # here, so that --help does not wait for torch
     from utils.device import choose_device
 
