@@ -127,7 +127,7 @@ def looking_about(
     blind = spread_directions(int(BLIND_SHARE * count), rng)
     cameras = []
     for index in range(count):
-        place = known[rng.integers(len(known))].centre
+        place = known[int(rng.integers(len(known)))].centre
         target = place + layout.core * blind[index] if index < len(blind) else rng.choice(layout.points)
         degrees = FIELDS_OF_VIEW[1] if index < len(blind) else rng.uniform(*FIELDS_OF_VIEW)
         cameras.append(look_at(place, target, size, degrees))
