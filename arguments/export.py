@@ -40,6 +40,11 @@ class ExportOptions:
         "bake a colour field for the views in this cameras.json; by default the model folder's",
         metavar="FILE",
     )
+    bake_iterations: int | None = option(
+        None,
+        "steps of tuning a baked model on its field's renders; by default 4000 on a GPU, none on a CPU",
+        minimum=0,
+    )
     device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")
     overwrite: bool = option(False, "replace OUT if it exists")
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from scene.model_io import load_gaussians
 
 from scene.camera_json import read_cameras_json
+from scene.model_io import load_gaussians
 from submodules.rasterizer import Settings, Splats, rasterize
 from tests.scenes import relative_error
 

@@ -14,6 +14,7 @@ from scene.baking import bake
 from scene.cameras import Camera, Views, camera_extent
 from scene.colour_field import ColourField, FieldConfig
 from scene.gaussians import Gaussians
+from training.distil import DEFAULT_STEPS, distil
 from training.evaluation import psnr, rendered_bytes, to_floats
 from training.loop import Setup
 from training.progress import progress_bar
@@ -76,10 +77,16 @@ def fit_field(
 
 
 def bake_and_compare(
-    gaussians: Gaussians, cameras: Sequence[Camera], degree: int
+    gaussians: Gaussians, cameras: Sequence[Camera], degree: int, steps: int | None = None
 ) -> tuple[Gaussians, float | None]:
-    """A field model with harmonics instead, and the PSNR of its renders against the field's, if any."""
+    """A field model with harmonics instead, and the PSNR of its renders against the field's, if any.
+
+    Given cameras, the fit is then tuned for `steps` steps; the default depends on the device.
+    """
     baked = bake(gaussians, cameras, degree)
+    steps = DEFAULT_STEPS[gaussians.device.type] if steps is None else steps
+    if cameras and steps:
+        baked = distil(baked, gaussians, cameras, steps)
     sample = evenly(cameras, COMPARED_VIEWS)
     news = f"Baked the colour field to SH degree {degree}."
     if not sample:

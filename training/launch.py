@@ -150,7 +150,7 @@ def _recoloured(start: Start, stopwatch: Stopwatch) -> Start:
             )
     elif options.method == "sh" and gaussians.field is not None:
         with stopwatch.phase("baking"):
-            gaussians, _ = bake_and_compare(gaussians, views.cameras, config[ModelOptions].sh_degree)
+            gaussians, _ = bake_and_compare(gaussians, views.cameras, config[ModelOptions].sh_degree, steps=0)
     return replace(start, gaussians=gaussians)
 
 

@@ -1,0 +1,46 @@
+"""Tuning a baked model on the renders of the field that it was baked from.
+
+Harmonics fitted one Gaussian at a time cannot follow a field that changes quickly with the direction. Tuned
+in the image, overlapping Gaussians share that work.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from arguments.merge import MERGE_DEFAULTS, MergeOptions
+from arguments.optimization import OptimizationOptions
+from scene.cameras import Camera
+from scene.gaussians import Gaussians
+from training.loop import Setup
+from training.merge_plan import start_merging
+from training.progress import progress_bar
+from training.teacher import Renders
+
+DEFAULT_STEPS = {"cuda": 4000, "cpu": 0}  # seconds on a GPU; a CPU would take hours on a large model
+MAX_SIDE = 1024  # pixels; bounds the memory of the renders
+MAX_CAMERAS = 256  # likewise
+# Tuning the shapes too fits the given views better, and other views worse.
+COLOURS_ONLY = dict.fromkeys(
+    ("position_lr_init", "position_lr_final", "scaling_lr", "rotation_lr", "opacity_lr"), 0.0
+)
+
+
+def _small(camera: Camera) -> Camera:
+    factor = min(1, MAX_SIDE / max(camera.width, camera.height))
+    return camera.resized(max(1, round(factor * camera.width)), max(1, round(factor * camera.height)))
+
+
+def distil(student: Gaussians, teacher: Gaussians, cameras: Sequence[Camera], steps: int) -> Gaussians:
+    """A copy of `student`, in another row order, with its colours tuned on `teacher`'s renders."""
+    known = [_small(camera) for camera in cameras[:: -(-len(cameras) // MAX_CAMERAS)]]
+    options = OptimizationOptions(
+        **MERGE_DEFAULTS | COLOURS_ONLY | {"iterations": steps, "random_background": True}
+    )
+    no_merging = MergeOptions(keep=(1.0,), position_lr_by_size=0)
+    loop = start_merging(
+        replace(student), Renders(teacher, known, teacher.device), no_merging, options, Setup()
+    )
+    with progress_bar("tune bake", steps, unit="step") as bar:
+        while not loop.done:
+            bar.update(loop.advance(steps).step - bar.n)
+    return loop.gaussians
