@@ -6,6 +6,7 @@ in the image, overlapping Gaussians share that work.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from arguments.merge import MERGE_DEFAULTS, MergeOptions
 from arguments.optimization import OptimizationOptions
@@ -20,7 +21,7 @@ DEFAULT_STEPS = {"cuda": 4000, "cpu": 0}  # seconds on a GPU; a CPU would take h
 MAX_SIDE = 1024  # pixels; bounds the memory of the renders
 MAX_CAMERAS = 256  # likewise
 # Tuning the shapes too fits the given views better, and other views worse.
-COLOURS_ONLY = dict.fromkeys(
+COLOURS_ONLY: dict[str, Any] = dict.fromkeys(
     ("position_lr_init", "position_lr_final", "scaling_lr", "rotation_lr", "opacity_lr"), 0.0
 )
 
@@ -33,8 +34,8 @@ def _small(camera: Camera) -> Camera:
 def distil(student: Gaussians, teacher: Gaussians, cameras: Sequence[Camera], steps: int) -> Gaussians:
     """A copy of `student`, in another row order, with its colours tuned on `teacher`'s renders."""
     known = [_small(camera) for camera in cameras[:: -(-len(cameras) // MAX_CAMERAS)]]
-    options = OptimizationOptions(
-        **MERGE_DEFAULTS | COLOURS_ONLY | {"iterations": steps, "random_background": True}
+    options = replace(
+        OptimizationOptions(**MERGE_DEFAULTS | COLOURS_ONLY), iterations=steps, random_background=True
     )
     no_merging = MergeOptions(keep=(1.0,), position_lr_by_size=0)
     loop = start_merging(
