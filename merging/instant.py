@@ -12,7 +12,7 @@ from merging.merged import DEPTH_RANGE, MergedGaussians, starting_logits
 from merging.pairs import Pairs, cheapest_pairs
 from merging.round import offspring, replace_pairs
 from merging.score import mean_colours, pixel_size, score
-from scene.cameras import Camera
+from scene.cameras import Camera, evenly
 from scene.gaussians import Gaussians
 from scene.rows import Rows
 from submodules.rasterizer import Colour
@@ -34,7 +34,7 @@ def merge_instantly(rows: Rows, quota: int, cameras: Sequence[Camera], backgroun
     """Remove `quota` rows, fewer than there are. The views are scored once, and scores are merged too."""
     device, target = rows.gaussians.device.type, len(rows) - quota
     if device == "cpu":
-        cameras = cameras[:: -(-len(cameras) // MAX_CPU_VIEWS)]
+        cameras = evenly(cameras, MAX_CPU_VIEWS)
     pixel = pixel_size(rows.gaussians.means, cameras)
     scores = score(rows.gaussians, cameras, background, "sensitivity")
     scores += PRIOR_SHARE * _prior(rows.gaussians, cameras, pixel)

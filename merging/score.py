@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gaussian_renderer import activate
-from scene.cameras import Camera
+from scene.cameras import Camera, evenly
 from scene.gaussians import SH_C0, Gaussians
 from submodules.rasterizer import Colour, Settings, add_scores, release_buffers
 
@@ -18,11 +18,6 @@ COLOUR_VIEWS = 4  # a field's colours from these many cameras stand for the whol
 COLUMNS = {"sensitivity": 0, "removal": 1}  # of the rasteriser's scores
 
 
-def _spread(cameras: Sequence[Camera], count: int) -> list[Camera]:
-    count = min(count, len(cameras))
-    return [cameras[index * len(cameras) // count] for index in range(count)]
-
-
 @torch.no_grad()
 def score(
     gaussians: Gaussians, cameras: Sequence[Camera], background: Colour, kind: str = "removal"
@@ -30,7 +25,7 @@ def score(
     """Positive scores [N], with mean 1 unless no view sees anything."""
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
     splats, settings = None, Settings(background, gaussians.antialiased)
-    for camera in _spread(cameras, MAX_VIEWS):
+    for camera in evenly(cameras, MAX_VIEWS):
         if splats is None or gaussians.field:
             splats = activate(gaussians, camera)
         add_scores(sums, splats, camera, settings)
@@ -47,7 +42,7 @@ def mean_colours(gaussians: Gaussians, cameras: Sequence[Camera]) -> Tensor:
     means, features = gaussians.means, gaussians.features
     seen = [
         gaussians.field.colours(means, features, means.new_tensor(c.centre))
-        for c in _spread(cameras, COLOUR_VIEWS)
+        for c in evenly(cameras, COLOUR_VIEWS)
     ]
     return torch.stack(seen).mean(0).clamp(0, 1)
 
@@ -56,6 +51,6 @@ def pixel_size(means: Tensor, cameras: Sequence[Camera]) -> float:
     """The width of a pixel in world units, at the median distance from a camera to a Gaussian."""
     points = means[:: max(1, len(means) // SIZE_SAMPLES)].cpu().numpy()
     sizes = [
-        np.linalg.norm(points - camera.centre, axis=1) / camera.fx for camera in _spread(cameras, MAX_VIEWS)
+        np.linalg.norm(points - camera.centre, axis=1) / camera.fx for camera in evenly(cameras, MAX_VIEWS)
     ]
     return float(np.median(sizes)) or 1.0

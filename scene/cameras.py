@@ -39,6 +39,11 @@ class Camera:
             self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y
         )
 
+    def within(self, side: int) -> "Camera":
+        """Scaled down, if need be, so that neither side exceeds `side` pixels."""
+        factor = min(1, side / max(self.width, self.height))
+        return self.resized(max(1, round(factor * self.width)), max(1, round(factor * self.height)))
+
     def centred(self) -> "Camera":
         """This camera as the reference trainer sees it: with the principal point in the middle."""
         return replace(self, cx=self.width / 2, cy=self.height / 2)
@@ -62,6 +67,12 @@ def composite(image: Tensor, background: tuple[float, float, float]) -> Tensor:
         return values.contiguous()
     alpha = values[3:]
     return (values[:3] * alpha + values.new_tensor(background)[:, None, None] * (1 - alpha)).contiguous()
+
+
+def evenly(cameras: Sequence[Camera], most: int) -> list[Camera]:
+    """Up to `most` cameras, spread through the list."""
+    count = min(most, len(cameras))
+    return [cameras[index * len(cameras) // count] for index in range(count)]
 
 
 def camera_extent(cameras: Sequence[Camera]) -> float:

@@ -11,7 +11,7 @@ from arguments.field import FIELD_SHAPE, FieldOptions
 from arguments.optimization import OptimizationOptions
 from gaussian_renderer import BLACK
 from scene.baking import bake
-from scene.cameras import Camera, Views, camera_extent
+from scene.cameras import Camera, Views, camera_extent, evenly
 from scene.colour_field import ColourField, FieldConfig
 from scene.gaussians import Gaussians
 from training.distil import DEFAULT_STEPS, distil
@@ -99,9 +99,3 @@ def bake_and_compare(
     agreement = float(torch.stack(scores).mean())
     log.info(f"{news} On {len(sample)} views, its renders agree with the field's to {agreement:.1f} dB.")
     return baked, agreement
-
-
-def evenly(cameras: Sequence[Camera], most: int) -> Sequence[Camera]:
-    """Up to `most` cameras, spread through the list."""
-    count = min(most, len(cameras))
-    return [cameras[index * len(cameras) // count] for index in range(count)]

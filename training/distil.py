@@ -10,7 +10,7 @@ from typing import Any
 
 from arguments.merge import MERGE_DEFAULTS, MergeOptions
 from arguments.optimization import OptimizationOptions
-from scene.cameras import Camera
+from scene.cameras import Camera, evenly
 from scene.gaussians import Gaussians
 from training.loop import Setup
 from training.merge_plan import start_merging
@@ -26,14 +26,9 @@ COLOURS_ONLY: dict[str, Any] = dict.fromkeys(
 )
 
 
-def _small(camera: Camera) -> Camera:
-    factor = min(1, MAX_SIDE / max(camera.width, camera.height))
-    return camera.resized(max(1, round(factor * camera.width)), max(1, round(factor * camera.height)))
-
-
 def distil(student: Gaussians, teacher: Gaussians, cameras: Sequence[Camera], steps: int) -> Gaussians:
     """A copy of `student`, in another row order, with its colours tuned on `teacher`'s renders."""
-    known = [_small(camera) for camera in cameras[:: -(-len(cameras) // MAX_CAMERAS)]]
+    known = [camera.within(MAX_SIDE) for camera in evenly(cameras, MAX_CAMERAS)]
     options = replace(
         OptimizationOptions(**MERGE_DEFAULTS | COLOURS_ONLY), iterations=steps, random_background=True
     )

@@ -120,7 +120,7 @@ class QualitySearch(_Stages):
         self._floor = self._judge() - max_drop
         if self._floor + max_drop > SELF_AGREEMENT:
             raise UserError(
-                "--max_psnr_drop needs photos (-s): a model matches its own renders exactly. "
+                "--max_psnr_drop needs photos (-s), and these views are as good as the model's own renders. "
                 "Use --keep, with several values to compare."
             )
         self._failed_count = 0  # the largest that fell too far

@@ -10,10 +10,11 @@ from arguments.model import ModelOptions
 from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from scene.baking import bake
+from scene.cameras import evenly
 from scene.gaussians import Gaussians
 from scene.model_io import load_model, save_gaussians
 from scene.model_io.field_files import save_field_model
-from training.colour_model import bake_and_compare, evenly
+from training.colour_model import bake_and_compare
 from training.evaluation import evaluate
 from training.run_folder import RunFolder
 from training.views import Split

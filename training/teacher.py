@@ -173,11 +173,7 @@ def _known_cameras(path: Path, layout: Layout, size: int) -> list[Camera]:
             f"Most cameras in {path} do not face the model: they belong to another one, or the model has "
             "been moved. Give the right file with --cameras, or do without by --place_cameras."
         )
-    factors = [min(1, size / max(camera.width, camera.height)) for camera in cameras]
-    return [
-        camera.resized(max(1, round(factor * camera.width)), max(1, round(factor * camera.height)))
-        for camera, factor in zip(cameras, factors, strict=True)
-    ]
+    return [camera.within(size) for camera in cameras]
 
 
 def _finished(cameras: Sequence[Camera], layout: Layout, kind: str) -> list[Camera]:
