@@ -306,3 +306,12 @@ def test_the_garbage_collector_runs_again_after_a_failed_import(monkeypatch):
         assert gc.isenabled()
     finally:
         gc.unfreeze()
+
+
+def test_a_background_that_holds_most_gaussians_is_still_a_background():
+    """As in a fully trained outdoor scene: a fine subject, and far more Gaussians in the hedge around it."""
+    rng = np.random.default_rng(0)
+    angles = rng.uniform(0, 2 * np.pi, 3000)
+    hedge = np.stack((10 * np.cos(angles), 10 * np.sin(angles), rng.uniform(-2, 3, 3000)), axis=1)
+    model = blobs(np.vstack((0.5 * rng.normal(size=(800, 3)), hedge)), np.repeat((0.03, 0.3), (800, 3000)))
+    assert placed(model, 1)[0].description == "inside the scene"

@@ -29,7 +29,10 @@ ROWS_PER_PIXEL = 8  # in a smaller image the Gaussians would fall below the rast
 LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened without bound
 SHAPE_PROBES = {"cpu": 12, "cuda": 32}  # directions or places, for each question about the model's shape
 SURROUNDINGS_BEYOND = 1.5  # core radii; a cube's corners lie within this
-# Shares of all directions that lie beyond that. The ends of a standing figure cover about 0.03, and the
+# Training can put most Gaussians in the background, which the core then takes in. So surroundings also
+# begin at this many times the radius of the innermost tenth; a solid ball or a disc ends well before that.
+HEART_SHARE, BEYOND_HEART = 0.1, 4.0
+# Shares of all directions that they fill. The ends of a standing figure cover about 0.03, and the
 # hedges and houses around a garden 0.17. Between the two thresholds a model gets views of both kinds.
 ISOLATED, SURROUNDED = 0.07, 0.1
 WIDE_VIEW = 90.0  # degrees
@@ -133,8 +136,10 @@ def _wide_view(layout: Layout, place: np.ndarray, direction: np.ndarray) -> Came
 
 def _surrounded_share(probe: Probe, layout: Layout, directions: np.ndarray) -> float:
     """The share of all directions in which a far background lies, as seen from the centre."""
+    heart = np.quantile(np.linalg.norm(layout.points - layout.centre, axis=1), HEART_SHARE) / layout.core
+    beyond = min(SURROUNDINGS_BEYOND, BEYOND_HEART * float(heart)) or SURROUNDINGS_BEYOND
     views = (_wide_view(layout, layout.centre, direction) for direction in directions)
-    return float(np.mean([probe.look(view, SURROUNDINGS_BEYOND).cover for view in views]))
+    return float(np.mean([probe.look(view, beyond).cover for view in views]))
 
 
 def _roomy_share(probe: Probe, layout: Layout, directions: np.ndarray, rng: np.random.Generator) -> float:
