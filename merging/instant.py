@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from merging.merged import DEPTH_RANGE, MergedGaussians, starting_logits
+from merging.merged import MergedGaussians, logits_of_depths, starting_logits
 from merging.pairs import Pairs, cheapest_pairs
-from merging.round import offspring, replace_pairs
+from merging.round import replace_all_pairs
 from merging.score import mean_colours, pixel_size, score
 from scene.cameras import Camera, evenly
 from scene.gaussians import Gaussians
@@ -21,10 +21,8 @@ from submodules.rasterizer.interface import DILATION
 MAX_CPU_VIEWS = 32  # each takes a CPU as long as a tenth of the merging, and more gain next to nothing
 PRIOR_SHARE = 0.1  # of the scores comes from size and opacity alone, for what the views did not see
 NEIGHBOURS = {"cpu": 4, "cuda": 8}
-PASS_SHARE = {
-    "cpu": 0.35,
-    "cuda": 0.15,
-}  # merges per Gaussian in a pass; fewer choose better, and take longer
+# Merges per Gaussian in a pass; fewer choose better, and take longer.
+PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
 MAX_LOG_PIXELS = 14.0  # larger scales count as this, so that squared areas fit float32
 TINY = 1e-30
 
@@ -43,8 +41,7 @@ def merge_instantly(rows: Rows, quota: int, cameras: Sequence[Camera], backgroun
         pairs = cheapest_pairs(model, mean_colours(model, cameras), scores, pixel, NEIGHBOURS[device])[:count]
         merged = _merged(model, pairs, scores, pixel)
         scores = _merged_scores(scores, pairs)
-        everything = torch.arange(count, device=scores.device)
-        replace_pairs(rows, pairs.rows, offspring(rows, merged, pairs.rows[:, 0]), everything)
+        replace_all_pairs(rows, pairs.rows, merged)
 
 
 def _drawn_areas(model: Gaussians, log_scales: Tensor, pixel: float) -> Tensor:
@@ -72,7 +69,7 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
         for rows in pairs.rows.unbind(1)
     )
     depths = (greater + pairs.similarity.sqrt() * lesser) / _drawn_areas(model, merged.log_scales, pixel)
-    return replace(merged, opacity_logits=depths.clamp(*DEPTH_RANGE).expm1().log())
+    return replace(merged, opacity_logits=logits_of_depths(depths))
 
 
 def _merged_scores(scores: Tensor, pairs: Pairs) -> Tensor:

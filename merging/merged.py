@@ -50,7 +50,8 @@ def _areas(scales: Tensor) -> Tensor:
     return _face_areas(scales.square()).sum(1).sqrt()
 
 
-def _opacity_logits(depths: Tensor) -> Tensor:
+def logits_of_depths(depths: Tensor) -> Tensor:
+    """The opacity logits [M] of optical depths [M]."""
     return depths.clamp(*DEPTH_RANGE).expm1().log()
 
 
@@ -135,7 +136,7 @@ class MergedGaussians:
             means=model.means[i] + weight * offset,
             log_scales=scales.log() + log_unit,
             quats=quats * quats_i.norm(dim=1, keepdim=True),  # the length sets how fast Adam turns it
-            opacity_logits=_opacity_logits(mass / _areas(scales)),
+            opacity_logits=logits_of_depths(mass / _areas(scales)),
             sh=sh,
             features=features,
         )
@@ -186,7 +187,7 @@ class MergedGaussians:
         scales = (base.log_scales - log_unit).exp()
         variances, base.quats = diagonalise(scales[:, :, None] * core * scales[:, None], base.quats)
         base.log_scales = variances.clamp(min=0).sqrt().clamp(min=MIN_RELATIVE_SCALE).log() + log_unit
-        base.opacity_logits = _opacity_logits(depths)
+        base.opacity_logits = logits_of_depths(depths)
         base.sh.addcmul_(change[:, None], self.sh_gaps)
         if base.features is not None and self.feature_gaps is not None:
             base.features.addcmul_(change, self.feature_gaps)

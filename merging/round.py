@@ -51,6 +51,12 @@ def replace_pairs(rows: Rows, parents: Tensor, merged: Rows, chosen: Tensor) -> 
     rows.rearrange(sources[sources >= 0], merged)
 
 
+def replace_all_pairs(rows: Rows, parents: Tensor, merged: Gaussians) -> None:
+    """Replace every pair of `parents` [M,2] by its row of `merged`, with no training in between."""
+    everything = torch.arange(len(parents), device=parents.device)
+    replace_pairs(rows, parents, offspring(rows, merged, parents[:, 0]), everything)
+
+
 def _histogram(values: Tensor) -> list[int]:
     return [int(count) for count in values.histc(HISTOGRAM_BINS, 0, 1).tolist()]
 

@@ -15,10 +15,9 @@ from merging.decision import START_SPREAD
 from merging.instant import merge_instantly
 from merging.merged import MergedGaussians, starting_logits
 from merging.pairs import Pairs, cheapest_pairs, random_pairs
-from merging.round import MergeRound, RoundRules, offspring, replace_pairs
+from merging.round import MergeRound, RoundRules, replace_all_pairs
 from merging.score import mean_colours, pixel_size, score
 from scene.cameras import Camera
-from scene.gaussians import Gaussians
 from scene.rows import Rows
 from submodules.fused_step import MAX_LOGIT
 from submodules.rasterizer import Colour
@@ -68,18 +67,13 @@ def _candidates(rows: Rows, request: Request, count: int) -> tuple[Pairs, Tensor
     return pairs, starting_logits(pairs, scores)
 
 
-def _merge_all(rows: Rows, parents: Tensor, merged: Gaussians) -> None:
-    everything = torch.arange(len(parents), device=parents.device)
-    replace_pairs(rows, parents, offspring(rows, merged, parents[:, 0]), everything)
-
-
 def _merge_cheapest(rows: Rows, pairs: Pairs, logits: Tensor, count: int) -> tuple[Pairs, Tensor]:
     """Merge the first `count` pairs at once. Returns the others, in the rows' new numbering."""
     first = pairs[:count]
     stays = torch.ones(len(rows), dtype=torch.bool, device=logits.device).index_fill_(
         0, first.rows[:, 1], False
     )
-    _merge_all(rows, first.rows, MergedGaussians.of(rows.gaussians, first, logits[:count]).base)
+    replace_all_pairs(rows, first.rows, MergedGaussians.of(rows.gaussians, first, logits[:count]).base)
     return Pairs((stays.cumsum(0) - 1)[pairs.rows[count:]], pairs.similarity[count:]), logits[count:]
 
 
@@ -109,7 +103,7 @@ def legacy(rows: Rows, request: Request) -> None:
         merged.quats = merged.quats.where(
             merged.quats.norm(dim=1, keepdim=True) > MIN_QUAT_LENGTH, first_quats
         )
-        _merge_all(rows, parents, merged)
+        replace_all_pairs(rows, parents, merged)
 
 
 def _contested(rows: Rows, request: Request) -> tuple[Pairs, Tensor, int]:

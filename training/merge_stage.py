@@ -14,16 +14,12 @@ from training.loop import Record, Setup, position_rate
 from utils.seeding import generator
 
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
-COOLING_SHARE, COOLED = (
-    0.3,
-    0.05,
-)  # over the last 30% of the steps the rates fall to 5%, to quiet Adam's noise
+# Over this last share of the steps the rates fall to that share of their value, to quiet Adam's noise.
+COOLING_SHARE, COOLED = 0.3, 0.05
 ROW_LIMIT = 1.1  # rendered rows per input row: merging should fit wherever training the input did
 GREY = (0.5, 0.5, 0.5)  # scores are taken over this when the background is random
 FREE_PAIR_SHARE = 0.1  # candidate pairs per Gaussian, when neither a target nor their number is given
-REGROWTH_SHARE = (
-    0.5  # of a round's merges, the most that densifying may add back, so that the count still falls
-)
+REGROWTH_SHARE = 0.5  # of a round's merges, the most that densifying adds back, so the count still falls
 
 
 class MergeStage:
@@ -105,17 +101,19 @@ class MergeStage:
         """The record of the round that has just changed the count."""
         removed = self._count_before - len(self.rows)
         self._regrowth = int(REGROWTH_SHARE * removed)
-        at_once = removed - learned.get("merged", 0)
-        pairs = 0 if self.options.strategy == "prune" else at_once
-        counts = {
-            "pairs": pairs + learned.get("pairs", 0),
-            "merged": pairs + learned.get("merged", 0),
-            "kept": learned.get("kept", 0),
-            "pruned": at_once - pairs,
-            "count": len(self.rows),
-        }
+        pruned = removed if self.options.strategy == "prune" else 0
+        merged, kept = removed - pruned, learned.get("kept", 0)  # merges made at once count too
+        counts = {"pairs": merged + kept, "merged": merged, "kept": kept, "pruned": pruned}
         unlearned = {"temperature": None, "decision_shift": 0.0, "weight_shift": 0.0}
-        return {"kind": "round", "round": self._begun, "step": step} | counts | unlearned | learned | counts
+        details = {name: value for name, value in (unlearned | learned).items() if name not in counts}
+        return {
+            "kind": "round",
+            "round": self._begun,
+            "step": step,
+            **counts,
+            "count": len(self.rows),
+            **details,
+        }
 
     def _densify_steps(self) -> range:
         """In the latest round's densify phase: its last step, and every interval before that."""
