@@ -21,7 +21,10 @@ ORBIT_DISTANCES = (0.4, 1.8)  # times the distance at which the object fills the
 CLEARANCE = 1.15  # times the object's reach towards a camera, which keeps close views outside it
 INSIDE_REACH = 1.3  # times the core's radius: captures are made from about where half the detail is nearer
 INSIDE_SHARE = 0.65  # of the Gaussians lie within reach at least, as one dense object can fill the core
-BLIND_SHARE = 0.25  # a sky has few Gaussians, so views that aim at Gaussians would seldom see it
+LEAST_REACH = 0.1  # of the reach; where the background holds most Gaussians, the capture was far inside it
+HEART_SHARE = 0.1  # the innermost of the Gaussians, which are the subject if the capture circled one
+CIRCLING_SHARE = 0.5  # of the views inside a scene face the heart, and the others any Gaussian
+BLIND_SHARE = 0.4  # a sky has few Gaussians, so views that aim at Gaussians would seldom see it
 NEIGHBOURS = 4  # known cameras that a view may lie towards: those before and after, above and below
 SHIFT = 0.06  # standard deviation of a view's move from there, as a share of its depth
 MAX_ADVANCE = 0.3  # of the depth; the views that move forward show the scene closer than any photo did
@@ -57,6 +60,16 @@ class Layout:
         centre = np.median(points, axis=0)
         core, body = np.quantile(np.linalg.norm(points - centre, axis=1), (0.5, BODY_SHARE))
         return cls(points, centre, max(float(core), least_radius), max(float(body), least_radius))
+
+    @cached_property
+    def distances(self) -> np.ndarray:
+        """Of the points [P] from the centre."""
+        return np.linalg.norm(self.points - self.centre, axis=1)
+
+    @cached_property
+    def heart(self) -> float:
+        """The radius that holds the innermost points."""
+        return float(np.quantile(self.distances, HEART_SHARE))
 
     def seen_by(self, camera: Camera) -> np.ndarray:
         """Which points [P] lie in the camera's field of view."""
@@ -98,7 +111,7 @@ def spread_directions(count: int, rng: np.random.Generator) -> np.ndarray:
 
 def around_object(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
     """Views from all sides. Far ones hold the whole object, and near ones a part of it."""
-    body = layout.points[np.linalg.norm(layout.points - layout.centre, axis=1) <= layout.body]
+    body = layout.points[layout.distances <= layout.body]
     cameras = []
     for direction in spread_directions(count, rng):
         degrees, share = rng.uniform(*FIELDS_OF_VIEW), _log_uniform(ORBIT_DISTANCES, rng)
@@ -110,14 +123,14 @@ def around_object(layout: Layout, count: int, size: int, rng: np.random.Generato
 
 
 def inside_scene(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
-    """Views from anywhere in the core towards random Gaussians. Many will be inside or behind something."""
-    distances = np.linalg.norm(layout.points - layout.centre, axis=1)
-    reach = max(INSIDE_REACH * layout.core, float(np.quantile(distances, INSIDE_SHARE)))
-    radii = reach * np.cbrt(rng.uniform(size=(count, 1)))
-    positions = layout.centre + radii * spread_directions(count, rng)
-    return [
-        look_at(place, rng.choice(layout.points), size, rng.uniform(*FIELDS_OF_VIEW)) for place in positions
-    ]
+    """Views from all over the core, as many near as far. Many will be inside or behind something."""
+    reach = max(INSIDE_REACH * layout.core, float(np.quantile(layout.distances, INSIDE_SHARE)))
+    heart, cameras = layout.points[layout.distances <= layout.heart], []
+    for direction in spread_directions(count, rng):
+        place = layout.centre + reach * _log_uniform((LEAST_REACH, 1), rng) * direction
+        target = rng.choice(heart if rng.uniform() < CIRCLING_SHARE else layout.points)
+        cameras.append(look_at(place, target, size, rng.uniform(*FIELDS_OF_VIEW)))
+    return cameras
 
 
 def looking_about(

@@ -30,8 +30,8 @@ LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened w
 SHAPE_PROBES = {"cpu": 12, "cuda": 32}  # directions or places, for each question about the model's shape
 SURROUNDINGS_BEYOND = 1.5  # core radii; a cube's corners lie within this
 # Training can put most Gaussians in the background, which the core then takes in. So surroundings also
-# begin at this many times the radius of the innermost tenth; a solid ball or a disc ends well before that.
-HEART_SHARE, BEYOND_HEART = 0.1, 4.0
+# begin at this many times the radius of the heart; a solid ball or a disc ends well before that.
+BEYOND_HEART = 4.0
 # Shares of all directions that they fill. The ends of a standing figure cover about 0.03, and the
 # hedges and houses around a garden 0.17. Between the two thresholds a model gets views of both kinds.
 ISOLATED, SURROUNDED = 0.07, 0.1
@@ -42,7 +42,7 @@ HOLLOW = 0.25  # of the places tried must be roomy, as some are in furniture
 MIXED_OUTSIDE_SHARE = 0.4  # of the views where in doubt; shape does not tell a room from a hollow object
 TRIALS = 6  # views tried for each that is kept: about half start behind a surface, and more face one
 MAX_ANCHORS = 256  # as many as a capture has photos
-LOOKING_ABOUT = 0.4  # of the views in a place; the most detailed ones alone would miss sky and background
+LOOKING_ABOUT = 0.25  # of the views in a place; the most detailed ones alone would miss sky and background
 FINEST_ANGLE = 1e-3  # radians: about a photo's pixel, so that moving further away gains no more detail
 
 
@@ -136,8 +136,7 @@ def _wide_view(layout: Layout, place: np.ndarray, direction: np.ndarray) -> Came
 
 def _surrounded_share(probe: Probe, layout: Layout, directions: np.ndarray) -> float:
     """The share of all directions in which a far background lies, as seen from the centre."""
-    heart = np.quantile(np.linalg.norm(layout.points - layout.centre, axis=1), HEART_SHARE) / layout.core
-    beyond = min(SURROUNDINGS_BEYOND, BEYOND_HEART * float(heart)) or SURROUNDINGS_BEYOND
+    beyond = min(SURROUNDINGS_BEYOND, BEYOND_HEART * layout.heart / layout.core) or SURROUNDINGS_BEYOND
     views = (_wide_view(layout, layout.centre, direction) for direction in directions)
     return float(np.mean([probe.look(view, beyond).cover for view in views]))
 
