@@ -1,7 +1,7 @@
 """Tuning a baked model on the renders of the field that it was baked from.
 
 Harmonics fitted one Gaussian at a time cannot follow a field that changes quickly with the direction. Tuned
-in the image, overlapping Gaussians share that work.
+in the image, overlapping Gaussians share that work, and the better if their shapes may shift a little.
 """
 
 from collections.abc import Sequence
@@ -17,20 +17,24 @@ from training.merge_plan import start_merging
 from training.progress import progress_bar
 from training.teacher import Renders
 
-DEFAULT_STEPS = {"cuda": 4000, "cpu": 0}  # seconds on a GPU; a CPU would take hours on a large model
+DEFAULT_STEPS = {"cuda": 20_000, "cpu": 0}  # seconds on a GPU; a CPU would take hours on a large model
 MAX_SIDE = 1024  # pixels; bounds the memory of the renders
 MAX_CAMERAS = 256  # likewise
-# Tuning the shapes too fits the given views better, and other views worse.
-COLOURS_ONLY: dict[str, Any] = dict.fromkeys(
-    ("position_lr_init", "position_lr_final", "scaling_lr", "rotation_lr", "opacity_lr"), 0.0
-)
+# At a merge's rates the shapes fit the given views better, and other views worse.
+GENTLE_SHAPES: dict[str, Any] = {
+    "position_lr_init": 1e-5,
+    "position_lr_final": 1e-6,
+    "scaling_lr": 0.002,
+    "rotation_lr": 0.0005,
+    "opacity_lr": 0.02,
+}
 
 
 def distil(student: Gaussians, teacher: Gaussians, cameras: Sequence[Camera], steps: int) -> Gaussians:
-    """A copy of `student`, in another row order, with its colours tuned on `teacher`'s renders."""
+    """A copy of `student`, in another row order, tuned on `teacher`'s renders."""
     known = [camera.within(MAX_SIDE) for camera in evenly(cameras, MAX_CAMERAS)]
     options = replace(
-        OptimizationOptions(**MERGE_DEFAULTS | COLOURS_ONLY), iterations=steps, random_background=True
+        OptimizationOptions(**MERGE_DEFAULTS | GENTLE_SHAPES), iterations=steps, random_background=True
     )
     no_merging = MergeOptions(keep=(1.0,), position_lr_by_size=0)
     loop = start_merging(
