@@ -9,12 +9,13 @@ from utils.errors import UserError
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
 MERGE_DEFAULTS: dict[str, Any] = {
     "iterations": 5000,
-    "position_lr_init": 2e-4,
+    "position_lr_init": 1e-4,
     "feature_lr": 0.005,
     "opacity_lr": 0.05,
     "scaling_lr": 0.01,
     "rotation_lr": 0.002,
     "net_lr": 0.003,
+    "adam_beta2": 0.99,
 }
 
 
@@ -63,10 +64,19 @@ class MergeOptions:
         choices=("removal", "sensitivity"),
     )
     merge_neighbours: int = option(4, "nearest neighbours considered as partners", minimum=1, maximum=16)
+    pairing_share: float = option(
+        0.5,
+        "share of the neighbours, the most alike, that a learned round to a target may pair; "
+        "a Gaussian left alone is kept or dropped",
+        minimum=0,
+        maximum=1,
+    )
     merge_weight_lr: float = option(0.03, "learning rate of the merge weights' logits", minimum=0)
     decision_lr: float = option(0.3, "learning rate of the merge-or-keep logits", minimum=0)
     position_lr_by_size: float = option(
-        0.004, "added to a position's learning rate, times the Gaussian's largest scale", minimum=0
+        0.018,
+        "added to a position's learning rate along each of the Gaussian's axes, times its width there",
+        minimum=0,
     )
 
     def __post_init__(self) -> None:

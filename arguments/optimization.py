@@ -33,6 +33,9 @@ class OptimizationOptions:
     optimizer_type: str = option(
         "default", "sparse_adam updates only the Gaussians in view", choices=("default", "sparse_adam")
     )
+    adam_beta2: float = option(
+        0.999, "decay of Adam's second moments, for the Gaussians' own values", minimum=0.9, maximum=0.9999
+    )
     percent_dense: float = option(
         0.01,
         "Gaussians larger than this share of the scene's extent are split, smaller ones cloned",

@@ -94,7 +94,7 @@ class MergedGaussians:
 
     @classmethod
     def of(cls, model: Gaussians, pairs: Pairs, logits: Tensor) -> "MergedGaussians":
-        """Merge each pair with w = sigmoid(`logits` [M])."""
+        """Merge each pair with w = sigmoid(`logits` [M]). A lone Gaussian becomes one too faint to draw."""
         i, j = pairs.rows.unbind(1)
         weight = logits.sigmoid()[:, None]
         offset = model.means[j] - model.means[i]
@@ -136,7 +136,7 @@ class MergedGaussians:
             means=model.means[i] + weight * offset,
             log_scales=scales.log() + log_unit,
             quats=quats * quats_i.norm(dim=1, keepdim=True),  # the length sets how fast Adam turns it
-            opacity_logits=logits_of_depths(mass / _areas(scales)),
+            opacity_logits=logits_of_depths(mass / _areas(scales) * ~pairs.alone),
             sh=sh,
             features=features,
         )

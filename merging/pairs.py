@@ -1,5 +1,6 @@
 """Choosing disjoint pairs of neighbours to merge. Everything stays on the model's device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -21,13 +22,18 @@ UNMATCHED = torch.iinfo(torch.int64).max
 
 @dataclass(frozen=True)
 class Pairs:
-    """Disjoint pairs, cheapest first."""
+    """Disjoint pairs, cheapest first. A Gaussian paired with itself is alone: merging it drops it."""
 
     rows: Tensor  # [M,2] int64: the parent with the greater score, then the lesser
     similarity: Tensor  # [M] ρ in [0,1]
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def alone(self) -> Tensor:
+        """Which pairs [M] are a single Gaussian."""
+        return self.rows[:, 0] == self.rows[:, 1]
 
     def __getitem__(self, which: slice | Tensor) -> "Pairs":
         return Pairs(self.rows[which], self.similarity[which])
@@ -66,17 +72,16 @@ class Likeness:
         return exponent.exp().nan_to_num(0).clamp(max=1)
 
 
-def match(a: Tensor, b: Tensor, costs: Tensor, count: int) -> Tensor:
-    """The greedy matching [M,2] of `count` rows, by edges (a, b) [E] with non-negative float32 `costs` [E].
+def _match_greedily(a: Tensor, b: Tensor, costs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The matched rows [M,2], and those left over [count − 2M].
 
     Taking every edge that is the cheapest at both its ends, again and again, equals taking the cheapest
-    free edge one at a time. Rows left over are then paired in their stored order, so that M = count // 2
-    even where many Gaussians share one place and so one set of neighbours.
+    free edge one at a time.
     """
     keys = torch.arange(len(costs), device=costs.device).mul_(SHUFFLER).bitwise_and_(0xFFFFFFFF)
     keys |= costs.view(torch.int32).long() << 32
     free = torch.ones(count, dtype=torch.bool, device=costs.device)
-    matched = []
+    matched = [a.new_empty(0, 2)]
     while len(keys):
         cheapest = torch.full((count,), UNMATCHED, device=keys.device)
         cheapest.scatter_reduce_(0, a, keys, "amin").scatter_reduce_(0, b, keys, "amin")
@@ -85,8 +90,17 @@ def match(a: Tensor, b: Tensor, costs: Tensor, count: int) -> Tensor:
         free[matched[-1].flatten()] = False
         remaining = (free[a] & free[b]).nonzero()[:, 0]
         a, b, keys = a[remaining], b[remaining], keys[remaining]
-    left_over = free.nonzero()[:, 0]
-    return torch.cat((*matched, left_over[: len(left_over) // 2 * 2].view(-1, 2)))
+    return torch.cat(matched), free.nonzero()[:, 0]
+
+
+def match(a: Tensor, b: Tensor, costs: Tensor, count: int) -> Tensor:
+    """The greedy matching [M,2] of `count` rows, by edges (a, b) [E] with non-negative float32 `costs` [E].
+
+    Rows left over are paired in their stored order, so that M = count // 2 even where many Gaussians share
+    one place and so one set of neighbours.
+    """
+    matched, left_over = _match_greedily(a, b, costs, count)
+    return torch.cat((matched, left_over[: len(left_over) // 2 * 2].view(-1, 2)))
 
 
 def _neighbour_edges(means: Tensor, neighbours: int) -> tuple[Tensor, Tensor]:
@@ -100,17 +114,36 @@ def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:
     return torch.minimum(scores[a], scores[b]).mul_(1 - MAX_DISCOUNT * similarity)
 
 
+def _ranked(rows: Tensor, likeness: Likeness, scores: Tensor) -> Pairs:
+    a, b = rows.unbind(1)
+    similarity = likeness(a, b) * (a != b)
+    rows = torch.where((scores[a] >= scores[b])[:, None], rows, rows.flip(1))
+    return Pairs(rows, similarity)[_cost(scores, a, b, similarity).argsort(stable=True)]
+
+
 def cheapest_pairs(
     gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int
 ) -> Pairs:
     """N // 2 pairs of near neighbours, by the lesser of `scores` [N], discounted for similarity."""
     a, b = _neighbour_edges(gaussians.means, neighbours)
     likeness = Likeness(gaussians, colours, pixel)
-    rows = match(a, b, _cost(scores, a, b, likeness(a, b)), len(gaussians))
-    a, b = rows.unbind(1)
-    similarity = likeness(a, b)
-    rows = torch.where((scores[a] >= scores[b])[:, None], rows, rows.flip(1))
-    return Pairs(rows, similarity)[_cost(scores, a, b, similarity).argsort(stable=True)]
+    return _ranked(match(a, b, _cost(scores, a, b, likeness(a, b)), len(gaussians)), likeness, scores)
+
+
+def likest_pairs(
+    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, share: float
+) -> Pairs:
+    """Every Gaussian, with its likest free neighbour or alone. Only the likest `share` of neighbours pair.
+
+    In a pair only the lesser Gaussian can go, so a floater that had to have a partner would outlast them all.
+    """
+    a, b = _neighbour_edges(gaussians.means, neighbours)
+    likeness = Likeness(gaussians, colours, pixel)
+    similarity, edges = likeness(a, b).sort(descending=True, stable=True)
+    allowed = math.ceil(share * len(edges))
+    a, b = a[edges[:allowed]], b[edges[:allowed]]
+    matched, alone = _match_greedily(a, b, 1 - similarity[:allowed], len(gaussians))
+    return _ranked(torch.cat((matched, alone[:, None].expand(-1, 2))), likeness, scores)
 
 
 def random_pairs(means: Tensor, neighbours: int, generator: torch.Generator) -> Tensor:

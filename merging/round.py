@@ -44,6 +44,7 @@ def replace_pairs(rows: Rows, parents: Tensor, merged: Rows, chosen: Tensor) -> 
     """Replace the pairs `parents` [M,2] that `chosen` [K] names by their rows of `merged`.
 
     Each takes its greater parent's place, which keeps neighbours in space near each other in memory.
+    A lone Gaussian is its own lesser parent, and so just goes.
     """
     greater, lesser = parents[chosen].long().unbind(1)
     sources = torch.arange(len(rows), device=parents.device)
@@ -71,6 +72,7 @@ class MergeRound:
     merged_rows: Rows  # `merged.base` with its optimiser state
     decisions: Decisions
     starting_logits: Tensor  # [M] of the decisions
+    pruned_before: int = 0  # lone Gaussians that were dropped to make room for the round
 
     @classmethod
     def begin(
@@ -109,8 +111,9 @@ class MergeRound:
 
     def gates(self, merging: Tensor, model_rows: int) -> Tensor:
         """Gates [N+M] for all rendered rows, from those [M] of the merged Gaussians."""
-        kept = (1 - merging).repeat_interleave(2)
-        return torch.cat((merging.new_ones(model_rows).index_put((self.parents.flatten(),), kept), merging))
+        greater, lesser = self.parents.unbind(1)
+        gates = merging.new_ones(model_rows).index_put((greater,), 1 - merging)
+        return torch.cat((gates.index_put((lesser,), 1 - merging), merging))
 
     def chosen(self) -> Tensor:
         """The pairs [K] that a commit would merge now. No sampling is involved."""
@@ -123,15 +126,18 @@ class MergeRound:
         """Apply the round to the model, which ends it, and describe what was learned."""
         chosen, logits = self.chosen(), self.decisions.logits
         weights, starting_weights = self.merged.weights[:, (0, 3)].sigmoid().unbind(1)
+        paired = self.parents[:, 0] != self.parents[:, 1]
+        merged = chosen[paired[chosen]]
         record = {
             "pairs": len(self),
-            "merged": len(chosen),
+            "merged": len(merged),
+            "pruned": len(chosen) - len(merged) + self.pruned_before,
             "kept": len(self) - len(chosen),
             "temperature": self.draw(self.rules.last_step).temperature,
             "decision_shift": float((logits - self.starting_logits).abs().mean()),
-            "weight_shift": float((weights - starting_weights).abs().mean()),
+            "weight_shift": float((weights - starting_weights).abs().sum() / paired.sum().clamp(min=1)),
             "decision_histogram": _histogram(logits.sigmoid()),
-            "weight_histogram": _histogram(weights[chosen]),
+            "weight_histogram": _histogram(weights[merged]),
         }
         self.merged.fold_weights()
         replace_pairs(rows, self.parents, self.merged_rows, chosen)
@@ -146,6 +152,7 @@ class MergeRound:
             "history": self.merged_rows.history(),
             "decisions": dict(vars(self.decisions)),
             "starting_logits": self.starting_logits,
+            "pruned_before": self.pruned_before,
         }
 
     @classmethod
@@ -162,6 +169,7 @@ class MergeRound:
             merged_rows,
             Decisions(**moved(state["decisions"])),
             state["starting_logits"].to(model.device),
+            state.get("pruned_before", 0),
         )
 
 

@@ -6,6 +6,7 @@ returns a `MergeRound`, which the loop trains and then commits. Add one to STRAT
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from arguments.merge import MergeOptions
 from merging.decision import START_SPREAD
 from merging.instant import merge_instantly
 from merging.merged import MergedGaussians, starting_logits
-from merging.pairs import Pairs, cheapest_pairs, random_pairs
+from merging.pairs import Pairs, cheapest_pairs, likest_pairs, random_pairs
 from merging.round import MergeRound, RoundRules, replace_all_pairs
 from merging.score import mean_colours, pixel_size, score
 from scene.cameras import Camera
@@ -59,11 +60,18 @@ def _scores(rows: Rows, request: Request) -> Tensor:
     return score(rows.gaussians, request.cameras, request.background, request.options.merge_score)
 
 
-def _candidates(rows: Rows, request: Request, count: int) -> tuple[Pairs, Tensor]:
-    """At most `count` of the cheapest pairs, and their starting weight logits."""
+def _candidates(rows: Rows, request: Request, count: int, lone: bool = False) -> tuple[Pairs, Tensor]:
+    """At most `count` of the cheapest pairs, `lone` Gaussians among them or not, and their weight logits."""
     model, cameras, scores = rows.gaussians, request.cameras, _scores(rows, request)
-    colours, pixel = mean_colours(model, cameras), pixel_size(model.means, cameras)
-    pairs = cheapest_pairs(model, colours, scores, pixel, request.options.merge_neighbours)[:count]
+    options = request.options
+    given = (
+        model,
+        mean_colours(model, cameras),
+        scores,
+        pixel_size(model.means, cameras),
+        options.merge_neighbours,
+    )
+    pairs = (likest_pairs(*given, options.pairing_share) if lone else cheapest_pairs(*given))[:count]
     return pairs, starting_logits(pairs, scores)
 
 
@@ -106,27 +114,36 @@ def legacy(rows: Rows, request: Request) -> None:
         replace_all_pairs(rows, parents, merged)
 
 
-def _contested(rows: Rows, request: Request) -> tuple[Pairs, Tensor, int]:
-    """The pairs to learn on, their starting weight logits, and how many of them must merge.
+class _Contest(NamedTuple):
+    pairs: Pairs
+    weight_logits: Tensor  # [M] to start from
+    quota: int  # how many of the pairs must merge
+    pruned_before: int = 0
+
+
+def _contested(rows: Rows, request: Request) -> _Contest:
+    """The pairs to learn on.
 
     What a round has no room for is the least in doubt, and is merged in closed form first.
     """
     quota, options = request.quota, request.options
     if request.free:
-        return *_candidates(rows, request, quota), quota
+        return _Contest(*_candidates(rows, request, quota), quota)
     if len(_passes(rows, quota)) > 1:
         target = len(rows) - quota
         quota = max(1, int(target * MAX_MERGED_SHARE / (1 - MAX_MERGED_SHARE)))
         closed_form(rows, replace(request, quota=len(rows) - target - quota))
     if options.no_decision_mask or options.merge_points_num:
         wanted = quota if options.no_decision_mask else max(quota, options.merge_points_num or 0)
-        return *_candidates(rows, request, wanted), quota
-    pairs, logits = _candidates(rows, request, CANDIDATES_PER_MERGE * quota)
-    if (certain := min(quota, len(rows) + len(pairs) - request.row_limit) // 2) > 0:
+        return _Contest(*_candidates(rows, request, wanted), quota)
+    pairs, logits = _candidates(rows, request, CANDIDATES_PER_MERGE * quota, lone=True)
+    certain = max(0, min(quota, len(rows) + len(pairs) - request.row_limit) // 2)
+    pruned = int(pairs[:certain].alone.sum())
+    if certain:
         pairs, logits = _merge_cheapest(rows, pairs, logits, certain)
         quota -= certain
     room = max(request.row_limit - len(rows), MIN_CANDIDATES_PER_MERGE * quota)
-    return pairs[:room], logits[:room], quota
+    return _Contest(pairs[:room], logits[:room], quota, pruned)
 
 
 def learned(rows: Rows, request: Request) -> MergeRound | None:
@@ -135,7 +152,7 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
         closed_form(rows, request)
         return None
     options = request.options
-    pairs, weight_logits, quota = _contested(rows, request)
+    pairs, weight_logits, quota, pruned = _contested(rows, request)
     steps = (request.step + 1, request.step + request.learning_steps)
     rules = RoundRules(*steps, quota, decision_rate=options.decision_lr, seed=request.seed)
     if request.free and not options.no_decision_mask:
@@ -147,7 +164,7 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
         rules, logits = replace(rules, decision_rate=0.0), torch.full_like(weight_logits, MAX_LOGIT)
     else:
         logits = START_SPREAD * (quota - torch.arange(len(pairs), device=weight_logits.device)) / len(pairs)
-    return MergeRound.begin(rows, pairs, weight_logits, logits, rules)
+    return replace(MergeRound.begin(rows, pairs, weight_logits, logits, rules), pruned_before=pruned)
 
 
 def instant(rows: Rows, request: Request) -> None:

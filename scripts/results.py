@@ -66,6 +66,7 @@ EXPERIMENTS = (
     _ablation("sensitivity score, prune", merge_score="sensitivity", strategy="prune"),
     _ablation("fixed weights", merge_weight_lr=0.0),
     _ablation("no decisions", no_decision_mask=True),
+    _ablation("decisions but no pairs", pairing_share=0.0),
     _ablation("nearest neighbour only", merge_neighbours=1),
     _ablation("densifying", densify_interval=100),
     Experiment("no reduction", {"keep": 1.0}),

@@ -52,8 +52,9 @@ def some_pairs(gaussians, count, seed=0):
     return type(pairs)(pairs.rows.to(gaussians.device), pairs.similarity.to(gaussians.device)), logits
 
 
-def some_round(rows, count, quota, steps=10, **rules):
+def some_round(rows, count, quota, steps=10, alone=0, **rules):
     pairs, logits = some_pairs(rows.gaussians, count)
+    pairs.rows[:alone, 1] = pairs.rows[:alone, 0]
     return MergeRound.begin(
         rows, pairs, logits, torch.zeros_like(logits), RoundRules(1, steps, quota, **rules)
     )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gaussian_renderer import render
 from merging.merged import MergedGaussians, starting_logits
-from merging.pairs import Likeness, Pairs, cheapest_pairs, match
+from merging.pairs import Likeness, Pairs, cheapest_pairs, likest_pairs, match
 from merging.round import MergeRound, RoundRules
 from merging.score import mean_colours
 from scene.gaussians import Gaussians
@@ -234,3 +234,37 @@ def test_the_commit_is_its_preview_and_carries_the_optimiser_along():
     assert relative_error(render(camera, rows.gaussians).image, expected) < 1e-4
     assert moments.any() and torch.equal(rows.first.means, moments[stays])
     assert len(rows.second) == len(rows.last_step) == len(rows.stats) == 85
+
+
+@settings(max_examples=20)
+@given(seeds, st.integers(2, 60), st.sampled_from((0, 0.1, 0.5, 1)))
+def test_every_gaussian_is_in_one_candidate_paired_or_alone(seed, count, share):
+    model = random_gaussians(count, seed)
+    scores = torch.rand(count, generator=torch.Generator().manual_seed(seed)) + 0.1
+    pairs = likest_pairs(model, mean_colours(model, []), scores, 0.3, 4, share)
+    assert sorted(pairs.rows[:, 0].tolist() + pairs.rows[~pairs.alone, 1].tolist()) == list(range(count))
+    assert bool(pairs.alone.all()) == (share == 0) and not pairs.similarity[pairs.alone].any()
+    assert (scores[pairs.rows].diff(dim=1) <= 0).all()
+
+
+def test_twins_pair_and_a_floater_is_left_alone():
+    model = random_gaussians(21).select(torch.cat((torch.arange(20), torch.arange(21))))
+    model.means[40] = 5
+    pairs = likest_pairs(model, mean_colours(model, []), torch.ones(41), 0.3, 2, 0.5)
+    assert pairs.rows[pairs.alone].tolist() == [[40, 40]]
+    assert (pairs.rows[~pairs.alone].diff(dim=1).abs() == 20).all()
+
+
+def test_learning_drops_the_lone_gaussians_that_the_pictures_lack():
+    model, camera = random_gaussians(12, scale=0.15), random_camera()
+    model.opacity_logits[:] = 1
+    wanted = model.select(torch.arange(8))
+    views, rows = pictures_of(wanted, ring_cameras(5)), Rows.fresh(model)
+    pairs = Pairs(torch.arange(12)[:, None].repeat(1, 2), torch.zeros(12))
+    merge = MergeRound.begin(rows, pairs, torch.zeros(12), torch.zeros(12), RoundRules(1, 40, quota=4))
+    AutogradStepper().run(rows, merge, range(1, 41), steps_over(views, FROZEN))
+    expected = preview(rows, merge, torch.zeros(12).index_fill(0, merge.chosen(), 1), camera).image
+    record = merge.commit(rows)
+    assert (record["merged"], record["pruned"]) == (0, 4)
+    assert torch.equal(rows.gaussians.means, wanted.means)
+    assert relative_error(render(camera, rows.gaussians).image, expected) < 1e-5

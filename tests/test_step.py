@@ -7,11 +7,13 @@ import torch
 
 from scene.rows import Rows
 from submodules.adam import EPSILON, Rates, adam_update
-from tests.runs import pictures_of, some_round, steps_over, with_field
+from tests.runs import RATES, pictures_of, some_round, steps_over, with_field
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 from training.field_step import FieldOptimiser
 from training.fused_step import FusedStepper
+from training.own_axes import move_along_axes, turn_moments
 from training.step import AutogradStepper
+from utils.geometry import quats_to_matrices
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,12 @@ def assert_rows_agree(actual, expected, start):
 
 @pytest.mark.parametrize(
     ("stored", "antialiased", "settings"),
-    [(3, False, {}), (3, True, {"sh_degree": 2, "catch_up": False}), (2, False, {}), (0, False, {})],
+    [
+        (3, False, {}),
+        (3, True, {"sh_degree": 2, "catch_up": False}),
+        (2, False, {"beta2": 0.9}),
+        (0, False, {"rates": RATES._replace(means_by_size=0)}),
+    ],
 )
 def test_fused_steps_equal_autograd_steps(kernel_device, views, stored, antialiased, settings):
     fused, plain = (
@@ -54,15 +61,17 @@ def test_fused_steps_equal_autograd_steps(kernel_device, views, stored, antialia
     assert relative_error(fused.stats[:, 1], plain.stats[:, 1]) < 0.02
 
 
-@pytest.mark.parametrize("rules", [{"quota": 40}, {"quota": None, "price": 1e-4}], ids=str)
+@pytest.mark.parametrize("rules", [{"quota": 40, "alone": 50}, {"quota": None, "price": 1e-4}], ids=str)
 def test_fused_round_equals_autograd_round(kernel_device, views, rules):
     fused, plain = Rows.fresh(model().to(kernel_device)), Rows.fresh(model())
     actual, expected = some_round(fused, 120, **rules), some_round(plain, 120, **rules)
     for merge in (actual, expected):  # away from the starting weights, where the core is the identity
         merge.merged.weights[:, 0] += torch.linspace(-1, 1, 120, device=merge.parents.device)
     start, weights = expected.merged.base.map(torch.clone), expected.merged.weights.clone()
-    outcome = FusedStepper(kernel_device).run(fused, actual, range(1, 6), steps_over(views.to(kernel_device)))
-    wanted = AutogradStepper().run(plain, expected, range(1, 6), steps_over(views))
+    outcome = FusedStepper(kernel_device).run(
+        fused, actual, range(1, 6), steps_over(views.to(kernel_device), beta2=0.99)
+    )
+    wanted = AutogradStepper().run(plain, expected, range(1, 6), steps_over(views, beta2=0.99))
     assert outcome.losses == pytest.approx(wanted.losses, rel=1e-3)
     assert_rows_agree(fused, plain, model())
     assert_rows_agree(actual.merged_rows, expected.merged_rows, start)
@@ -109,10 +118,11 @@ def test_an_overflowing_gradient_is_refused_and_counted(kernel_device, views, fu
         assert all(value.isfinite().all() for value in held.tensors().values())
 
 
-def test_catching_up_lands_where_dense_adam_does():
+@pytest.mark.parametrize("beta2", [0.999, 0.95])
+def test_catching_up_lands_where_dense_adam_does(beta2):
     generator = torch.Generator().manual_seed(0)
     dense = torch.zeros(50, 2, requires_grad=True)
-    optimiser = torch.optim.Adam([dense], lr=0.01, eps=EPSILON)
+    optimiser = torch.optim.Adam([dense], lr=0.01, betas=(0.9, beta2), eps=EPSILON)
     start = 20_000  # past the bias correction, which the catch-up takes at its own step
     optimiser.state[dense] = {
         "step": torch.tensor(float(start)),
@@ -125,7 +135,13 @@ def test_catching_up_lands_where_dense_adam_does():
         dense.grad = torch.randn(50, 2, generator=generator) * seen[:, None]
         optimiser.step()
         adam_update(
-            lazy, first, second, dense.grad, seen * (step - last), Rates(*[0.01] * 6).corrected(step).means
+            lazy,
+            first,
+            second,
+            dense.grad,
+            seen * (step - last),
+            Rates(*[0.01] * 6).corrected(step, beta2).means,
+            beta2=beta2,
         )
         last[seen] = step
     assert relative_error(lazy, dense) < 1e-4
@@ -149,3 +165,23 @@ def test_fused_field_steps_equal_autograd_steps(kernel_device, views, method, in
         results.append([moment for moment in moments if moment.numel()])
     for actual, expected in zip(*results, strict=True):
         assert expected.any() and relative_error(actual, expected) < 0.05
+
+
+def test_a_first_step_moves_each_gaussian_by_a_share_of_its_width_on_each_axis():
+    rows, camera = Rows.fresh(model()), ring_cameras(1, 40_000, 30_000)[0]  # pixels too small to widen any
+    grad = torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
+    rates = Rates(*[0] * 6, means_by_size=0.1).corrected(1, 0.99)
+    move_along_axes(rows, grad, torch.ones(400), camera, rates, 0.99)
+    axes = quats_to_matrices(model().quats)
+    moved, pull = ((vector[:, None] @ axes)[:, 0] for vector in (rows.gaussians.means - model().means, grad))
+    assert relative_error(moved, -0.1 * model().log_scales.exp() * pull.sign()) < 1e-3
+
+
+def test_turned_moments_are_those_gathered_along_own_axes():
+    grad = torch.zeros(400, 3).index_fill(1, torch.tensor(1), 2.0)  # on one axis, so no covariance is lost
+    world, own, gaps = Rows.fresh(model()), Rows.fresh(model()), torch.ones(400)
+    adam_update(world.gaussians.means, world.first.means, world.second.means, grad, gaps, 0.0)
+    turn_moments(world)
+    move_along_axes(own, grad, gaps, ring_cameras(1)[0], RATES, 0.999)
+    assert relative_error(world.first.means, own.first.means) < 1e-5
+    assert relative_error(world.second.means, own.second.means) < 1e-5

@@ -11,23 +11,29 @@ import pytest
 import train
 import train_merge
 from gaussian_renderer import render
-from scene.model_io import load_gaussians
+from scene.model_io import load_gaussians, read_checkpoint
 from tests.small_scene import call, read_json, ring_camera, small_model, write_scene
 
 STORED = Path(__file__).parent / "data" / "v1"
 
 
-@pytest.mark.parametrize(
-    ("script", "name", "points", "psnr"),
-    [(train_merge, "merge", 20, 23.52), (train, "field_train", 40, 22.51)],
-    ids=["a merge stopped inside a round", "a colour field's training"],
-)
-def test_a_stopped_run_goes_on(tmp_path, script, name, points, psnr):
-    scene = write_scene(tmp_path / "scene", small_model(40), views=5)
-    out = shutil.copytree(STORED / name, tmp_path / name)
+def resumed(script, name, folder):
+    scene = write_scene(folder / "scene", small_model(40), views=5)
+    out = shutil.copytree(STORED / name, folder / name)
     assert call(script, "--resume", "-m", out, "-s", scene, "--quiet") == 0
-    after = read_json(out / "summary.json")["after"]
-    assert after["points"] == points and after["psnr"] == pytest.approx(psnr, abs=0.2)
+    return read_json(out / "summary.json")
+
+
+def test_a_merge_stopped_inside_a_round_goes_on(tmp_path):
+    stopped, later = resumed(train_merge, "merge", tmp_path)["levels"]
+    assert stopped["points"] == 30 and stopped["psnr"] == pytest.approx(30.16, abs=0.2)
+    assert later["points"] == 20 and later["psnr"] > 23.52 - 0.2  # a new round may choose better pairs
+    assert read_checkpoint(tmp_path / "merge" / "chkpnt20.pth")[2]["options"]["adam_beta2"] == 0.999
+
+
+def test_the_stopped_training_of_a_colour_field_goes_on(tmp_path):
+    after = resumed(train, "field_train", tmp_path)["after"]
+    assert after["points"] == 40 and after["psnr"] == pytest.approx(22.51, abs=0.2)
 
 
 def test_a_field_model_renders_as_it_did():

@@ -29,7 +29,7 @@ from submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_
 from training.field_step import FieldOptimiser, FieldStage
 from training.step import Outcome, Step
 
-_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2i")
+_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
 
 
 class _Group:
@@ -117,7 +117,7 @@ class _Pipeline:
             self.decide(draw=draw, loss=loss)
         if self.field:
             self._update_field(self.field, step, loss)
-        update = _UPDATE.pack(*step.rates, step.number, step.catch_up)
+        update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2)
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
             group.update(view=view, update=update, loss=loss, stats=stats)

@@ -162,6 +162,7 @@ class Loop:
             options.lambda_dssim,
             catch_up=options.optimizer_type == "default",
             gather_stats=self.plan.gathers_stats(number),
+            beta2=options.adam_beta2,
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:

@@ -11,6 +11,7 @@ from submodules.adam import Rates
 from training.densify import densify, sort_in_space
 from training.field_step import field_rate
 from training.loop import Record, Setup, position_rate
+from training.own_axes import turn_moments
 from utils.seeding import generator
 
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
@@ -101,7 +102,7 @@ class MergeStage:
         """The record of the round that has just changed the count."""
         removed = self._count_before - len(self.rows)
         self._regrowth = int(REGROWTH_SHARE * removed)
-        pruned = removed if self.options.strategy == "prune" else 0
+        pruned = removed if self.options.strategy == "prune" else learned.get("pruned", 0)
         merged, kept = removed - pruned, learned.get("kept", 0)  # merges made at once count too
         counts = {"pairs": merged + kept, "merged": merged, "kept": kept, "pruned": pruned}
         unlearned = {"temperature": None, "decision_shift": 0.0, "weight_shift": 0.0}
@@ -158,7 +159,7 @@ class MergeStage:
             features=factor * options.feature_lr,
             field=factor * field_rate(step, options.net_lr, options.net_lr_step),
             means_by_size=factor * self.options.position_lr_by_size,
-        ).corrected(step)
+        ).corrected(step, options.adam_beta2)
 
     def gathers_stats(self, step: int) -> bool:
         slot = self.slots[self._begun - 1]
@@ -172,6 +173,7 @@ class MergeStage:
             "begun": self._begun,
             "count_before": self._count_before,
             "regrowth": self._regrowth,
+            "own_axes": True,
             "round": None if self.round is None else self.round.state_dict(),
         }
 
@@ -183,3 +185,6 @@ class MergeStage:
             state["regrowth"],
         )
         self.round = state["round"] and MergeRound.from_state(state["round"], self.rows.gaussians)
+        if "own_axes" not in state and self.options.position_lr_by_size:  # its moments are along the world's
+            for rows in (self.rows, self.round.merged_rows) if self.round else (self.rows,):
+                turn_moments(rows)

@@ -91,7 +91,7 @@ class TrainingPlan:
             sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
             features=options.feature_lr,
             field=field_rate(step, options.net_lr, options.net_lr_step),
-        ).corrected(step - self._origin)
+        ).corrected(step - self._origin, options.adam_beta2)
 
     def sh_degree(self, step: int) -> int:
         return min(step // STEPS_PER_SH_DEGREE, self.rows.gaussians.sh_degree)

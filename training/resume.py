@@ -31,6 +31,9 @@ MAY_CHANGE = NOT_STORED | {
     "tensorboard",
 }
 
+# What a run used if its configuration is older than the option.
+IMPLIED = {"adam_beta2": 0.999}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -50,7 +53,7 @@ def resumed_config(config: Configuration, folder: RunFolder) -> Configuration:
     source, command = folder.path / CONFIG, stored_command(folder.path)
     if command != config.command.name:
         raise UserError(f"{folder.path} holds a run of {command}. Resume it with that command.")
-    values = read_yaml(source)
+    values = IMPLIED | read_yaml(source)
     stored = replace(config, given=frozenset()).with_stored(values, source)
     asked = {name: value for name, value in fixed_options(config).items() if name in config.given}
     start, stored_start = asked.get("start_checkpoint"), stored.values["start_checkpoint"]

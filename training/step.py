@@ -16,11 +16,12 @@ from merging.round import MergeRound
 from scene.cameras import Camera
 from scene.gaussians import Gaussians
 from scene.rows import Rows
-from submodules.adam import Rates, adam_update
+from submodules.adam import BETA2, Rates, adam_update
 from submodules.fused_loss import photo_loss
 from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
 from submodules.rasterizer import Colour, Settings, Splats
 from training.field_step import FieldOptimiser
+from training.own_axes import move_along_axes
 from utils.geometry import covariance_matrices, pack_symmetric
 
 
@@ -37,6 +38,7 @@ class Step:
     ssim_weight: float = 0.2
     catch_up: bool = True  # False gives sparse Adam: a row's missed steps are forgotten
     gather_stats: bool = False  # for densification; not inside a round
+    beta2: float = BETA2  # of Adam; a colour field and its features always use BETA2
 
 
 class Outcome(NamedTuple):
@@ -84,13 +86,15 @@ def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int
     gaps = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
     for name, grad in grads.items():
         value, first, second = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
-        if name == "means":  # each row has a rate of its own; this comes before the scales change
-            adam_update(move := torch.zeros_like(value), first, second, grad, gaps, 1.0)
-            sizes = rows.gaussians.log_scales.amax(1, keepdim=True).exp().nan_to_num()
-            value.addcmul_(move, step.rates.means + step.rates.means_by_size * sizes)
+        if name == "means" and step.rates.means_by_size > 0:  # this comes before the axes change
+            move_along_axes(rows, grad, gaps, step.camera, step.rates, step.beta2)
             continue
-        rates = (step.rates.sh_rest, step.rates.sh_dc) if name == "sh" else (getattr(step.rates, name),)
-        adam_update(value, first, second, grad, gaps, *rates)
+        rate, leading = (
+            (step.rates.sh_rest, step.rates.sh_dc) if name == "sh" else (getattr(step.rates, name), None)
+        )
+        adam_update(
+            value, first, second, grad, gaps, rate, leading, BETA2 if name == "features" else step.beta2
+        )
     rows.last_step.masked_fill_(touched, step.number)
     return gaps, int((~finite).sum())
 
@@ -164,6 +168,7 @@ class AutogradStepper:
         merge.decisions.update(sampling, _grad(merging))
         gaps, rejected = _update_rows(merge.merged_rows, base, step)
         grad = _grad(weight_logits)
-        adam_update(logits, first, second, grad, gaps * grad.square().isfinite(), step.rates.merge_weights)
+        gaps = gaps * grad.square().isfinite()
+        adam_update(logits, first, second, grad, gaps, step.rates.merge_weights, beta2=step.beta2)
         logits.clamp_(MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT)
         return loss.item(), rejected + self._update_model(rows, model, step)

@@ -33,6 +33,7 @@ NAME_PREFIX = "teacher_"  # marks the cameras that a run made up, in its cameras
 DIGEST_ROWS = 4096  # another model differs in nearly every row
 POSITION_RATE_PIXELS = 0.05  # a step; at several times this, detail is shaken apart and never regained
 POSITION_RATE_DECAY = 0.01  # over the run, as in the reference recipe
+POSITION_RATE_BY_SIZE = 0.005  # lower than with photos, as the run starts from an exact fit
 MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 
 
@@ -145,7 +146,11 @@ def teacher_views(gaussians: Gaussians, config: Configuration) -> Split:
 def with_position_rates(config: Configuration, gaussians: Gaussians, train: Views) -> Configuration:
     """Position rates in pixels, unless given: the extent of placed cameras says nothing about the model."""
     rate = POSITION_RATE_PIXELS * pixel_size(gaussians.means, train.cameras) / camera_extent(train.cameras)
-    rates = {"position_lr_init": rate, "position_lr_final": rate * POSITION_RATE_DECAY}
+    rates = {
+        "position_lr_init": rate,
+        "position_lr_final": rate * POSITION_RATE_DECAY,
+        "position_lr_by_size": POSITION_RATE_BY_SIZE,
+    }
     return config.with_values(**{name: value for name, value in rates.items() if name not in config.given})
 
 

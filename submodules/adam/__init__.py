@@ -16,8 +16,8 @@ from submodules.kernels import Module, runs_kernels
 
 BETA1, BETA2 = 0.9, 0.999
 EPSILON = 1e-15  # the reference's: gradients of small Gaussians are far below Adam's usual 1e-8
-COAST = BETA1 / math.sqrt(BETA2)  # how a step shrinks from one gradient-free step to the next
-DEFINES = {"BETA1": BETA1, "BETA2": BETA2, "EPSILON": EPSILON, "COAST": COAST}
+COAST = BETA1 / math.sqrt(BETA2)  # how a step shrinks from one gradient-free step to the next, at BETA2
+DEFINES = {"BETA1": BETA1, "BETA2": BETA2, "EPSILON": EPSILON}
 THREADS = 256
 
 _kernels = Module(Path(__file__).with_name("adam.cu"), defines=DEFINES)
@@ -33,14 +33,18 @@ class Rates(NamedTuple):
     sh_dc: float
     sh_rest: float
     merge_weights: float = 0.0
-    means_by_size: float = 0.0  # added to `means`, times each Gaussian's largest scale
+    means_by_size: float = 0.0  # added to `means` along each of a Gaussian's axes, times its width there
     features: float = 0.0
     field: float = 0.0
 
-    def corrected(self, step: int) -> "Rates":
-        """With Adam's bias correction for `step`, counted from 1, folded in."""
-        factor = math.sqrt(1 - BETA2**step) / (1 - BETA1**step)
-        return Rates(*(rate * factor for rate in self))
+    def corrected(self, step: int, beta2: float = BETA2) -> "Rates":
+        """With Adam's bias correction for `step`, counted from 1, folded in.
+
+        A colour field and its features always use BETA2.
+        """
+        own, usual = (math.sqrt(1 - decay**step) / (1 - BETA1**step) for decay in (beta2, BETA2))
+        corrected = Rates(*(rate * own for rate in self))
+        return corrected._replace(features=self.features * usual, field=self.field * usual)
 
 
 def adam_update(
@@ -51,6 +55,7 @@ def adam_update(
     gaps: Tensor,
     rate: float,
     leading_rate: float | None = None,
+    beta2: float = BETA2,
 ) -> None:
     """Update `value` and its moments [N,...] in place.
 
@@ -62,7 +67,7 @@ def adam_update(
     if runs_kernels(value) and value.is_contiguous():
         tensors = (value, first, second, grad.contiguous(), gaps.int())
         _kernels.launch(
-            "update_dense", -(-size // THREADS), THREADS, *tensors, size, width, rate, leading_rate
+            "update_dense", -(-size // THREADS), THREADS, *tensors, size, width, rate, leading_rate, beta2
         )
         return
     rates = value.new_full((width,), rate)
@@ -70,10 +75,11 @@ def adam_update(
     gaps = gaps.to(value.dtype).view(-1, *[1] * (value.ndim - 1))
     touched = gaps > 0
     grad = torch.where(touched, grad, 0)
-    coasting = COAST * (1 - COAST ** (gaps - 1).clamp(min=0)) / (1 - COAST)
+    coast = BETA1 / math.sqrt(beta2)
+    coasting = coast * (1 - coast ** (gaps - 1).clamp(min=0)) / (1 - coast)
     move = coasting * first * (second + EPSILON**2).rsqrt()
     first.mul_(BETA1**gaps).add_(grad, alpha=1 - BETA1)
-    second.mul_(BETA2**gaps).addcmul_(grad, grad, value=1 - BETA2)
+    second.mul_(beta2**gaps).addcmul_(grad, grad, value=1 - beta2)
     value.sub_(
         move.addcmul_(first, (second + EPSILON**2).rsqrt()).mul_(touched * rates.view(value.shape[1:]))
     )
