@@ -10,7 +10,7 @@ from hypothesis import given, settings, strategies
 from scipy.special import sph_harm_y
 
 from scene.cameras import Camera
-from submodules.rasterizer import Settings, Splats, add_scores, rasterize
+from submodules.rasterizer import Settings, Splats, add_scores, cpu_project, projection, rasterize
 from submodules.rasterizer.projection import sh_basis
 from tests import dense
 from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
@@ -202,3 +202,21 @@ def test_the_basis_is_scipys_real_spherical_harmonics():
             value = sph_harm_y(degree, abs(order), np.arccos(z), np.arctan2(y, x))
             expected.append((value.imag if order < 0 else value.real) * (math.sqrt(2) if order else 1))
     np.testing.assert_allclose(sh_basis(directions, 16), np.stack(expected, axis=1), atol=1e-12)
+
+
+@settings(max_examples=20)
+@given(strategies.integers(0, 999), strategies.booleans(), strategies.booleans(), strategies.booleans())
+def test_the_compiled_projection_equals_its_twin(seed, covariances, colours, antialiased):
+    splats = random_splats(200, seed=seed, covariances=covariances, colours=colours)
+    camera = replace(
+        look_at((1.0, 0.2, 0.1)), cx=12.0 + seed % 20
+    )  # some are behind it, some far to the side
+    options = Settings(antialiased=antialiased, sh_degree=seed % 4)
+    with torch.no_grad():
+        actual, expected = (module.project(splats, camera, options) for module in (cpu_project, projection))
+    assert 0 < len(expected.rows) < 200
+    for name, value in vars(expected).items():
+        if value.is_floating_point():
+            assert relative_error(getattr(actual, name), value) < 1e-3, name
+        else:
+            assert torch.equal(getattr(actual, name), value), name

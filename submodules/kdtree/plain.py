@@ -5,6 +5,8 @@ import torch
 from scipy import spatial
 from torch import Tensor
 
+_MIXERS = np.sqrt((2.0, 3.0, 5.0))  # irrational, so that distinct points of a grid get distinct sums
+
 
 class PlainTree:
     def __init__(self, points: Tensor) -> None:
@@ -27,7 +29,7 @@ class PlainTree:
         copies = min(k, int(self._earlier_copies.max()) + 1)
         if copies not in self._trees:
             rows = np.flatnonzero(self._earlier_copies < copies)
-            self._trees[copies] = spatial.KDTree(self._points[rows]), rows
+            self._trees[copies] = spatial.KDTree(self._points[rows], balanced_tree=False), rows
         tree, rows = self._trees[copies]
         distances, found = tree.query(queries, k, workers=torch.get_num_threads())
         return distances.reshape(-1, k), rows[found].reshape(-1, k)
@@ -39,9 +41,11 @@ class PlainTree:
 
 def _earlier_copies(points: np.ndarray) -> np.ndarray:
     """For each of `points` [N, 3], how many equal points come before it."""
-    order = np.lexsort(points.T)
-    ordered, positions = points[order], np.arange(len(points))
+    _, groups, sizes = np.unique((points * _MIXERS).sum(1), return_inverse=True, return_counts=True)
+    suspects = np.flatnonzero(sizes[groups] > 1)  # sorting by three keys is slow, and few rows need it
+    order = suspects[np.lexsort(points[suspects].T)]
+    ordered, positions = points[order], np.arange(len(order))
     is_first = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(axis=1)])
-    counts = np.empty_like(positions)
+    counts = np.zeros(len(points), np.int64)
     counts[order] = positions - np.maximum.accumulate(positions * is_first)
     return counts

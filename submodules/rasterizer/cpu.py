@@ -1,4 +1,4 @@
-"""The CPU back end: projection in PyTorch, blending in Numba, on as many threads as torch uses."""
+"""The CPU back end: Numba, with PyTorch for the projection's gradients, on as many threads as torch uses."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from submodules.rasterizer import cpu_blend
+from submodules.rasterizer.cpu_project import project, radii_of
 from submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
-from submodules.rasterizer.projection import Projection, cull, project
+from submodules.rasterizer.projection import Projection
 
 
 def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
@@ -34,7 +35,7 @@ def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settin
 @torch.no_grad()
 def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
     """The rows [V] that reach the image, in row order."""
-    return cull(splats, camera)[2].nonzero()[:, 0]
+    return radii_of(splats, camera).nonzero()[:, 0]
 
 
 def _table(projection: Projection, gates: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ from submodules.rasterizer.interface import (
 from utils.geometry import quats_to_matrices, unpack_symmetric
 
 MIN_DISCRIMINANT = 0.1  # px⁴; the reference's floor under the root that gives the larger eigenvalue
+CONSTANT_HARMONIC = 0.28209479177387814
 MAX_RADIUS = 2**30  # px; a radius must fit an int32
 
 
@@ -56,7 +57,13 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """Project `splats` differentiably. Rows out of view, or with a non-finite value, get zero gradient."""
     if splats.sh is not None:
         splats = replace(splats, sh=splats.sh[:, : (settings.sh_degree + 1) ** 2])
-    rows, tiles, radii = cull(splats, camera)
+    return project_rows(splats, camera, settings, *cull(splats, camera))
+
+
+def project_rows(
+    splats: Splats, camera: Pinhole, settings: Settings, rows: Tensor, tiles: Tensor, radii: Tensor
+) -> Projection:
+    """The rest of `project`, given what `cull` returns. All of the harmonics in `splats` count."""
     # Only the survivors enter the graph: masking afterwards would still send 0 · NaN to the others.
     given = {name: value for name, value in vars(splats).items() if value is not None}
     seen = Splats(**{name: value.index_select(0, rows) for name, value in given.items()})
@@ -73,6 +80,8 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
 
 def sh_colours(sh: Tensor, directions: Tensor) -> Tensor:
     """Colours [N,3] of coefficients [N,K,3], looking along `directions` [N,3] of any non-zero length."""
+    if sh.shape[1] == 1:
+        return (0.5 + CONSTANT_HARMONIC * sh[:, 0]).clamp_min(0)
     basis = sh_basis(torch.nn.functional.normalize(directions, dim=-1), sh.shape[1])
     return (0.5 + torch.einsum("nk,nkc->nc", basis, sh)).clamp_min(0)
 
@@ -80,7 +89,7 @@ def sh_colours(sh: Tensor, directions: Tensor) -> Tensor:
 def sh_basis(directions: Tensor, count: int) -> Tensor:
     """The first `count` (1, 4, 9 or 16) real spherical harmonics [N,count] of unit vectors [N,3]."""
     x, y, z = directions.T.contiguous()
-    terms = [torch.full_like(x, 0.28209479177387814)]
+    terms = [torch.full_like(x, CONSTANT_HARMONIC)]
     if count > 1:
         terms += [-0.4886025119029199 * y, 0.4886025119029199 * z, -0.4886025119029199 * x]
     if count > 4:
