@@ -1,5 +1,6 @@
 """Image quality by the reference's definitions: on 8-bit images, per view, then averaged."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -57,11 +58,14 @@ def compare(image: Tensor, target: Tensor) -> Tensor:
 
 def evaluate(gaussians: Gaussians, views: Views, background: Colour, rasterizer: str = "native") -> Quality:
     """What metrics.py would report for render.py's images of one or more views."""
+    renders = (rendered_bytes(camera, gaussians, background, rasterizer) for camera in views.cameras)
+    return quality_of(renders, views, background)
+
+
+def quality_of(renders: Iterable[Tensor], views: Views, background: Colour) -> Quality:
+    """As `evaluate`, for one render, uint8 [H,W,3], of each view."""
     scores = [
-        compare(
-            to_floats(rendered_bytes(camera, gaussians, background, rasterizer)),
-            to_floats(target_bytes(views.image(index), background)),
-        )
-        for index, camera in enumerate(views.cameras)
+        compare(to_floats(pixels), to_floats(target_bytes(views.image(index), background)))
+        for index, pixels in enumerate(renders)
     ]
     return Quality(*torch.stack(scores).cpu().double().mean(0).tolist())

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from arguments.parser import Configuration
 from arguments.run import RunOptions
@@ -83,9 +84,7 @@ class Run:
         """Run to the last step, or to a checkpoint if a signal comes first. Returns the exit status."""
         with deferred_stop() as stop, closing(self._board) if self._board else nullcontext():
             if self._report and self._is_new:
-                with self._stopwatch.phase("evaluation"):
-                    self._report.keep_before(loop.gaussians)
-                self._sample(loop.step, loop.gaussians)
+                self._report.keep_before(loop.gaussians, self._sample(loop.step, loop.gaussians))
             self._advance_all(loop, stop)
             if stop.signal_number is not None and not loop.done:
                 self._checkpoint(loop)
@@ -146,10 +145,14 @@ class Run:
         self._history.levels.append(_level(keep, loop.step, result))
         self._history.export_problems += result.problems
 
-    def _sample(self, step: int, gaussians: Gaussians) -> None:
-        if self._report:
-            with self._stopwatch.phase("evaluation"):
-                self._record(self._report.sample(step, gaussians))
+    def _sample(self, step: int, gaussians: Gaussians) -> list[Tensor]:
+        """Record the quality on the report's views, and return their renders."""
+        if not self._report:
+            return []
+        with self._stopwatch.phase("evaluation"):
+            renders = self._report.renders(gaussians)
+            self._record(self._report.sample(step, gaussians, renders))
+        return renders
 
     def _record_loss(self, progress: Progress) -> None:
         if progress.step % LOSS_STEPS == 0:
@@ -221,7 +224,7 @@ class Run:
         phases = self._stopwatch.read()
         self._checkpoint(loop)
         result = self._models.deliver(loop.step, loop.gaussians.device)
-        self._sample(loop.step, result.gaussians)
+        renders = self._sample(loop.step, result.gaussians)
         self._record_figures(loop.step, result.figures)
         if loop.step in self._options.test_iterations:
             self._write_progress_view(result.gaussians, loop.step)
@@ -231,7 +234,7 @@ class Run:
         summary = self._summary(loop, result, phases)
         try:
             if self._report:
-                self._report.write(result.gaussians, summary, self._metrics.text)
+                self._report.write(result.gaussians, summary, self._metrics.text, renders)
         finally:
             write_text(self._folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
         (self._folder.path / BEFORE_VIEWS).unlink(missing_ok=True)

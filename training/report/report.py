@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from arguments.parser import Configuration
 from arguments.pipeline import PipelineOptions
 from scene.cameras import Views
 from scene.gaussians import Gaussians
-from training.evaluation import evaluate, rendered_bytes, target_bytes
+from training.evaluation import quality_of, rendered_bytes, target_bytes
 from training.report.page import page
 from training.report.pictures import Comparison
 from training.views import spread
@@ -28,26 +28,31 @@ VIEWS = 3  # few enough to score after every round, and to send the page by mail
 
 
 class Report:
-    """Follows a few of `views` through a merge. All that it remembers is in the run folder."""
+    """Follows a few of `views` through a merge. All that it remembers is in the run folder.
+
+    A method that takes `renders` draws them itself unless given what `renders(gaussians)` returned.
+    """
 
     def __init__(self, folder: Path, views: Views, config: Configuration) -> None:
         self._folder, self._views, self._config = folder, spread(views, VIEWS), config
         self._rendering = config[ModelOptions].background, config[PipelineOptions].rasterizer
 
-    def keep_before(self, gaussians: Gaussians) -> None:
+    def keep_before(self, gaussians: Gaussians, renders: Sequence[Tensor] = ()) -> None:
         """Store the input model's renders, since the model itself may be gone when the run is resumed."""
         with atomic_write(self._folder / BEFORE_VIEWS) as file:
-            np.savez(file, *(image.numpy() for image in self._renders(gaussians)))
+            np.savez(file, *(image.cpu().numpy() for image in renders or self.renders(gaussians)))
 
-    def sample(self, step: int, gaussians: Gaussians) -> dict[str, Any]:
+    def sample(self, step: int, gaussians: Gaussians, renders: Sequence[Tensor] = ()) -> dict[str, Any]:
         """A record for metrics.jsonl: the count, and the quality on the report's views."""
-        scores = evaluate(gaussians, self._views, *self._rendering)
+        scores = quality_of(renders or self.renders(gaussians), self._views, self._rendering[0])
         figures = {"points": len(gaussians), "psnr": scores.psnr, "ssim": scores.ssim}
         return {"kind": "sample", "step": step} | figures
 
-    def write(self, gaussians: Gaussians, summary: Mapping[str, Any], metrics: str) -> None:
+    def write(
+        self, gaussians: Gaussians, summary: Mapping[str, Any], metrics: str, renders: Sequence[Tensor] = ()
+    ) -> None:
         """Write the page for the final model. `metrics` is the text of metrics.jsonl."""
-        after = [image.numpy() for image in self._renders(gaussians)]
+        after = [image.cpu().numpy() for image in renders or self.renders(gaussians)]
         before = self._before([image.shape for image in after])
         targets = (target_bytes(self._views.image(i), self._rendering[0]) for i in range(len(after)))
         comparisons = [
@@ -62,8 +67,9 @@ class Report:
         else:
             log.info(f"Report: {self._folder / REPORT}")
 
-    def _renders(self, gaussians: Gaussians) -> list[Tensor]:
-        return [rendered_bytes(camera, gaussians, *self._rendering).cpu() for camera in self._views.cameras]
+    def renders(self, gaussians: Gaussians) -> list[Tensor]:
+        """The report's views of a model, each uint8 [H,W,3]."""
+        return [rendered_bytes(camera, gaussians, *self._rendering) for camera in self._views.cameras]
 
     def _before(self, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
         """The stored renders; none if they are lost, or are not of these `shapes`."""
