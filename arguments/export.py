@@ -42,7 +42,7 @@ class ExportOptions:
     )
     bake_iterations: int | None = option(
         None,
-        "steps of tuning a baked model on its field's renders; by default 4000 on a GPU, none on a CPU",
+        "steps of tuning a baked model on its field's renders; by default 20,000 on a GPU, none on a CPU",
         minimum=0,
     )
     device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")

@@ -135,7 +135,7 @@ def likest_pairs(
 ) -> Pairs:
     """Every Gaussian, with its likest free neighbour or alone. Only the likest `share` of neighbours pair.
 
-    In a pair only the lesser Gaussian can go, so a floater that had to have a partner would outlast them all.
+    In a pair only the lesser Gaussian can go, so a floater that outscores its partner would stay.
     """
     a, b = _neighbour_edges(gaussians.means, neighbours)
     likeness = Likeness(gaussians, colours, pixel)

@@ -16,6 +16,7 @@ from training.densify import densify
 from training.evaluation import evaluate
 from training.loop import MAX_BAD_STEPS, Setup
 from training.merge_plan import start_merging
+from training.own_axes import turn_moments
 from training.recipe import initial_gaussians, start_training
 from utils.errors import UserError
 
@@ -194,3 +195,26 @@ def test_densifying_clones_small_gaussians_and_splits_large_ones():
     shrunk = pytest.approx(-1 - torch.tensor(1.6).log().item())
     assert found == [(-5, 0), (-5, 1), (-3, 1), (shrunk, 0), (shrunk, 0)]
     assert not rows.stats.any()
+
+
+def test_a_state_with_moments_along_the_worlds_axes_is_converted(views):
+    first = merging(views, 20, target_points=150)
+    first.advance(2)
+    loaded = []
+    for marked in (True, False):
+        loop, state = merging(views, 20, target_points=150), copy.deepcopy(first.state_dict())
+        loop.plan.stage.rows = Rows.fresh(first.gaussians.map(torch.clone))
+        if not marked:
+            del state["plan"]["stage"]["own_axes"]
+        loop.load_state_dict(state)
+        loaded.append((loop.plan.rows, loop.plan.round.merged_rows))
+    for as_stored, converted in zip(*loaded, strict=True):
+        assert not torch.equal(as_stored.first.means, converted.first.means)
+        turn_moments(as_stored)
+        assert torch.equal(as_stored.first.means, converted.first.means)
+        assert torch.equal(as_stored.second.means, converted.second.means)
+
+
+def test_with_no_share_for_pairs_a_round_only_drops(views):
+    rounds = finish(merging(views, 12, target_points=150, pairing_share=0.0))
+    assert [sum(record[kind] for record in rounds) for kind in ("merged", "pruned")] == [0, 50]
