@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from scene.colour_field import ColourField
+from submodules.rasterizer.interface import SH_C0 as SH_C0
 
-SH_C0 = 0.28209479177387814  # the constant basis function: colour = 0.5 + SH_C0 · sh[:, 0]
 MAX_SH_DEGREE = 3
 
 

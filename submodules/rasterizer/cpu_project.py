@@ -23,8 +23,8 @@ from submodules.rasterizer.projection import (
     MAX_RADIUS,
     MIN_DISCRIMINANT,
     Projection,
+    colours_of,
     project_rows,
-    sh_colours,
 )
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -55,12 +55,7 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
         return project_rows(splats, camera, settings, rows, tiles, radii)
     centres, whitening, factors = torch.from_numpy(screen.shapes).index_select(0, rows).split((2, 3, 1), 1)
     opacities = splats.opacities.index_select(0, rows) * (factors[:, 0] if settings.antialiased else 1)
-    if splats.colours is None:
-        assert splats.sh is not None
-        colours = sh_colours(splats.sh, splats.means - splats.means.new_tensor(camera.centre))
-    else:
-        colours = splats.colours
-    return Projection(rows, centres, whitening, opacities, colours.index_select(0, rows), tiles, radii)
+    return Projection(rows, centres, whitening, opacities, colours_of(splats, camera, rows), tiles, radii)
 
 
 def radii_of(splats: Splats, camera: Pinhole) -> Tensor:

@@ -15,6 +15,7 @@ MIN_COMPENSATION = 2.5e-5  # floor on the determinant ratio in antialiased mode
 MIN_ALPHA = 1 / 255  # fainter contributions are skipped
 MAX_ALPHA = 0.99  # keeps 1 − α away from zero; gradients pass straight through this cap
 MIN_TRANSMITTANCE = 1e-4  # a pixel stops before the Gaussian that would take it below this
+SH_C0 = 0.28209479177387814  # the constant basis function: colour = 0.5 + SH_C0 · sh[:, 0]
 
 Colour = tuple[float, float, float]
 

@@ -10,6 +10,7 @@ from submodules.rasterizer.interface import (
     FOV_CLAMP,
     MIN_COMPENSATION,
     NEAR,
+    SH_C0,
     TILE,
     Pinhole,
     Settings,
@@ -18,7 +19,6 @@ from submodules.rasterizer.interface import (
 from utils.geometry import quats_to_matrices, unpack_symmetric
 
 MIN_DISCRIMINANT = 0.1  # px⁴; the reference's floor under the root that gives the larger eigenvalue
-CONSTANT_HARMONIC = 0.28209479177387814
 MAX_RADIUS = 2**30  # px; a radius must fit an int32
 
 
@@ -75,13 +75,13 @@ def project_rows(
     c = (ellipses.xx / ellipses.determinant).sqrt()
     whitening = torch.stack((ellipses.xx.rsqrt(), -c * ellipses.xy / ellipses.xx, c), dim=-1)
     centres = torch.stack((ellipses.u, ellipses.v), dim=-1)
-    return Projection(rows, centres, whitening, opacities, _colours(seen, camera), tiles, radii)
+    return Projection(rows, centres, whitening, opacities, colours_of(seen, camera), tiles, radii)
 
 
 def sh_colours(sh: Tensor, directions: Tensor) -> Tensor:
     """Colours [N,3] of coefficients [N,K,3], looking along `directions` [N,3] of any non-zero length."""
     if sh.shape[1] == 1:
-        return (0.5 + CONSTANT_HARMONIC * sh[:, 0]).clamp_min(0)
+        return (0.5 + SH_C0 * sh[:, 0]).clamp_min(0)
     basis = sh_basis(torch.nn.functional.normalize(directions, dim=-1), sh.shape[1])
     return (0.5 + torch.einsum("nk,nkc->nc", basis, sh)).clamp_min(0)
 
@@ -89,7 +89,7 @@ def sh_colours(sh: Tensor, directions: Tensor) -> Tensor:
 def sh_basis(directions: Tensor, count: int) -> Tensor:
     """The first `count` (1, 4, 9 or 16) real spherical harmonics [N,count] of unit vectors [N,3]."""
     x, y, z = directions.T.contiguous()
-    terms = [torch.full_like(x, CONSTANT_HARMONIC)]
+    terms = [torch.full_like(x, SH_C0)]
     if count > 1:
         terms += [-0.4886025119029199 * y, 0.4886025119029199 * z, -0.4886025119029199 * x]
     if count > 4:
@@ -114,11 +114,12 @@ def sh_basis(directions: Tensor, count: int) -> Tensor:
     return torch.stack(terms, dim=-1)
 
 
-def _colours(splats: Splats, camera: Pinhole) -> Tensor:
+def colours_of(splats: Splats, camera: Pinhole, rows: Tensor | slice = slice(None)) -> Tensor:
+    """The colours [M,3] that `camera` sees on `rows` [M]."""
     if splats.colours is not None:
-        return splats.colours
+        return splats.colours[rows]
     assert splats.sh is not None
-    return sh_colours(splats.sh, splats.means - splats.means.new_tensor(camera.centre))
+    return sh_colours(splats.sh[rows], splats.means[rows] - splats.means.new_tensor(camera.centre))
 
 
 @torch.no_grad()
