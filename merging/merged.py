@@ -31,6 +31,7 @@ from utils.geometry import (
     multiply_quats,
     pack_symmetric,
     quats_to_matrices,
+    transposed_times,
     unpack_symmetric,
 )
 
@@ -73,7 +74,7 @@ def _relative_rotation(frames: Tensor, quats: Tensor) -> Tensor:
 
 
 def _into_frames(frames: Tensor, vectors: Tensor) -> Tensor:
-    return (quats_to_matrices(frames) * vectors[:, :, None]).sum(1)
+    return transposed_times(quats_to_matrices(frames), vectors)
 
 
 def starting_logits(pairs: Pairs, scores: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Fitting spherical harmonics to a colour field, so that ordinary viewers can draw the model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -17,6 +16,7 @@ from submodules.hashgrid import LEVEL_WIDTH
 from submodules.hashgrid.plain import contract, direction_encoding, hash_encoding, mlp_outputs
 from submodules.rasterizer import Settings, Splats, rasterize
 from submodules.rasterizer.projection import sh_basis
+from utils.geometry import fibonacci_sphere
 
 VIEW_SAMPLES = 32  # directions from cameras for each Gaussian: twice the unknowns at degree 3
 SPHERE_SAMPLES = 24  # directions all around, which decide the colour where no camera does
@@ -37,7 +37,7 @@ def bake(gaussians: Gaussians, cameras: Sequence[Camera] = (), degree: int = MAX
     gaussians = gaussians.map(Tensor.detach)
     viewers, weights = _viewers(gaussians, cameras)
     centres = gaussians.means.new_tensor(np.array([camera.centre for camera in cameras]).reshape(-1, 3))
-    sphere = _sphere(SPHERE_SAMPLES).to(gaussians.means)
+    sphere = gaussians.means.new_tensor(fibonacci_sphere(SPHERE_SAMPLES))
     sh = gaussians.means.new_empty(len(gaussians), (degree + 1) ** 2, 3)
     chunk = GPU_CHUNK if sh.is_cuda else CPU_CHUNK
     with torch.no_grad():
@@ -114,11 +114,3 @@ def _fit(directions: Tensor, colours: Tensor, shares: Tensor, count: int) -> Ten
     gram = weighted @ basis + RIDGE * torch.eye(count - 1, device=basis.device)
     rest = torch.linalg.solve_ex(gram, weighted @ (colours - mean)).result
     return torch.cat(((mean - mean_basis @ rest - 0.5) / SH_C0, rest), dim=1)
-
-
-def _sphere(count: int) -> Tensor:
-    """Unit vectors [count,3] on a Fibonacci spiral, which spreads them evenly."""
-    index = torch.arange(count)
-    z, angle = 1 - (2 * index + 1) / count, math.pi * (3 - math.sqrt(5)) * index
-    radius = (1 - z * z).sqrt()
-    return torch.stack((radius * angle.cos(), radius * angle.sin(), z), dim=1)

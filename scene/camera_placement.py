@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from scene.cameras import Camera
 from submodules.rasterizer.interface import NEAR
+from utils.geometry import fibonacci_sphere
 
 FIELDS_OF_VIEW = (40.0, 70.0)  # degrees: from a portrait lens to a phone's main camera
 BODY_SHARE = 0.98  # of the Gaussians make up an object; the rest may be strays far from it
@@ -31,7 +32,6 @@ MAX_ADVANCE = 0.3  # of the depth; the views that move forward show the scene cl
 TURN = 0.12  # standard deviation in radians about each axis: brings in what lay at the photos' edges
 ZOOMS = (0.85, 1.15)
 NEAR_SHARE = 0.05  # the near plane as a share of the depth, as in a typical capture at the reference's 0.2
-GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +102,7 @@ def with_near_plane(camera: Camera, depth: float) -> Camera:
 
 def spread_directions(count: int, rng: np.random.Generator) -> np.ndarray:
     """Unit vectors [count,3] that cover the sphere evenly: a Fibonacci lattice, turned at random."""
-    index = np.arange(count)
-    z = 1 - (2 * index + 1) / max(count, 1)
-    ring, angle = np.sqrt(1 - z * z), index * GOLDEN_ANGLE
-    lattice = np.stack((ring * np.cos(angle), ring * np.sin(angle), z), axis=1)
-    return lattice @ Rotation.from_quat(rng.normal(size=4)).as_matrix()
+    return fibonacci_sphere(count) @ Rotation.from_quat(rng.normal(size=4)).as_matrix()
 
 
 def around_object(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:

@@ -15,11 +15,11 @@ from scene.cameras import Camera
 from scene.raytrace import Box, Ground, Shape, Sphere, Vector, Wall, column, trace, unit
 from utils.atomic import atomic_write, write_text
 from utils.errors import UserError
+from utils.geometry import GOLDEN_ANGLE
 
 YARD_RADIUS = 5.0  # the wall stands behind every camera, so every pixel shows a surface
 FOCAL = 1.15  # in units of the image's longer side: a 47° field of view
 LOOK_AT = (0.0, 0.0, 0.45)
-GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # spreads any number of views, and every 8th of them, evenly
 SUBPIXELS = ((0.375, 0.125), (0.875, 0.375), (0.625, 0.875), (0.125, 0.625))  # a rotated grid
 PIXELS_AT_ONCE = {"cpu": 2**14, "cuda": 2**20}  # a CPU's batch stays in cache; a GPU's hides its launches
 

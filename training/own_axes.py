@@ -11,12 +11,7 @@ from scene.cameras import Camera
 from scene.rows import Rows
 from submodules.adam import Rates, adam_update
 from submodules.rasterizer.interface import DILATION
-from utils.geometry import quats_to_matrices
-
-
-def _seen_from(axes: Tensor, vectors: Tensor) -> Tensor:
-    """`vectors` [N,3] in the frames whose axes are the columns of `axes` [N,3,3]."""
-    return (axes * vectors[:, :, None]).sum(1)
+from utils.geometry import quats_to_matrices, transposed_times
 
 
 def move_along_axes(
@@ -25,15 +20,17 @@ def move_along_axes(
     """Update the positions for their gradient `grad` [N,3]. `gaps` [N] is as `adam_update` takes it."""
     model, move = rows.gaussians, torch.zeros_like(grad)
     axes = quats_to_matrices(model.quats)
-    adam_update(move, rows.first.means, rows.second.means, _seen_from(axes, grad), gaps, 1.0, beta2=beta2)
+    adam_update(
+        move, rows.first.means, rows.second.means, transposed_times(axes, grad), gaps, 1.0, beta2=beta2
+    )
     pixels = (model.means - model.means.new_tensor(camera.centre)).norm(dim=1, keepdim=True) / camera.fx
     widths = ((2 * model.log_scales).exp() + DILATION * pixels.square()).sqrt()
     move *= rates.means + rates.means_by_size * widths
-    model.means += _seen_from(axes.mT, move).where(gaps[:, None] > 0, 0)
+    model.means += transposed_times(axes.mT, move).where(gaps[:, None] > 0, 0)
 
 
 def turn_moments(rows: Rows) -> None:
     """Convert the positions' moments from the world's axes to each Gaussian's own."""
     axes = quats_to_matrices(rows.gaussians.quats)
-    rows.first.means = _seen_from(axes, rows.first.means)
-    rows.second.means = _seen_from(axes.square(), rows.second.means)
+    rows.first.means = transposed_times(axes, rows.first.means)
+    rows.second.means = transposed_times(axes.square(), rows.second.means)

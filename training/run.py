@@ -29,12 +29,11 @@ from utils.atomic import write_text
 from utils.errors import UserError
 from utils.json_text import to_json
 from utils.log import log
-from utils.signals import StopRequest, deferred_stop
+from utils.signals import SIGNAL_STATUS, StopRequest, deferred_stop
 from utils.stopwatch import Stopwatch
 
 LOSS_STEPS = 100  # steps between the loss records in metrics.jsonl
 FINAL_STRIDE = 25  # between the test views that are written at the end
-SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 
 # Records of other kinds, such as densifications, are too many for the console.
 CONSOLE_LEVELS = dict.fromkeys(("round", "level", "trial", "evaluation"), logging.INFO) | {

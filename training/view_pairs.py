@@ -12,6 +12,7 @@ from arguments.pipeline import PipelineOptions
 from scene.cameras import Views
 from scene.gaussians import Gaussians
 from training.evaluation import Quality, compare, rendered_bytes, target_bytes, to_floats
+from training.input_model import method_of
 from training.run_folder import PAIR_METRICS
 from utils.atomic import atomic_write, write_text
 
@@ -51,7 +52,7 @@ def write_strided(
     }
     mean = Quality(*(fmean(getattr(s, name) for s in scores.values()) for name in ("psnr", "ssim", "l1")))
     lines = [
-        f"Method: {gaussians.field.config.method if gaussians.field else 'sh'}",
+        f"Method: {method_of(gaussians)}",
         f"Iteration: {'unknown' if step is None else step}",
         f"Views: {len(scores)} of {len(views.cameras)} (stride {stride})",
         f"PSNR: {mean.psnr:.4f}",

@@ -1,8 +1,12 @@
 """Rotations and covariances. Quaternions are (w, x, y, z); packed covariances are xx xy xz yy yz zz."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
+GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # spreads any number of turns, and every 8th of them, evenly
 _PACKED = (0, 1, 2, 4, 5, 8)
 _UNPACKED = (0, 1, 2, 1, 3, 4, 2, 4, 5)
 
@@ -31,6 +35,11 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
     return a[..., :1] * b[..., :1, :] + a[..., 1:2] * b[..., 1:2, :] + a[..., 2:] * b[..., 2:, :]
 
 
+def transposed_times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Mᵀ·v [N,3]: for rotations [N,3,3], `vectors` [N,3] as seen from the frames that they turn to."""
+    return (matrices * vectors[:, :, None]).sum(1)
+
+
 def covariance_matrices(scales: Tensor, quats: Tensor) -> Tensor:
     """R·diag(scales²)·Rᵀ [N,3,3] from standard deviations [N,3] and quaternions [N,4]."""
     axes = quats_to_matrices(quats) * scales[..., None, :]
@@ -45,3 +54,11 @@ def pack_symmetric(matrices: Tensor) -> Tensor:
 def unpack_symmetric(packed: Tensor) -> Tensor:
     """Symmetric matrices [N,3,3] from upper triangles [N,6]."""
     return packed[..., _UNPACKED].unflatten(-1, (3, 3))
+
+
+def fibonacci_sphere(count: int) -> np.ndarray:
+    """Unit vectors [count,3] that cover the sphere evenly."""
+    index = np.arange(count)
+    z = 1 - (2 * index + 1) / max(count, 1)
+    ring, angle = np.sqrt(1 - z * z), index * GOLDEN_ANGLE
+    return np.stack((ring * np.cos(angle), ring * np.sin(angle), z), axis=1)

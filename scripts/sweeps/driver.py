@@ -16,9 +16,8 @@ from scripts.sweeps.sweep_file import find_sweep_file, read_grid
 from utils.atomic import write_text
 from utils.errors import UserError
 from utils.log import log
-from utils.signals import deferred_stop
+from utils.signals import SIGNAL_STATUS, deferred_stop
 
-SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 PLOTS = ("results.pdf", "results.png")
 
 

@@ -16,7 +16,6 @@ from submodules.kernels import Module, runs_kernels
 
 BETA1, BETA2 = 0.9, 0.999
 EPSILON = 1e-15  # the reference's: gradients of small Gaussians are far below Adam's usual 1e-8
-COAST = BETA1 / math.sqrt(BETA2)  # how a step shrinks from one gradient-free step to the next, at BETA2
 DEFINES = {"BETA1": BETA1, "BETA2": BETA2, "EPSILON": EPSILON}
 THREADS = 256
 
@@ -75,7 +74,7 @@ def adam_update(
     gaps = gaps.to(value.dtype).view(-1, *[1] * (value.ndim - 1))
     touched = gaps > 0
     grad = torch.where(touched, grad, 0)
-    coast = BETA1 / math.sqrt(beta2)
+    coast = BETA1 / math.sqrt(beta2)  # how a step shrinks from one gradient-free step to the next
     coasting = coast * (1 - coast ** (gaps - 1).clamp(min=0)) / (1 - coast)
     move = coasting * first * (second + EPSILON**2).rsqrt()
     first.mul_(BETA1**gaps).add_(grad, alpha=1 - BETA1)

@@ -100,9 +100,7 @@ def first_viewpoint(gaussians: Gaussians, cameras: list[Camera]) -> Viewpoint:
 
 def _guessed_viewpoint(layout: Layout) -> Viewpoint:
     """Above the ground, if the middle of the model is a disc; otherwise from outside, as for an object."""
-    points = layout.points[
-        np.linalg.norm(layout.points - layout.centre, axis=1) <= GROUND_REACH * layout.core
-    ]
+    points = layout.points[layout.distances <= GROUND_REACH * layout.core]
     points = points - points.mean(0)
     variances, axes = np.linalg.eigh(points.T @ points)
     thickness, width, length = np.sqrt(variances.clip(0))
