@@ -3,19 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.export import EXPORT, ExportOptions, ExportPaths
-from utils.command import run_command
-
-
-def _export(argv: Sequence[str] | None) -> None:
-    configuration = EXPORT.parse(argv)
-    from training.convert import convert  # after parsing, so that --help does not wait for torch
-
-    convert(configuration[ExportPaths], configuration[ExportOptions])
+from splatmerge.commands import run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _export(argv))
+    return run("export", argv)
 
 
 if __name__ == "__main__":

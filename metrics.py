@@ -3,21 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.metrics import MetricsOptions
-from arguments.parser import Command, Configuration
-from arguments.pipeline import DeviceOptions
+from splatmerge.commands import COMMANDS, run
 
-COMMAND = Command("metrics", __doc__, (MetricsOptions, DeviceOptions))
-
-
-def _work(config: Configuration) -> None:
-    from training.image_scores import score_models  # here, so that --help does not wait for torch
-
-    score_models(config)
+COMMAND = COMMANDS["metrics"][0]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return COMMAND.run(argv, _work)
+    return run("metrics", argv)
 
 
 if __name__ == "__main__":

@@ -3,22 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.model import ModelOptions
-from arguments.parser import Command, Configuration
-from arguments.pipeline import PipelineOptions
-from arguments.render import RenderOptions
+from splatmerge.commands import COMMANDS, run
 
-COMMAND = Command("render", __doc__, (ModelOptions, RenderOptions, PipelineOptions))
-
-
-def _work(config: Configuration) -> None:
-    from training.renders import render_model  # here, so that --help does not wait for torch
-
-    render_model(config)
+COMMAND = COMMANDS["render"][0]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return COMMAND.run(argv, _work)
+    return run("render", argv)
 
 
 if __name__ == "__main__":

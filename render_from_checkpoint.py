@@ -3,18 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.parser import Configuration
-from arguments.rerender import RERENDER
-
-
-def _work(config: Configuration) -> None:
-    from training.renders import rerender  # here, so that --help does not wait for torch
-
-    rerender(config)
+from splatmerge.commands import run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return RERENDER.run(argv, _work)
+    return run("rerender", argv)
 
 
 if __name__ == "__main__":

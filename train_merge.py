@@ -3,41 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.field import FieldOptions
-from arguments.merge import MERGE_DEFAULTS, MergeOptions
-from arguments.model import ModelOptions
-from arguments.optimization import OptimizationOptions
-from arguments.parser import Command, Configuration
-from arguments.pipeline import PipelineOptions
-from arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
-from utils.imports import lasting_objects
+from splatmerge.commands import COMMANDS, run
 
-COMMAND = Command(
-    "merge",
-    __doc__,
-    (
-        ModelOptions,
-        MergeOptions,
-        FieldOptions,
-        RunOptions,
-        MergeRunOptions,
-        PhotoFreeOptions,
-        PipelineOptions,
-        OptimizationOptions,
-    ),
-    defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
-)
-
-
-def _work(config: Configuration) -> int:
-    with lasting_objects():
-        from training.merge_job import merge  # here, so that --help does not wait for torch
-
-    return merge(config)
+COMMAND = COMMANDS["merge"][0]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return COMMAND.run(argv, _work)
+    return run("merge", argv)
 
 
 if __name__ == "__main__":

@@ -3,18 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from arguments.parser import Configuration
-from arguments.view import VIEW
-
-
-def _work(config: Configuration) -> None:
-    from training.viewer.server import serve  # here, so that --help does not wait for torch
-
-    serve(config)
+from splatmerge.commands import run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return VIEW.run(argv, _work)
+    return run("view", argv)
 
 
 if __name__ == "__main__":

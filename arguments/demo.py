@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import DeviceOptions
 
 
 @dataclass(frozen=True)
@@ -12,3 +14,10 @@ class DemoOptions:
     output: str = option(
         "output/demo", "the folder for the scene, both models and the picture", short="-o", metavar="DIR"
     )
+
+
+DEMO = Command(
+    "demo",
+    "Run the whole job on a generated scene: train, merge, render and score, and draw the result.",
+    (DemoOptions, DeviceOptions),
+)

@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import dataclass
 
-from arguments.option import Option, option, options_of
-from arguments.parser import Command
+from splatmerge.arguments.option import Option, option, options_of
+from splatmerge.arguments.parser import Command
 
 
 @dataclass(frozen=True)

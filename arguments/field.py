@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
-from utils.errors import UserError
+from splatmerge.arguments.option import option
+from splatmerge.utils.errors import UserError
 
 METHODS = ("sh", "baseline", "add", "cat")
 FIELD_SHAPE = ("method", "max_hashmap", "hybrid_levels", "cat_coarse2fine")  # fixed once a field exists

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from arguments.option import option
-from utils.errors import UserError
+from splatmerge.arguments.option import option
+from splatmerge.utils.errors import UserError
 
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
 MERGE_DEFAULTS: dict[str, Any] = {

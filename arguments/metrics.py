@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import DeviceOptions
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,10 @@ class MetricsOptions:
         (), "one or more folders that render.py has rendered test views into", short="-m", metavar="DIR"
     )
     skip_lpips: bool = option(False, "leave LPIPS null; it is slow on a CPU and downloads 528 MB once")
+
+
+METRICS = Command(
+    "metrics",
+    "Score the test views that render.py wrote: PSNR, SSIM and LPIPS.",
+    (MetricsOptions, DeviceOptions),
+)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
-from utils.errors import UserError
+from splatmerge.arguments.option import option
+from splatmerge.utils.errors import UserError
 
 
 @dataclass(frozen=True)

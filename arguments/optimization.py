@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
+from splatmerge.arguments.option import option
 
 NO_EXPOSURE = "there is no exposure compensation"
 NO_DEPTH = "there is no depth regularisation"

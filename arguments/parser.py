@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
-from arguments.option import Option, options_of
-from arguments.stored import read_yaml
-from utils.command import run_command, set_quiet
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.arguments.option import Option, options_of
+from splatmerge.arguments.stored import read_yaml
+from splatmerge.utils.command import run_command, set_quiet
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 Group = TypeVar("Group")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
+from splatmerge.arguments.option import option
 
 MAX_SEED = 2**31 - 1  # leaves room to combine a seed with a step in 64 bits
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
-from arguments.option import option
-from utils.errors import UserError
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,10 @@ class RenderOptions:
     def __post_init__(self) -> None:
         if self.skip_train and self.skip_test and self.cameras is None:
             raise UserError("--skip_train with --skip_test leaves nothing to render. Leave one of them out.")
+
+
+RENDER = Command(
+    "render",
+    "Render a model's training and test views, or the cameras of a file, to PNG images.",
+    (ModelOptions, RenderOptions, PipelineOptions),
+)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from arguments.field import METHODS
-from arguments.model import ModelOptions
-from arguments.option import option
-from arguments.parser import Command
-from arguments.pipeline import PipelineOptions
-from arguments.stored import read_yaml
-from utils.log import log
+from splatmerge.arguments.field import METHODS
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.stored import read_yaml
+from splatmerge.utils.log import log
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from utils.atomic import write_text
-from utils.errors import UserError
+from splatmerge.utils.atomic import write_text
+from splatmerge.utils.errors import UserError
 
 CFG_ARGS = "cfg_args"
 CONFIG = "config.yaml"

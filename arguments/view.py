@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import dataclass
 
-from arguments.option import Option, option, options_of
-from arguments.parser import Command
-from arguments.pipeline import DeviceOptions
+from splatmerge.arguments.option import Option, option, options_of
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import DeviceOptions
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor, sigmoid
 
-from scene.cameras import Camera
-from scene.colour_field import ColourField
-from scene.gaussians import MAX_SH_DEGREE, Gaussians
-from submodules.rasterizer import Colour, Raster, Settings, Splats, rasterize, visible_rows
+from splatmerge.aliases import adopt
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
+from splatmerge.submodules.rasterizer import Colour, Raster, Settings, Splats, rasterize, visible_rows
+
+adopt(__name__)
 
 BLACK: Colour = (0.0, 0.0, 0.0)
 WHITE: Colour = (1.0, 1.0, 1.0)
@@ -49,7 +52,7 @@ def draw(splats: Splats, camera: Camera, settings: Settings, rasterizer: str = "
     if rasterizer == "native":
         return rasterize(splats, camera, settings)
     if rasterizer == "inria":
-        from gaussian_renderer.inria import rasterize_inria
+        from splatmerge.gaussian_renderer.inria import rasterize_inria
 
         return rasterize_inria(splats, camera, settings)
     raise ValueError(f"unknown rasterizer {rasterizer!r}")

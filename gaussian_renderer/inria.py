@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from submodules.rasterizer import Pinhole, Raster, Settings, Splats, rasterize
-from utils.errors import UserError
+from splatmerge.submodules.rasterizer import Pinhole, Raster, Settings, Splats, rasterize
+from splatmerge.utils.errors import UserError
 
 PACKAGE = "diff_gaussian_rasterization"
 _OWN = "leave out --rasterizer inria to use the built-in rasteriser"

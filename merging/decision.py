@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from submodules.fused_step import MAX_LOGIT, MAX_SHIFT, MOMENTUM_DECAY, SQUARE_DECAY, TINY
+from splatmerge.submodules.fused_step import MAX_LOGIT, MAX_SHIFT, MOMENTUM_DECAY, SQUARE_DECAY, TINY
 
 FREE = -1.0  # the quota of decisions that set the count themselves
 START_SPREAD = 2.0  # logits from the cheapest pair to the dearest: a prior that a few steps can overturn

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from merging.merged import MergedGaussians, logits_of_depths, starting_logits
-from merging.pairs import Pairs, cheapest_pairs
-from merging.round import replace_all_pairs
-from merging.score import mean_colours, pixel_size, score
-from scene.cameras import Camera, evenly
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.rasterizer import Colour
-from submodules.rasterizer.interface import DILATION
+from splatmerge.merging.merged import MergedGaussians, logits_of_depths, starting_logits
+from splatmerge.merging.pairs import Pairs, cheapest_pairs
+from splatmerge.merging.round import replace_all_pairs
+from splatmerge.merging.score import mean_colours, pixel_size, score
+from splatmerge.scene.cameras import Camera, evenly
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.rasterizer import Colour
+from splatmerge.submodules.rasterizer.interface import DILATION
 
 MAX_CPU_VIEWS = 32  # each takes a CPU as long as a tenth of the merging, and more gain next to nothing
 PRIOR_SHARE = 0.1  # of the scores comes from size and opacity alone, for what the views did not see

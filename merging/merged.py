@@ -20,13 +20,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
-from gaussian_renderer import harmonics
-from merging.pairs import Pairs
-from scene.gaussians import Gaussians
-from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from submodules.rasterizer import Splats
-from utils.eigen import diagonalise
-from utils.geometry import (
+from splatmerge.gaussian_renderer import harmonics
+from splatmerge.merging.pairs import Pairs
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from splatmerge.submodules.rasterizer import Splats
+from splatmerge.utils.eigen import diagonalise
+from splatmerge.utils.geometry import (
     multiply_matrices,
     multiply_quats,
     pack_symmetric,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scene.gaussians import Gaussians
-from submodules.kdtree import nearest_neighbours
-from submodules.rasterizer.interface import DILATION
-from utils.geometry import covariance_matrices, pack_symmetric
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.kdtree import nearest_neighbours
+from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
 
 RELATIVE_WIDENING = 0.1  # of a Gaussian's mean variance: flat ones that nearly coincide count as alike
 COLOUR_TOLERANCE = 0.2  # the squared RGB distance at which similarity falls to 1/e
@@ -130,7 +130,7 @@ def cheapest_pairs(
     return _ranked(match(a, b, _cost(scores, a, b, likeness(a, b)), len(gaussians)), likeness, scores)
 
 
-def likest_pairs(
+def most_similar_pairs(
     gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, share: float
 ) -> Pairs:
     """Every Gaussian, with its likest free neighbour or alone. Only the likest `share` of neighbours pair.

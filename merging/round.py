@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from merging.decision import FREE, Decisions, Draw
-from merging.merged import MergedGaussians
-from merging.pairs import Pairs
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from utils.seeding import derive
+from splatmerge.merging.decision import FREE, Decisions, Draw
+from splatmerge.merging.merged import MergedGaussians
+from splatmerge.merging.pairs import Pairs
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.utils.seeding import derive
 
 FIRST_TEMPERATURE, LAST_TEMPERATURE = 2.0, 0.5  # much lower, and most samples would carry no gradient
 HISTOGRAM_BINS = 20

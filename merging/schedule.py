@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from arguments.merge import MergeOptions
-from utils.errors import UserError
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.utils.errors import UserError
 
 DEFAULT_KEEP = 0.1
 MERGING_SHARE = 0.5  # of the steps; the rest tune the final Gaussians

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gaussian_renderer import activate
-from scene.cameras import Camera, evenly
-from scene.gaussians import SH_C0, Gaussians
-from submodules.rasterizer import Colour, Settings, add_scores, release_buffers
+from splatmerge.gaussian_renderer import activate
+from splatmerge.scene.cameras import Camera, evenly
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.submodules.rasterizer import Colour, Settings, add_scores, release_buffers
 
 SCORE_FLOOR = 1e-12  # of the mean score: Gaussians that no view sees still pair by likeness
 SIZE_SAMPLES = 1024  # Gaussians whose distances to the cameras give the pixel size

@@ -11,18 +11,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from arguments.merge import MergeOptions
-from merging.decision import START_SPREAD
-from merging.instant import merge_instantly
-from merging.merged import MergedGaussians, starting_logits
-from merging.pairs import Pairs, cheapest_pairs, likest_pairs, random_pairs
-from merging.round import MergeRound, RoundRules, replace_all_pairs
-from merging.score import mean_colours, pixel_size, score
-from scene.cameras import Camera
-from scene.rows import Rows
-from submodules.fused_step import MAX_LOGIT
-from submodules.rasterizer import Colour
-from utils.seeding import generator
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.merging.decision import START_SPREAD
+from splatmerge.merging.instant import merge_instantly
+from splatmerge.merging.merged import MergedGaussians, starting_logits
+from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
+from splatmerge.merging.round import MergeRound, RoundRules, replace_all_pairs
+from splatmerge.merging.score import mean_colours, pixel_size, score
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.fused_step import MAX_LOGIT
+from splatmerge.submodules.rasterizer import Colour
+from splatmerge.utils.seeding import generator
 
 CANDIDATES_PER_MERGE = 5  # the learned decisions are better than the costs, so they get a wide choice
 MIN_CANDIDATES_PER_MERGE = 2  # kept even where that exceeds the row limit
@@ -71,7 +71,7 @@ def _candidates(rows: Rows, request: Request, count: int, lone: bool = False) ->
         pixel_size(model.means, cameras),
         options.merge_neighbours,
     )
-    pairs = (likest_pairs(*given, options.pairing_share) if lone else cheapest_pairs(*given))[:count]
+    pairs = (most_similar_pairs(*given, options.pairing_share) if lone else cheapest_pairs(*given))[:count]
     return pairs, starting_logits(pairs, scores)
 
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from scene.cameras import Camera
-from scene.colour_field import ColourField
-from scene.gaussians import MAX_SH_DEGREE, SH_C0, Gaussians
-from submodules.hashgrid import LEVEL_WIDTH
-from submodules.hashgrid.plain import contract, direction_encoding, hash_encoding, mlp_outputs
-from submodules.rasterizer import Settings, Splats, rasterize
-from submodules.rasterizer.projection import sh_basis
-from utils.geometry import fibonacci_sphere
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.gaussians import MAX_SH_DEGREE, SH_C0, Gaussians
+from splatmerge.submodules.hashgrid import LEVEL_WIDTH
+from splatmerge.submodules.hashgrid.plain import contract, direction_encoding, hash_encoding, mlp_outputs
+from splatmerge.submodules.rasterizer import Settings, Splats, rasterize
+from splatmerge.submodules.rasterizer.projection import sh_basis
+from splatmerge.utils.geometry import fibonacci_sphere
 
 VIEW_SAMPLES = 32  # directions from cameras for each Gaussian: twice the unknowns at degree 3
 SPHERE_SAMPLES = 24  # directions all around, which decide the colour where no camera does

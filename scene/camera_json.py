@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from scene.cameras import Camera
-from scene.json_fields import array, image_side, invert_pose, number, positive, read_json
-from utils.atomic import write_text
-from utils.errors import UserError
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.json_fields import array, image_side, invert_pose, number, positive, read_json
+from splatmerge.utils.atomic import write_text
+from splatmerge.utils.errors import UserError
 
+CAMERAS = "cameras.json"  # its name in a model folder
 MAX_PIXELS = 1 << 28  # 16384²: one float image of this size takes 3 GiB
 
 

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from scene.cameras import Camera
-from submodules.rasterizer.interface import NEAR
-from utils.geometry import fibonacci_sphere
+from splatmerge.scene.cameras import Camera
+from splatmerge.submodules.rasterizer.interface import NEAR
+from splatmerge.utils.geometry import fibonacci_sphere
 
 FIELDS_OF_VIEW = (40.0, 70.0)  # degrees: from a portrait lens to a phone's main camera
 BODY_SHARE = 0.98  # of the Gaussians make up an object; the rest may be strays far from it

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from submodules.hashgrid import (
+from splatmerge.submodules.hashgrid import (
     GRID_WIDTH,
     LAYERS,
     LEVEL_WIDTH,
@@ -19,7 +19,7 @@ from submodules.hashgrid import (
     field_colours,
     grid_size,
 )
-from utils.errors import UserError
+from splatmerge.utils.errors import UserError
 
 FIELD_METHODS = ("baseline", "add", "cat")
 MIN_HASHMAP, MAX_HASHMAP = 3, 24  # a level has at least eight rows; 24 already takes 1.3 GB

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from scene.colour_field import ColourField
-from submodules.rasterizer.interface import SH_C0 as SH_C0
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.submodules.rasterizer.interface import SH_C0 as SH_C0
 
 MAX_SH_DEGREE = 3
 
@@ -78,3 +78,8 @@ class Gaussians:
             return self
         missing = (degree + 1) ** 2 - self.sh.shape[1]
         return replace(self, sh=torch.nn.functional.pad(self.sh, (0, 0, 0, missing)).contiguous())
+
+
+def method_of(gaussians: Gaussians) -> str:
+    """The name of the model's kind of colour, as --method gives it."""
+    return gaussians.field.config.method if gaussians.field else "sh"

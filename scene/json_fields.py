@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from utils.errors import UserError
+from splatmerge.utils.errors import UserError
 
 MAX_JSON_BYTES = 256 << 20  # about 250,000 cameras; parsing takes several times the file's size in memory
 MAX_MAGNITUDE = 1e12  # far beyond any coordinate or focal length, and its square still fits float32

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians
 
 
 @dataclass(eq=False)

@@ -11,17 +11,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from gaussian_renderer import BLACK, WHITE
-from scene.camera_placement import look_at, with_near_plane
-from scene.cameras import Camera
-from scene.gaussians import Gaussians
-from scene.model_io import load_gaussians
-from submodules.rasterizer import Colour
-from training.evaluation import evaluate
-from training.teacher import Renders
-from utils.command import run_command
-from utils.device import choose_device
-from utils.errors import UserError
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.evaluation.renders import Renders
+from splatmerge.gaussian_renderer import BLACK, WHITE
+from splatmerge.scene.camera_placement import look_at, with_near_plane
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import load_gaussians
+from splatmerge.submodules.rasterizer import Colour
+from splatmerge.utils.command import run_command
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
 
 FIELD_OF_VIEW = 50.0
 ELEVATIONS = (0.0, 30.0, 0.0, -30.0)  # degrees, taken in turn

@@ -12,15 +12,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-from scene.datasets import load_dataset
-from scene.model_io import load_gaussians
 from scripts.benchmarks.measure import resized_views
 from scripts.benchmarks.neighbours import neighbour_times
 from scripts.benchmarks.steps import compare
 from scripts.benchmarks.whole_merge import merge_command, scaling
-from utils.atomic import write_text
-from utils.command import run_command
-from utils.device import choose_device
+from splatmerge.scene.datasets import load_dataset
+from splatmerge.scene.model_io import load_gaussians
+from splatmerge.utils.atomic import write_text
+from splatmerge.utils.command import run_command
+from splatmerge.utils.device import choose_device
 
 STAGES = ("merge", "steps", "peers", "kdtree", "scaling")
 

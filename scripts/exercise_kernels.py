@@ -12,15 +12,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 import torch
 
-from arguments.field import FieldOptions
-from arguments.merge import MergeOptions
-from arguments.optimization import OptimizationOptions
-from scene.cameras import Camera
 from scripts.benchmarks.measure import HeldViews
-from training.colour_model import with_new_field
-from training.loop import Setup
-from training.merge_plan import start_merging
-from training.recipe import initial_gaussians, start_training
+from splatmerge.arguments.field import FieldOptions
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.scene.cameras import Camera
+from splatmerge.training.colour_model import with_new_field
+from splatmerge.training.loop import Setup
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.training.recipe import initial_gaussians, start_training
 
 POINTS = 7001  # on a few tiles: lists of several chunks, which overflow the first capacity
 SIZES = ((150, 121), (37, 29))  # room for large rectangles, and partial tiles

@@ -3,35 +3,19 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import metrics
-import render
-import train
-import train_merge
-from arguments.export import EXPORT
-from arguments.option import Option, options_of
-from arguments.parser import Command, describe, group_title, shown_default, value_name
-from arguments.rerender import RERENDER
-from arguments.sweep import SWEEP
-from arguments.view import VIEW
-from scripts import demo
+from splatmerge import commands
+from splatmerge.arguments.option import Option, options_of
+from splatmerge.arguments.parser import Command, describe, group_title, shown_default, value_name
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
-COMMANDS = {
-    "train.py": train.COMMAND,
-    "train_merge.py": train_merge.COMMAND,
-    "render.py": render.COMMAND,
-    "render_from_checkpoint.py": RERENDER,
-    "metrics.py": metrics.COMMAND,
-    "export.py": EXPORT,
-    "view.py": VIEW,
-    "scripts/sweep.py": SWEEP,
-    "scripts/demo.py": demo.COMMAND,
-}
+COMMANDS = {name: command for name, (command, *_) in commands.COMMANDS.items()}
 
 INTRODUCTION = """\
 # Options
 
-`python -m scripts.options_page` writes this page from `arguments/`. Each script's `--help` says the same.
+`python -m scripts.options_page` writes this page from `arguments/`. Each command's `--help` says the same.
+In a checkout, `train_merge.py` is `merge`, `render_from_checkpoint.py` is `rerender`, and the other scripts
+have their commands' names.
 
 An option's value comes from the last of these that sets it:
 

@@ -18,20 +18,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from matplotlib.figure import Figure
 
-from arguments.merge import MERGE_DEFAULTS, MergeOptions
-from arguments.optimization import OptimizationOptions
-from gaussian_renderer import BLACK
-from merging.strategies import STRATEGIES
-from scene.datasets import load_dataset
-from scene.gaussians import Gaussians
-from scene.model_io import load_gaussians, save_gaussians
-from training.evaluation import evaluate
-from training.loop import Loop, Setup
-from training.merge_plan import start_merging
-from training.recipe import initial_gaussians, start_training
-from utils.atomic import write_text
-from utils.command import run_command
-from utils.device import choose_device
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.gaussian_renderer import BLACK
+from splatmerge.merging.strategies import STRATEGIES
+from splatmerge.scene.datasets import load_dataset
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import load_gaussians, save_gaussians
+from splatmerge.training.loop import Loop, Setup
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.training.recipe import initial_gaussians, start_training
+from splatmerge.utils.atomic import write_text
+from splatmerge.utils.command import run_command
+from splatmerge.utils.device import choose_device
 
 CURVE = (0.1, 0.05, 0.03)
 HARD = 0.03  # the size at which methods differ most, and so the one for ablations

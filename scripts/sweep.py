@@ -7,12 +7,11 @@ from pathlib import Path
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from arguments.sweep import SWEEP
-from scripts.sweeps.driver import sweep
+from splatmerge.commands import run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return SWEEP.run(argv, sweep)
+    return run("sweep", argv)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,13 @@ check() {
     "$@" || failed+=" $1"
 }
 
+# From src/, where `splatmerge` is the package itself.
+lint_imports() (cd src && lint-imports --config ../pyproject.toml --no-cache)
+
 check ruff check .
 check ruff format --check .
 check mypy
-check lint-imports
+check lint_imports
 check pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
 
 if [[ -n $failed ]]; then

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from submodules.rasterizer import Raster
-from submodules.rasterizer import interface as rules
-from submodules.rasterizer.projection import sh_colours
-from utils.geometry import covariance_matrices, unpack_symmetric
+from splatmerge.submodules.rasterizer import Raster
+from splatmerge.submodules.rasterizer import interface as rules
+from splatmerge.submodules.rasterizer.projection import sh_colours
+from splatmerge.utils.geometry import covariance_matrices, unpack_symmetric
 
 
 def _project(splats, camera):

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import train_merge
-from training.run_folder import RunFolder
+from splatmerge.runs.folder import RunFolder
 
 KILLS = 20
 SPAN = 0.9  # kills fall in this share of an unbroken run's time, so that nearly all of them land

@@ -9,7 +9,7 @@ import torch
 from plyfile import PlyData, PlyElement
 from scipy.spatial import KDTree
 
-from scene.gaussians import SH_C0
+from splatmerge.scene.gaussians import SH_C0
 
 
 def ply_columns(model):

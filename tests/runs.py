@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gaussian_renderer import render
-from merging.merged import starting_logits
-from merging.pairs import cheapest_pairs
-from merging.round import MergeRound, RoundRules
-from scene.colour_field import ColourField, FieldConfig
-from submodules.adam import Rates
-from training.step import Step
+from splatmerge.gaussian_renderer import render
+from splatmerge.merging.merged import starting_logits
+from splatmerge.merging.pairs import cheapest_pairs
+from splatmerge.merging.round import MergeRound, RoundRules
+from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.submodules.adam import Rates
+from splatmerge.training.step import Step
 
 RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2, means_by_size=4e-3, features=5e-3, field=1e-4)
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from scene.cameras import Camera
-from scene.gaussians import Gaussians
-from submodules.rasterizer import Splats
-from utils.geometry import covariance_matrices, pack_symmetric
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.rasterizer import Splats
+from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
 
 
 def look_at(position, width=48, height=40, *, target=(0, 0, 0), name="view", offset=(0.0, 0.0)):

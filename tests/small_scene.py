@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gaussian_renderer import BLACK, render
-from scene.cameras import Camera
-from scene.gaussians import Gaussians
-from scene.model_io import save_gaussians
+from splatmerge.gaussian_renderer import BLACK, render
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import save_gaussians
 
 WIDTH, HEIGHT, FOCAL = 32, 24, 40.0
 

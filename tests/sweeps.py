@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from scene.synthetic import write_demo_scene
 from scripts import sweep
-from scripts.sweeps import driver, worker
+from splatmerge.commands.demo.synthetic import write_demo_scene
+from splatmerge.commands.sweeps import driver, worker
 from tests.small_scene import small_model, write_model, write_scene
 
 ODD_NAME = 'a <b>&"=1'

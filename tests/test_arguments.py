@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 import render
 import train
-from arguments.model import ModelOptions
-from arguments.optimization import OptimizationOptions
-from arguments.option import option
-from arguments.parser import Command
-from arguments.stored import read_cfg_args, read_stored, write_cfg_args, write_config
 from scripts import options_page
-from utils.command import run_command
-from utils.device import choose_device
-from utils.errors import UserError
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.stored import read_cfg_args, read_stored, write_cfg_args, write_config
+from splatmerge.utils.command import run_command
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
 
 REFERENCE_MODEL = "--sh_degree 2 -s a -m b -i images_4 -r 2 -w --data_device cpu --eval"
 REFERENCE_PIPELINE = "--convert_SHs_python --compute_cov3D_python --debug --antialiasing"

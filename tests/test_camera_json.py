@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scene.camera_json import read_cameras_json, write_cameras_json
-from scene.cameras import Camera
+from splatmerge.scene.camera_json import read_cameras_json, write_cameras_json
+from splatmerge.scene.cameras import Camera
+from splatmerge.utils.errors import UserError
 from tests.captures import pose
-from utils.errors import UserError
 
 # At (1, 2, 3), looking along the world's x axis.
 ENTRY = {

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from scene.datasets import colmap_binary, colmap_text
-from scene.datasets.colmap_records import MODEL_NAMES, PARAMETERS, make_lens
+from splatmerge.scene.datasets import colmap_binary, colmap_text
+from splatmerge.scene.datasets.colmap_records import MODEL_NAMES, PARAMETERS, make_lens
+from splatmerge.utils.errors import UserError
 from tests.captures import (
     Intrinsics,
     assert_clean,
@@ -16,7 +17,6 @@ from tests.captures import (
     write_model,
     write_nerfstudio,
 )
-from utils.errors import UserError
 
 both_forms = pytest.mark.parametrize("text", [False, True], ids=["binary", "text"])
 

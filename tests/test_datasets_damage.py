@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from scene import json_fields
-from scene.camera_json import read_cameras_json, write_cameras_json
-from scene.datasets import colmap_text
+from splatmerge.scene import json_fields
+from splatmerge.scene.camera_json import read_cameras_json, write_cameras_json
+from splatmerge.scene.datasets import colmap_text
+from splatmerge.utils.errors import UserError
 from tests.captures import Intrinsics, load, numbered, pixels, png, save, write_colmap, write_nerfstudio
-from utils.errors import UserError
 
 PLY = (
     "ply\nformat {} 1.0\nelement vertex {}\n"

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scene.datasets import pixels as pixel_module
-from scene.datasets.lenses import Distortion, Lens, least_zoom
+from splatmerge.scene.datasets import pixels as pixel_module
+from splatmerge.scene.datasets.lenses import Distortion, Lens, least_zoom
 from tests.captures import Intrinsics, load, save, write_colmap, write_nerfstudio
 
 WIDTH, HEIGHT = 96, 64

@@ -8,9 +8,10 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from scene.cameras import camera_extent, composite
-from scene.datasets import cache, photos
-from scene.datasets.sizes import training_size
+from splatmerge.scene.cameras import camera_extent, composite
+from splatmerge.scene.datasets import cache, photos
+from splatmerge.scene.datasets.sizes import training_size
+from splatmerge.utils.errors import UserError
 from tests.captures import (
     CPU,
     Intrinsics,
@@ -26,7 +27,6 @@ from tests.captures import (
     write_model,
     write_nerfstudio,
 )
-from utils.errors import UserError
 
 PHOTO_BYTES = 24 * 16 * 3
 both_formats = pytest.mark.parametrize("write", [write_colmap, write_nerfstudio])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from plyfile import PlyData, PlyElement
 
+from splatmerge.utils.errors import UserError
 from tests.captures import (
     COLOURS,
     POINTS,
@@ -21,7 +22,6 @@ from tests.captures import (
     write_colmap,
     write_nerfstudio,
 )
-from utils.errors import UserError
 
 
 def edit(root, change):

@@ -1,8 +1,8 @@
 import torch
 
+from splatmerge.training.colour_model import bake_and_compare
 from tests.runs import with_field
 from tests.scenes import random_gaussians, ring_cameras
-from training.colour_model import bake_and_compare
 
 
 def test_tuning_brings_a_bake_closer_to_its_field_and_leaves_the_field_model():

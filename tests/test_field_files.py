@@ -8,16 +8,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gaussian_renderer import render
-from scene.baking import bake
-from scene.colour_field import FIELD_METHODS, ColourField, FieldConfig
-from scene.model_io import load_gaussians, load_model, read_checkpoint, save_gaussians, write_checkpoint
-from scene.model_io.compact import stored_values
-from scene.model_io.field_files import FEATURES_FILE, save_field_model
+from splatmerge.evaluation.quality import psnr
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.baking import bake
+from splatmerge.scene.colour_field import FIELD_METHODS, ColourField, FieldConfig
+from splatmerge.scene.model_io import (
+    load_gaussians,
+    load_model,
+    read_checkpoint,
+    save_gaussians,
+    write_checkpoint,
+)
+from splatmerge.scene.model_io.compact import stored_values
+from splatmerge.scene.model_io.field_files import FEATURES_FILE, save_field_model
+from splatmerge.utils.errors import UserError
 from tests.model_files import ply_columns, torch_save, write_ply
 from tests.small_scene import ring_camera, small_model
-from training.evaluation import psnr
-from utils.errors import UserError
 
 
 def field_model(method="baseline", count=50, seed=0, active_levels=16, **config):

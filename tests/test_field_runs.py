@@ -17,14 +17,14 @@ import export
 import render_from_checkpoint
 import train
 import train_merge
-from arguments.stored import read_cfg_args, read_stored
-from gaussian_renderer import BLACK
-from scene.camera_json import read_cameras_json
-from scene.model_io import load_gaussians, read_checkpoint
-from scene.model_io.field_files import FEATURES_FILE
+from splatmerge.arguments.stored import read_cfg_args, read_stored
+from splatmerge.evaluation.quality import psnr, rendered_bytes
+from splatmerge.gaussian_renderer import BLACK
+from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.model_io import load_gaussians, read_checkpoint
+from splatmerge.scene.model_io.field_files import FEATURES_FILE
 from tests.model_files import ply_columns, write_ply
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
-from training.evaluation import psnr, rendered_bytes
 
 ROOT = Path(__file__).resolve().parents[1]
 METHODS = ("sh", "baseline", "add", "cat")

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scene.colour_field import ColourField, FieldConfig
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.adam import BETA1, BETA2, EPSILON, adam_update
-from submodules.rasterizer.frame import Frame
+from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import BETA1, BETA2, EPSILON, adam_update
+from splatmerge.submodules.rasterizer.frame import Frame
+from splatmerge.training.field_step import FieldOptimiser, FieldStage, field_rate
 from tests.test_hashgrid import (
     CAMERA_CENTRE,
     CONFIGS,
@@ -22,7 +23,6 @@ from tests.test_hashgrid import (
     colours_and_gradients,
     twin_colours,
 )
-from training.field_step import FieldOptimiser, FieldStage, field_rate
 
 CAMERA = SimpleNamespace(centre=CAMERA_CENTRE.numpy())
 COUNT, OFFSET = 1300, 37  # several blocks of the list kernels, after another group's rows

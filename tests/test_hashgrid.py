@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scene.colour_field import ColourField, FieldConfig
-from submodules.hashgrid import MLP_SIZE, grid_size, plain
-from submodules.hashgrid.layout import grid_levels
-from utils.errors import UserError
+from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.submodules.hashgrid import MLP_SIZE, grid_size, plain
+from splatmerge.submodules.hashgrid.layout import grid_levels
+from splatmerge.utils.errors import UserError
 
 
 def test_parameter_counts_are_tiny_cuda_nns():

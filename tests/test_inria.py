@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gaussian_renderer import inria
-from scene.cameras import Camera
-from submodules.rasterizer import Settings, Splats, rasterize
+from splatmerge.gaussian_renderer import inria
+from splatmerge.scene.cameras import Camera
+from splatmerge.submodules.rasterizer import Settings, Splats, rasterize
+from splatmerge.utils.errors import UserError
 from tests.scenes import gradients, random_camera, random_splats, relative_error
-from utils.errors import UserError
 
 OLD_FIELDS = (
     "image_height image_width tanfovx tanfovy bg scale_modifier viewmatrix projmatrix sh_degree campos "

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import submodules
-from submodules.kernels import Module, compile_all, compiler, module, runs_kernels
-from submodules.kernels.source import read_source
+from splatmerge import submodules
+from splatmerge.submodules.kernels import Module, compile_all, compiler, module, runs_kernels
+from splatmerge.submodules.kernels.source import read_source
+from splatmerge.utils.errors import UserError
 from tests.emulator import EmulatorError, emulated
-from utils.errors import UserError
 
 OLDEST_ARCHITECTURE = 75
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arguments.merge import MERGE_DEFAULTS, MergeOptions
-from arguments.optimization import OptimizationOptions
-from merging.schedule import plan_rounds
-from scene.rows import Rows
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.merging.schedule import plan_rounds
+from splatmerge.scene.rows import Rows
+from splatmerge.training.densify import densify
+from splatmerge.training.loop import MAX_BAD_STEPS, Setup
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.training.own_axes import turn_moments
+from splatmerge.training.recipe import initial_gaussians, start_training
+from splatmerge.utils.errors import UserError
 from tests.runs import pictures_of
 from tests.scenes import look_at, random_gaussians, ring_cameras
-from training.densify import densify
-from training.evaluation import evaluate
-from training.loop import MAX_BAD_STEPS, Setup
-from training.merge_plan import start_merging
-from training.own_axes import turn_moments
-from training.recipe import initial_gaussians, start_training
-from utils.errors import UserError
 
 
 @pytest.fixture(scope="module")

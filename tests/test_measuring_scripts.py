@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from scene.synthetic import write_demo_scene
 from scripts import benchmark, results
 from scripts.exercise_kernels import POINTS, exercise
+from splatmerge.commands.demo.synthetic import write_demo_scene
 
 
 @pytest.fixture(scope="module")

@@ -8,21 +8,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gaussian_renderer import render
-from merging.merged import MergedGaussians, starting_logits
-from merging.pairs import Likeness, Pairs, cheapest_pairs, likest_pairs, match
-from merging.round import MergeRound, RoundRules
-from merging.score import mean_colours
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.adam import Rates
-from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from submodules.rasterizer import Settings, rasterize
+from splatmerge.gaussian_renderer import render
+from splatmerge.merging.merged import MergedGaussians, starting_logits
+from splatmerge.merging.pairs import Likeness, Pairs, cheapest_pairs, match, most_similar_pairs
+from splatmerge.merging.round import MergeRound, RoundRules
+from splatmerge.merging.score import mean_colours
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from splatmerge.submodules.rasterizer import Settings, rasterize
+from splatmerge.training.step import AutogradStepper, round_splats
+from splatmerge.utils.eigen import diagonalise
+from splatmerge.utils.geometry import covariance_matrices, multiply_quats, quats_to_matrices, unpack_symmetric
 from tests.runs import pictures_of, some_pairs, some_round, steps_over
 from tests.scenes import random_camera, random_gaussians, relative_error, ring_cameras
-from training.step import AutogradStepper, round_splats
-from utils.eigen import diagonalise
-from utils.geometry import covariance_matrices, multiply_quats, quats_to_matrices, unpack_symmetric
 
 seeds = st.integers(0, 10_000)
 FROZEN = Rates(0, 0, 0, 0, 0, 0, 0)
@@ -241,7 +241,7 @@ def test_the_commit_is_its_preview_and_carries_the_optimiser_along():
 def test_every_gaussian_is_in_one_candidate_paired_or_alone(seed, count, share):
     model = random_gaussians(count, seed)
     scores = torch.rand(count, generator=torch.Generator().manual_seed(seed)) + 0.1
-    pairs = likest_pairs(model, mean_colours(model, []), scores, 0.3, 4, share)
+    pairs = most_similar_pairs(model, mean_colours(model, []), scores, 0.3, 4, share)
     assert sorted(pairs.rows[:, 0].tolist() + pairs.rows[~pairs.alone, 1].tolist()) == list(range(count))
     assert bool(pairs.alone.all()) == (share == 0) and not pairs.similarity[pairs.alone].any()
     assert (scores[pairs.rows].diff(dim=1) <= 0).all()
@@ -250,7 +250,7 @@ def test_every_gaussian_is_in_one_candidate_paired_or_alone(seed, count, share):
 def test_twins_pair_and_a_floater_is_left_alone():
     model = random_gaussians(21).select(torch.cat((torch.arange(20), torch.arange(21))))
     model.means[40] = 5
-    pairs = likest_pairs(model, mean_colours(model, []), torch.ones(41), 0.3, 2, 0.5)
+    pairs = most_similar_pairs(model, mean_colours(model, []), torch.ones(41), 0.3, 2, 0.5)
     assert pairs.rows[pairs.alone].tolist() == [[40, 40]]
     assert (pairs.rows[~pairs.alone].diff(dim=1).abs() == 20).all()
 

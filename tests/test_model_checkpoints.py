@@ -12,9 +12,9 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from gaussian_renderer import render
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io import (
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import (
     load_gaussians,
     load_model,
     read_checkpoint,
@@ -23,6 +23,7 @@ from scene.model_io import (
     transform_gaussians,
     write_checkpoint,
 )
+from splatmerge.utils.errors import UserError
 from tests.model_files import (
     assert_identical,
     edit_archive,
@@ -34,7 +35,6 @@ from tests.model_files import (
     torch_save,
 )
 from tests.scenes import random_camera, random_gaussians
-from utils.errors import UserError
 
 
 @pytest.fixture

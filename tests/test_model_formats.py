@@ -15,9 +15,9 @@ from plyfile import PlyData
 from scipy.spatial.transform import Rotation
 
 import export
-from gaussian_renderer import render
-from scene.gaussians import SH_C0
-from scene.model_io import (
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.gaussians import SH_C0
+from splatmerge.scene.model_io import (
     FORMATS,
     axes_matrix,
     load_gaussians,
@@ -25,11 +25,11 @@ from scene.model_io import (
     save_gaussians,
     transform_gaussians,
 )
-from submodules.rasterizer.projection import sh_colours
+from splatmerge.submodules.rasterizer.projection import sh_colours
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import covariance_matrices
 from tests.model_files import assert_identical, assert_within_rounding, errors, in_range, ply_element
 from tests.scenes import random_camera, random_gaussians
-from utils.errors import UserError
-from utils.geometry import covariance_matrices
 
 COMPACT = ["compressed.ply", "splat", "spz"]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from scene.model_io import FORMATS, load_gaussians, save_gaussians
+from splatmerge.scene.model_io import FORMATS, load_gaussians, save_gaussians
 from tests.model_files import assert_within_rounding, errors, in_range
 from tests.scenes import random_gaussians
 

@@ -11,7 +11,8 @@ import zipfile
 import pytest
 import torch
 
-from scene.model_io import limits, load_gaussians, save_gaussians, write_checkpoint
+from splatmerge.scene.model_io import limits, load_gaussians, save_gaussians, write_checkpoint
+from splatmerge.utils.errors import UserError
 from tests.model_files import (
     edit_archive,
     gsplat_checkpoint,
@@ -23,7 +24,6 @@ from tests.model_files import (
     write_ply,
 )
 from tests.scenes import random_gaussians
-from utils.errors import UserError
 
 FUZZ_CASES = int(os.environ.get("SPLATMERGE_FUZZ_CASES", 150))
 MEMORY_BYTES = 4 << 20

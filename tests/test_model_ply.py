@@ -9,8 +9,15 @@ import pytest
 import torch
 from plyfile import PlyData, PlyElement
 
-from gaussian_renderer import render
-from scene.model_io import load_gaussians, load_model, ply_container, save_gaussians, write_checkpoint
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.model_io import (
+    load_gaussians,
+    load_model,
+    ply_container,
+    save_gaussians,
+    write_checkpoint,
+)
+from splatmerge.utils.errors import UserError
 from tests.model_files import (
     assert_identical,
     ply_columns,
@@ -20,7 +27,6 @@ from tests.model_files import (
     write_ply,
 )
 from tests.scenes import random_camera, random_gaussians
-from utils.errors import UserError
 
 
 @pytest.fixture(autouse=True)

@@ -11,16 +11,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from splatmerge.utils.version import VERSION
+
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py") if path.parent.name != "tests")
-
-ECHO = """
-import sys, scene
-def main(argv):
-    print(sys.argv[0], argv, scene.__file__)
-    return 7
-"""
 
 
 def build(folder, version):
@@ -49,14 +44,14 @@ def python(site, *arguments, cwd=None):
 
 
 def test_the_wheel_adds_one_name_and_one_command(wheel):
-    information = f"splatmerge-{PROJECT['project']['version']}.dist-info"
+    information = f"splatmerge-{VERSION}.dist-info"
     assert {name.split("/")[0] for name in wheel.namelist()} == {"splatmerge", information}
     assert b"splatmerge = splatmerge.__main__:main" in wheel.read(f"{information}/entry_points.txt")
 
 
 def test_the_wheel_holds_every_script_package_and_kernel(wheel):
-    folders = [ROOT / name for name in PACKAGES if name != "scripts"] + [ROOT / "scripts" / "sweeps"]
-    files = [*ROOT.glob("*.py"), ROOT / "scripts" / "demo.py", ROOT / "scripts" / "sweep.py"]
+    folders = [ROOT / name for name in PACKAGES if name != "scripts"]
+    files = [path for path in ROOT.glob("*.py") if path.name != "splatmerge.py"]
     files += [path for folder in folders for path in folder.rglob("*")]
     wanted = {
         f"splatmerge/{path.relative_to(ROOT).as_posix()}"
@@ -73,10 +68,8 @@ def test_an_editable_install_exposes_only_the_launcher(tmp_path):
         (link,) = [name for name in archive.namelist() if ".dist-info/" not in name]
         folder = Path(archive.read(link).decode().strip())
     assert [path.name for path in folder.iterdir() if path.is_dir()] == ["splatmerge"]
-    result = python(
-        folder, "-c", "from splatmerge.__main__ import _scripts_folder as f; print(f())", cwd=tmp_path
-    )
-    assert Path(result.stdout.strip()) == ROOT
+    result = python(folder, "-c", "import splatmerge.utils.log as m; print(m.__file__)", cwd=tmp_path)
+    assert Path(result.stdout.strip()) == ROOT / "utils" / "log.py"
 
 
 def test_importing_leaves_the_path_alone(site):
@@ -84,30 +77,11 @@ def test_importing_leaves_the_path_alone(site):
     assert python(site, "-c", code).stdout.split() == ["True"]
 
 
-@pytest.mark.parametrize(("command", "script"), [("merge", "train_merge.py"), ("demo", "scripts/demo.py")])
-def test_a_command_runs_our_script_even_inside_another_fork(site, tmp_path, command, script):
-    (site / "splatmerge" / script).write_text(ECHO)
-    for name in ("scene/__init__.py", "scripts/__init__.py", script):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("raise SystemExit('the fork was imported')")
-    result = python(site, "-m", "splatmerge", command, "-m", "a b", "--help", cwd=tmp_path)
-    ours = site.resolve() / "splatmerge" / "scene" / "__init__.py"
-    assert (result.returncode, result.stdout) == (7, f"splatmerge {command} ['-m', 'a b', '--help'] {ours}\n")
-
-
-def test_only_commands_that_are_present_are_offered(site):
-    (site / "splatmerge" / "train.py").write_text(ECHO)
-    (site / "splatmerge" / "export.py").unlink(missing_ok=True)
-    listing = python(site, "-m", "splatmerge").stdout
-    assert "train" in listing and "export" not in listing
-    refusal = python(site, "-m", "splatmerge", "export")
-    assert refusal.returncode == 2 and "invalid choice" in refusal.stderr
-
-
-def test_every_package_is_under_the_import_rule():
-    rule = PROJECT["tool"]["importlinter"]
-    assert sorted(rule["root_packages"]) == PACKAGES
-    assert sorted(" | ".join(rule["contracts"][0]["layers"]).split(" | ")) == PACKAGES
+def test_every_package_is_under_the_import_rule_and_has_its_link():
+    layers = " | ".join(PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]).split(" | ")
+    folders = set(PACKAGES) - {"scripts"}
+    assert set(layers) - {"(library)"} == folders
+    assert folders <= {path.name for path in (ROOT / "src" / "splatmerge").iterdir()}
 
 
 @pytest.fixture

@@ -14,24 +14,30 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import train_merge
-from gaussian_renderer import BLACK, WHITE, render
-from merging.instant import merge_instantly
-from merging.score import score
-from scene.camera_json import read_cameras_json, write_cameras_json
-from scene.camera_placement import Layout, around_object, near_cameras, spread_directions, with_near_plane
-from scene.cameras import composite
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io import load_gaussians, save_gaussians, transform_gaussians
-from scene.rows import Rows
 from scripts import agreement
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.evaluation.renders import Renders, render_rgba
+from splatmerge.gaussian_renderer import BLACK, WHITE, render
+from splatmerge.merging.instant import merge_instantly
+from splatmerge.merging.score import score
+from splatmerge.photo_free import teacher
+from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
+from splatmerge.scene.camera_json import read_cameras_json, write_cameras_json
+from splatmerge.scene.camera_placement import (
+    Layout,
+    around_object,
+    near_cameras,
+    spread_directions,
+    with_near_plane,
+)
+from splatmerge.scene.cameras import composite
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import load_gaussians, save_gaussians, transform_gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.training.loop import Loop
+from splatmerge.utils.imports import lasting_objects
 from tests.scenes import look_at, random_camera, random_gaussians, ring_cameras
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
-from training import teacher
-from training.evaluation import evaluate
-from training.loop import Loop
-from training.survey import layout_of, survey
-from training.teacher import Renders, render_rgba
-from utils.imports import lasting_objects
 
 CPU = torch.device("cpu")
 TINY = ("--teacher_views", 6, "--teacher_size", 32, "--keep", 0.5)
@@ -100,7 +106,7 @@ def similarity(seed, scale):
 
 def placed(model, count):
     rng = np.random.default_rng(0)
-    found = survey(model, layout_of(model), 12, 32, rng)
+    found = find_viewpoints(model, layout_of(model), 12, 32, rng)
     return found, found.cameras(count, rng)
 
 

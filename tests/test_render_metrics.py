@@ -12,13 +12,13 @@ from PIL import Image
 
 import metrics
 import render
-from gaussian_renderer import BLACK, WHITE
-from scene.camera_json import write_cameras_json
-from scene.datasets import load_dataset
-from scene.model_io import load_gaussians
+from splatmerge.evaluation.lpips import load_lpips
+from splatmerge.evaluation.quality import evaluate, rendered_bytes, to_bytes
+from splatmerge.gaussian_renderer import BLACK, WHITE
+from splatmerge.scene.camera_json import write_cameras_json
+from splatmerge.scene.datasets import load_dataset
+from splatmerge.scene.model_io import load_gaussians
 from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene
-from training.evaluation import evaluate, rendered_bytes, to_bytes
-from training.lpips import load_lpips
 
 CPU = torch.device("cpu")
 LPIPS_MODULE = "torchmetrics.image.lpip"

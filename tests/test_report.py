@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_merge
-from scene.model_io import load_model
+from splatmerge.runs.report import BEFORE_VIEWS, REPORT
+from splatmerge.runs.report.charts import ticks
+from splatmerge.runs.report.pictures import ERROR_COLOURS, error_map
+from splatmerge.scene.model_io import load_model
 from tests.browser import browser_page
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 from tests.sweeps import ODD_NAME
-from training.report import BEFORE_VIEWS, REPORT
-from training.report.charts import ticks
-from training.report.pictures import ERROR_COLOURS, error_map
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses the scene's name")
 
@@ -63,7 +63,7 @@ def records(output, kind):
 def stop_before_the_summary(merge, output, monkeypatch, *flags):
     """Leaves a run that can go on only from step 15."""
     with monkeypatch.context() as patch:
-        patch.setattr("training.run.Run._finish", lambda *_: None)
+        patch.setattr("splatmerge.runs.run.Run._finish", lambda *_: None)
         assert merge(output, "--checkpoint_iterations", 15, *flags) == 0
 
 
@@ -144,7 +144,7 @@ def test_damaged_renders_cost_only_the_pictures(merge, tmp_path, monkeypatch, ca
 
 
 def test_a_report_that_fails_does_not_lose_the_run(merge, tmp_path, monkeypatch):
-    monkeypatch.setattr("training.report.report.page", lambda *_: 1 / 0)
+    monkeypatch.setattr("splatmerge.runs.report.report.page", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         merge(tmp_path, "--iterations", 2)
     assert read_json(tmp_path / "summary.json")["after"]["points"] == 60

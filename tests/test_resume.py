@@ -14,11 +14,11 @@ import torch
 
 import train
 import train_merge
-from scene.model_io import read_checkpoint
+from splatmerge.runs.folder import RunFolder
+from splatmerge.scene.model_io import read_checkpoint
+from splatmerge.training import step as steps
+from splatmerge.training.loop import Loop
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
-from training import step as steps
-from training.loop import Loop
-from training.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 ALWAYS = ("--checkpoint_minutes", "1e-9")
@@ -169,7 +169,7 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(name, flags, unbroken, tmp
 def test_lasting_non_finite_losses_stop_the_run_with_a_good_checkpoint(flags, tmp_path, monkeypatch, capsys):
     loss = steps.photo_loss
     monkeypatch.setattr(steps, "photo_loss", lambda *arguments: loss(*arguments) * torch.nan)
-    monkeypatch.setattr("training.loop.MAX_BAD_STEPS", 8)
+    monkeypatch.setattr("splatmerge.training.loop.MAX_BAD_STEPS", 8)
     assert call(train, *flags[:4], "--iterations", 100, "-m", tmp_path) == 2
     (step,) = RunFolder(tmp_path).checkpoint_steps()
     assert f"chkpnt{step}.pth" in capsys.readouterr().err

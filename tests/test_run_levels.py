@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import train_merge
-from scene.model_io import load_gaussians
+from splatmerge.scene.model_io import load_gaussians
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 
 

@@ -14,12 +14,12 @@ import metrics
 import render
 import train
 import train_merge
-from arguments.stored import read_cfg_args, read_stored
-from gaussian_renderer import WHITE
-from scene.camera_json import read_cameras_json
-from scene.model_io import FORMATS, load_gaussians
+from splatmerge.arguments.stored import read_cfg_args, read_stored
+from splatmerge.gaussian_renderer import WHITE
+from splatmerge.runs.folder import RunFolder
+from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.model_io import FORMATS, load_gaussians
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
-from training.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -121,7 +121,7 @@ def test_no_steps_still_reduces(scene, model, out):
 
 
 def test_training_from_seed_points(tmp_path, monkeypatch, capsys):
-    from scene.synthetic import write_demo_scene
+    from splatmerge.commands.demo.synthetic import write_demo_scene
 
     write_demo_scene(tmp_path / "yard", views=4, size=24, points=100)
     monkeypatch.chdir(tmp_path)

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from scene.rows import Rows
-from submodules.adam import EPSILON, Rates, adam_update
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import EPSILON, Rates, adam_update
+from splatmerge.training.field_step import FieldOptimiser
+from splatmerge.training.fused_step import FusedStepper
+from splatmerge.training.own_axes import move_along_axes, turn_moments
+from splatmerge.training.step import AutogradStepper
+from splatmerge.utils.geometry import quats_to_matrices
 from tests.runs import RATES, pictures_of, some_round, steps_over, with_field
 from tests.scenes import random_gaussians, relative_error, ring_cameras
-from training.field_step import FieldOptimiser
-from training.fused_step import FusedStepper
-from training.own_axes import move_along_axes, turn_moments
-from training.step import AutogradStepper
-from utils.geometry import quats_to_matrices
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 
 import train
 import train_merge
-from gaussian_renderer import render
-from scene.model_io import load_gaussians, read_checkpoint
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.model_io import load_gaussians, read_checkpoint
 from tests.small_scene import call, read_json, ring_camera, small_model, write_scene
 
 STORED = Path(__file__).parent / "data" / "v1"

@@ -15,18 +15,18 @@ from hypothesis import strategies as st
 import render
 import train
 import train_merge
-from arguments.sweep import SlurmOptions, SweepOptions
 from scripts import sweep
-from scripts.sweeps import local, tables
-from scripts.sweeps.driver import write_results
-from scripts.sweeps.job import RESULT, Job, write_record
-from scripts.sweeps.plan import plan_jobs
-from scripts.sweeps.results import METRICS, Row, result_rows
-from scripts.sweeps.slurm import sbatch_options
-from scripts.sweeps.sweep_file import PROTOCOLS, read_grid
+from splatmerge.arguments.sweep import SlurmOptions, SweepOptions
+from splatmerge.commands.sweeps import local, tables
+from splatmerge.commands.sweeps.driver import write_results
+from splatmerge.commands.sweeps.job import RESULT, Job, write_record
+from splatmerge.commands.sweeps.plan import plan_jobs
+from splatmerge.commands.sweeps.results import METRICS, Row, result_rows
+from splatmerge.commands.sweeps.slurm import sbatch_options
+from splatmerge.commands.sweeps.sweep_file import PROTOCOLS, read_grid
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.signals import StopRequest
 from tests.sweeps import ODD_NAME
-from utils.errors import UserError
-from utils.signals import StopRequest
 
 COMMANDS = {"train": train.COMMAND, "train_merge": train_merge.COMMAND, "render": render.COMMAND}
 

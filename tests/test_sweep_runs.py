@@ -11,16 +11,16 @@ import pytest
 import yaml
 from filelock import FileLock
 
-from arguments.sweep import SweepOptions
 from scripts import sweep
-from scripts.sweeps import worker
-from scripts.sweeps.job import ORDERS, RESULT, read_record, write_record
-from scripts.sweeps.plan import plan_jobs
-from scripts.sweeps.slurm import Task
-from scripts.sweeps.sweep_file import read_grid
+from splatmerge.arguments.sweep import SweepOptions
+from splatmerge.commands.sweeps import worker
+from splatmerge.commands.sweeps.job import ORDERS, RESULT, read_record, write_record
+from splatmerge.commands.sweeps.plan import plan_jobs
+from splatmerge.commands.sweeps.slurm import Task
+from splatmerge.commands.sweeps.sweep_file import read_grid
+from splatmerge.utils.errors import UserError
 from tests.small_scene import read_json
 from tests.sweeps import ODD_NAME, finish, in_this_process, start, table, wait_for, write_sweep
-from utils.errors import UserError
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals, and names that Windows refuses")
 

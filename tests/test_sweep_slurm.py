@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from scripts import sweep
-from scripts.sweeps.job import read_record
-from scripts.sweeps.slurm import SUBMISSION
+from splatmerge.commands.sweeps.job import read_record
+from splatmerge.commands.sweeps.slurm import SUBMISSION
 from tests.sweeps import finish, in_this_process, start, table, wait_for, write_sweep
 
 pytestmark = pytest.mark.skipif(

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from scene.raytrace import SUN, Box, Ground, Sphere, trace
-from scene.synthetic import write_demo_scene
-from utils.errors import UserError
+from splatmerge.commands.demo.raytrace import SUN, Box, Ground, Sphere, trace
+from splatmerge.commands.demo.synthetic import write_demo_scene
+from splatmerge.utils.errors import UserError
 
 
 def contents(folder):

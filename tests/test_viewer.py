@@ -17,22 +17,22 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import view
-from arguments.stored import write_config
-from arguments.view import VIEW, ViewOptions
-from gaussian_renderer import BLACK, WHITE, render
-from scene.camera_json import write_cameras_json
+from splatmerge.arguments.stored import write_config
+from splatmerge.arguments.view import VIEW, ViewOptions
+from splatmerge.commands.viewer.models import first_viewpoint, load_models
+from splatmerge.commands.viewer.server import ViewRequest, _free_port
+from splatmerge.gaussian_renderer import BLACK, WHITE, render
+from splatmerge.scene.camera_json import write_cameras_json
 from tests.browser import browser_page
 from tests.small_scene import ring_camera, small_model, write_model
 from tests.sweeps import ODD_NAME
-from training.viewer.exhibits import first_viewpoint, load_exhibits
-from training.viewer.server import Wish, _free_port
 
 
 def wish_for(camera):
     turn = camera.world_to_camera[:3, :3]
     wxyz = tuple(Rotation.from_matrix(turn.T).as_quat(scalar_first=True))
     fov = 2 * np.arctan(camera.height / 2 / camera.fy)
-    return Wish(0, wxyz, tuple(camera.centre), (0, 0, 0), fov, camera.width, camera.height)
+    return ViewRequest(0, wxyz, tuple(camera.centre), (0, 0, 0), fov, camera.width, camera.height)
 
 
 def test_a_browsers_pose_gives_the_same_image_as_the_camera():
@@ -55,7 +55,9 @@ def test_a_model_without_cameras_starts_in_view_at_any_scale(scale):
     model = small_model()
     model = replace(model, means=(model.means + 5) * scale, log_scales=model.log_scales + np.log(scale))
     start = first_viewpoint(model, [])
-    camera = Wish(0, (1, 0, 0, 0), tuple(start.position), tuple(start.target), start.fov, 32, 24).camera(99)
+    camera = ViewRequest(
+        0, (1, 0, 0, 0), tuple(start.position), tuple(start.target), start.fov, 32, 24
+    ).camera(99)
     assert 0.05 < render(camera, model).alpha.mean() < 0.9
 
 
@@ -72,7 +74,7 @@ def test_a_merge_brings_its_input_and_each_keeps_its_background(tmp_path):
     before = write_model(tmp_path / "before", small_model(), white_background=True)
     after = write_model(tmp_path / "after", small_model(20))
     write_config(after, "merge", {"start_checkpoint": str(before)})
-    exhibits, _ = load_exhibits(VIEW.parse([str(after)]), torch.device("cpu"))
+    exhibits, _ = load_models(VIEW.parse([str(after)]), torch.device("cpu"))
     assert [(len(e.gaussians), e.background) for e in exhibits] == [(200, WHITE), (20, BLACK)]
 
 

@@ -1,1 +1,5 @@
-"""The step and loop that training and merging share, and what a run writes."""
+"""The step, the loop and its plans."""
+
+from splatmerge.aliases import adopt
+
+adopt(__name__)

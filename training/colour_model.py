@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arguments.field import FIELD_SHAPE, FieldOptions
-from arguments.optimization import OptimizationOptions
-from gaussian_renderer import BLACK
-from scene.baking import bake
-from scene.cameras import Camera, Views, camera_extent, evenly
-from scene.colour_field import ColourField, FieldConfig
-from scene.gaussians import Gaussians
-from training.distil import DEFAULT_STEPS, distil
-from training.evaluation import psnr, rendered_bytes, to_floats
-from training.loop import Setup
-from training.progress import progress_bar
-from training.recipe import start_training
-from utils.log import log
+from splatmerge.arguments.field import FIELD_SHAPE, FieldOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.quality import psnr, rendered_bytes, to_floats
+from splatmerge.gaussian_renderer import BLACK
+from splatmerge.scene.baking import bake
+from splatmerge.scene.cameras import Camera, Views, camera_extent, evenly
+from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.training.distil import DEFAULT_STEPS, distil
+from splatmerge.training.loop import Setup
+from splatmerge.training.recipe import start_training
+from splatmerge.utils.log import log
+from splatmerge.utils.progress import progress_bar
 
 COMPARED_VIEWS = 16  # enough for the mean agreement to settle
 FIT_MILESTONES = (0.5, 0.8)  # shares of a fit after which the field's rate falls, as it does in training

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from scene.rows import Rows
-from submodules.kdtree import morton_order
-from utils.geometry import quats_to_matrices
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.kdtree import morton_order
+from splatmerge.utils.geometry import quats_to_matrices
 
 # The reference recipe's constants.
 SPLIT_SHRINK = 1.6

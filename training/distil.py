@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from arguments.merge import MERGE_DEFAULTS, MergeOptions
-from arguments.optimization import OptimizationOptions
-from scene.cameras import Camera, evenly
-from scene.gaussians import Gaussians
-from training.loop import Setup
-from training.merge_plan import start_merging
-from training.progress import progress_bar
-from training.teacher import Renders
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.renders import Renders
+from splatmerge.scene.cameras import Camera, evenly
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.training.loop import Setup
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.utils.progress import progress_bar
 
 DEFAULT_STEPS = {"cuda": 20_000, "cpu": 0}  # seconds on a GPU; a CPU would take hours on a large model
 MAX_SIDE = 1024  # pixels; bounds the memory of the renders

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from merging.merged import MergedGaussians
-from scene.cameras import Camera
-from scene.colour_field import ColourField
-from scene.rows import Rows
-from submodules.hashgrid.batch import Batch, Group, update_parameters
-from submodules.hashgrid.plain import sparse_adam
-from submodules.rasterizer.frame import Frame
+from splatmerge.merging.merged import MergedGaussians
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.hashgrid.batch import Batch, Group, update_parameters
+from splatmerge.submodules.hashgrid.plain import sparse_adam
+from splatmerge.submodules.rasterizer.frame import Frame
 
 # Compact-3DGS's schedule.
 WARM_UP_STEPS, WARM_UP_START = 100, 0.01

@@ -11,12 +11,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from merging.merged import MergedGaussians
-from merging.round import MergeRound
-from scene.rows import Rows
-from submodules.adam import Rates
-from submodules.fused_loss import LossKernels
-from submodules.fused_step import (
+from splatmerge.merging.merged import MergedGaussians
+from splatmerge.merging.round import MergeRound
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.fused_loss import LossKernels
+from splatmerge.submodules.fused_step import (
     DECISION_BLOCKS,
     DECISION_THREADS,
     ROW_THREADS,
@@ -24,10 +24,10 @@ from submodules.fused_step import (
     decision_kernels,
     row_kernels,
 )
-from submodules.rasterizer import Settings
-from submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
-from training.field_step import FieldOptimiser, FieldStage
-from training.step import Outcome, Step
+from splatmerge.submodules.rasterizer import Settings
+from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
+from splatmerge.training.field_step import FieldOptimiser, FieldStage
+from splatmerge.training.step import Outcome, Step
 
 _DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from arguments.optimization import OptimizationOptions
-from merging.round import MergeRound
-from scene.cameras import Views
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.adam import Rates
-from submodules.kernels import compile_all, runs_kernels
-from submodules.rasterizer import Colour
-from training.field_step import FieldOptimiser
-from training.fused_step import FusedStepper
-from training.step import AutogradStepper, Outcome, Step
-from utils.errors import UserError
-from utils.seeding import derive
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.merging.round import MergeRound
+from splatmerge.scene.cameras import Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.kernels import compile_all, runs_kernels
+from splatmerge.submodules.rasterizer import Colour
+from splatmerge.training.field_step import FieldOptimiser
+from splatmerge.training.fused_step import FusedStepper
+from splatmerge.training.step import AutogradStepper, Outcome, Step
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.seeding import derive
 
 FUSED_STRIDE = 100  # steps queued between looks at the GPU: the wait then costs well under 1%
 AUTOGRAD_STRIDE = 5  # these steps are slow enough that progress and Ctrl-C should be seen sooner

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from arguments.merge import MergeOptions
-from arguments.optimization import OptimizationOptions
-from merging.round import MergeRound
-from merging.schedule import final_counts
-from scene.cameras import Views
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.adam import Rates
-from training.evaluation import evaluate
-from training.loop import Loop, Record, Setup
-from training.merge_stage import MergeStage
-from training.views import spread
-from utils.errors import UserError
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.merging.round import MergeRound
+from splatmerge.merging.schedule import final_counts
+from splatmerge.scene.cameras import Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.scene.views import spread
+from splatmerge.submodules.adam import Rates
+from splatmerge.training.loop import Loop, Record, Setup
+from splatmerge.training.merge_stage import MergeStage
+from splatmerge.utils.errors import UserError
 
 JUDGING_VIEWS = 64  # enough to tell a tenth of a dB between two models on the same views
 FINEST_RATIO = 1.2  # the search stops once a count that passed is this close to one that failed

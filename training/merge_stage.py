@@ -1,18 +1,18 @@
 """One stage of a merging run: rounds, the phases after each, and the final tuning."""
 
-from arguments.merge import MergeOptions
-from arguments.optimization import OptimizationOptions
-from merging.round import MergeRound
-from merging.schedule import RoundSlot, plan_rounds
-from merging.strategies import STRATEGIES, Request, instant
-from scene.cameras import Views, camera_extent
-from scene.rows import Rows
-from submodules.adam import Rates
-from training.densify import densify, sort_in_space
-from training.field_step import field_rate
-from training.loop import Record, Setup, position_rate
-from training.own_axes import turn_moments
-from utils.seeding import generator
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.merging.round import MergeRound
+from splatmerge.merging.schedule import RoundSlot, plan_rounds
+from splatmerge.merging.strategies import STRATEGIES, Request, instant
+from splatmerge.scene.cameras import Views, camera_extent
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.training.densify import densify, sort_in_space
+from splatmerge.training.field_step import field_rate
+from splatmerge.training.loop import Record, Setup, position_rate
+from splatmerge.training.own_axes import turn_moments
+from splatmerge.utils.seeding import generator
 
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
 # Over this last share of the steps the rates fall to that share of their value, to quiet Adam's noise.

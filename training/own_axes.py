@@ -7,11 +7,11 @@ one rate must serve for both, so a flat Gaussian either shakes across its plane 
 import torch
 from torch import Tensor
 
-from scene.cameras import Camera
-from scene.rows import Rows
-from submodules.adam import Rates, adam_update
-from submodules.rasterizer.interface import DILATION
-from utils.geometry import quats_to_matrices, transposed_times
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates, adam_update
+from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.utils.geometry import quats_to_matrices, transposed_times
 
 
 def move_along_axes(

@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from arguments.optimization import OptimizationOptions
-from gaussian_renderer import WHITE
-from merging.round import MergeRound
-from scene.cameras import Views, camera_extent
-from scene.colour_field import STEPS_PER_LEVEL
-from scene.gaussians import SH_C0, Gaussians
-from scene.rows import Rows
-from submodules.adam import Rates
-from submodules.kdtree import nearest_neighbours
-from training.densify import densify, prune_useless, reset_opacity
-from training.field_step import field_rate
-from training.loop import Loop, Record, Setup, position_rate
-from utils.seeding import generator
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.gaussian_renderer import WHITE
+from splatmerge.merging.round import MergeRound
+from splatmerge.scene.cameras import Views, camera_extent
+from splatmerge.scene.colour_field import STEPS_PER_LEVEL
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.kdtree import nearest_neighbours
+from splatmerge.training.densify import densify, prune_useless, reset_opacity
+from splatmerge.training.field_step import field_rate
+from splatmerge.training.loop import Loop, Record, Setup, position_rate
+from splatmerge.utils.seeding import generator
 
 # The reference recipe's constants.
 SEED_OPACITY = 0.1

@@ -11,18 +11,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gaussian_renderer import activate, draw, harmonics, paint
-from merging.round import MergeRound
-from scene.cameras import Camera
-from scene.gaussians import Gaussians
-from scene.rows import Rows
-from submodules.adam import BETA2, Rates, adam_update
-from submodules.fused_loss import photo_loss
-from submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from submodules.rasterizer import Colour, Settings, Splats
-from training.field_step import FieldOptimiser
-from training.own_axes import move_along_axes
-from utils.geometry import covariance_matrices, pack_symmetric
+from splatmerge.gaussian_renderer import activate, draw, harmonics, paint
+from splatmerge.merging.round import MergeRound
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import BETA2, Rates, adam_update
+from splatmerge.submodules.fused_loss import photo_loss
+from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from splatmerge.submodules.rasterizer import Colour, Settings, Splats
+from splatmerge.training.field_step import FieldOptimiser
+from splatmerge.training.own_axes import move_along_axes
+from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
 
 
 @dataclass(frozen=True)

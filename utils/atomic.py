@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from utils.errors import UserError
+from splatmerge.utils.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 

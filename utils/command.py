@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130  # what a shell reports for Ctrl-C

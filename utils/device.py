@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from utils.errors import UserError
+from splatmerge.utils.errors import UserError
 
 
 def choose_device(name: str) -> torch.device:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scene.datasets.pixels import Photo, decode
+from splatmerge.scene.datasets.pixels import Photo, decode
 
 GPU_BYTES = 4 << 30  # 800 photos at the default width of 1600 px
 GPU_SHARE = 0.25  # the most of a small card that photos take from the model

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from scene.datasets.lenses import Lens
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.datasets.lenses import Lens
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 TEST_EVERY = 8  # the Mip-NeRF 360 protocol, which the reference follows
 NAMES_SHOWN = 20  # keeps a warning to a few lines

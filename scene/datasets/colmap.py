@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from scene.datasets import colmap_binary, colmap_text
-from scene.datasets.capture import Capture, Points, Shot, split_by_name, without_repeats
-from scene.datasets.finder import Finder, normalise
-from scene.datasets.seeds import read_ply_points
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.datasets import colmap_binary, colmap_text
+from splatmerge.scene.datasets.capture import Capture, Points, Shot, split_by_name, without_repeats
+from splatmerge.scene.datasets.finder import Finder, normalise
+from splatmerge.scene.datasets.seeds import read_ply_points
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 MASK_FOLDER = "masks"
 _READERS = {".bin": colmap_binary, ".txt": colmap_text}

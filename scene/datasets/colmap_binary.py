@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from scene.datasets.capture import Points
-from scene.datasets.colmap_records import MODEL_NAMES, ImageRecord, make_image, make_lens, parameter_names
-from scene.datasets.finder import decode_name
-from scene.datasets.lenses import Lens
-from utils.errors import UserError
+from splatmerge.scene.datasets.capture import Points
+from splatmerge.scene.datasets.colmap_records import (
+    MODEL_NAMES,
+    ImageRecord,
+    make_image,
+    make_lens,
+    parameter_names,
+)
+from splatmerge.scene.datasets.finder import decode_name
+from splatmerge.scene.datasets.lenses import Lens
+from splatmerge.utils.errors import UserError
 
 MAX_NAME_BYTES = 4096  # the longest path on Linux
 

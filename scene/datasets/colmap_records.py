@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from scene.datasets.lenses import Distortion, Lens
-from scene.json_fields import MAX_IMAGE_SIDE, MAX_MAGNITUDE
-from utils.errors import UserError
+from splatmerge.scene.datasets.lenses import Distortion, Lens
+from splatmerge.scene.json_fields import MAX_IMAGE_SIDE, MAX_MAGNITUDE
+from splatmerge.utils.errors import UserError
 
 # In the order of COLMAP's model ids. k is a radial term, d one of its divisor, p tangential, s thin prism.
 PARAMETERS = {

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from scene.datasets.capture import Points
-from scene.datasets.colmap_records import ImageRecord, make_image, make_lens
-from scene.datasets.finder import decode_name
-from scene.datasets.lenses import Lens
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.datasets.capture import Points
+from splatmerge.scene.datasets.colmap_records import ImageRecord, make_image, make_lens
+from splatmerge.scene.datasets.finder import decode_name
+from splatmerge.scene.datasets.lenses import Lens
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 MAX_LINE_LENGTH = 64 << 20  # an image with a million keypoints
 _STATED_COUNT = re.compile(r"# Number of \w+: (\d{1,20})\b")

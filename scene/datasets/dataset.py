@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scene.cameras import Camera, camera_extent
-from scene.datasets.cache import PhotoCache
-from scene.datasets.capture import Capture, Shot, name_list
-from scene.datasets.colmap import find_models, read_colmap
-from scene.datasets.lenses import least_zoom
-from scene.datasets.photos import Photos
-from scene.datasets.pixels import Photo, stored_size
-from scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
-from scene.datasets.sizes import AUTOMATIC, check_resolution, check_shape, training_size
-from scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.datasets.cache import PhotoCache
+from splatmerge.scene.datasets.capture import Capture, Shot, name_list
+from splatmerge.scene.datasets.colmap import find_models, read_colmap
+from splatmerge.scene.datasets.lenses import least_zoom
+from splatmerge.scene.datasets.photos import Photos
+from splatmerge.scene.datasets.pixels import Photo, stored_size
+from splatmerge.scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
+from splatmerge.scene.datasets.sizes import AUTOMATIC, check_resolution, check_shape, training_size
+from splatmerge.scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 NERFSTUDIO_FILE = "transforms.json"
 BLENDER_FILE = "transforms_train.json"

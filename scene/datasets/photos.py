@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-from scene.cameras import Camera
-from scene.datasets.cache import PhotoCache
-from scene.datasets.pixels import Photo, decode
-from utils.log import log
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.datasets.cache import PhotoCache
+from splatmerge.scene.datasets.pixels import Photo, decode
+from splatmerge.utils.log import log
 
 MAX_THREADS = 8  # each holds a file open and a full-size photo in memory
 PHOTOS_PER_BATCH = 32  # bounds the decoded photos that wait to be stored

@@ -12,8 +12,8 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from scene.datasets.lenses import Lens
-from utils.errors import UserError
+from splatmerge.scene.datasets.lenses import Lens
+from splatmerge.utils.errors import UserError
 
 # Pillow's other decoders include one that runs an outside program.
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")

@@ -6,12 +6,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from scene.cameras import Camera, camera_extent
-from scene.datasets.capture import Points
-from scene.json_fields import MAX_MAGNITUDE
-from scene.model_io import ply_container
-from scene.model_io.limits import FormatError, reading
-from utils.log import log
+from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.datasets.capture import Points
+from splatmerge.scene.json_fields import MAX_MAGNITUDE
+from splatmerge.scene.model_io import ply_container
+from splatmerge.scene.model_io.limits import FormatError, reading
+from splatmerge.utils.log import log
 
 RANDOM_SEEDS = 100_000  # the reference's count
 BLENDER_HALF_SIDE = 1.3  # the reference's cube, which holds the objects of the synthetic NeRF scenes

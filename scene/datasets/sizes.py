@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from scene.json_fields import MAX_IMAGE_SIDE
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.json_fields import MAX_IMAGE_SIDE
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 AUTOMATIC = -1
 DIVISORS = (1, 2, 4, 8)

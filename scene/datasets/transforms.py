@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from scene.datasets.capture import Capture, Points, Shot, name_list, split_by_name, without_repeats
-from scene.datasets.finder import Finder, is_absolute, normalise
-from scene.datasets.lenses import Distortion, Lens
-from scene.datasets.pixels import stored_size
-from scene.datasets.seeds import read_ply_points
-from scene.json_fields import array, image_side, invert_pose, number, positive, read_json
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.datasets.capture import Capture, Points, Shot, name_list, split_by_name, without_repeats
+from splatmerge.scene.datasets.finder import Finder, is_absolute, normalise
+from splatmerge.scene.datasets.lenses import Distortion, Lens
+from splatmerge.scene.datasets.pixels import stored_size
+from splatmerge.scene.datasets.seeds import read_ply_points
+from splatmerge.scene.json_fields import array, image_side, invert_pose, number, positive, read_json
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 DEFAULT_IMAGES = "images"
 PERSPECTIVE_MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL")

@@ -1,11 +1,11 @@
 """Model files: PLY, compressed PLY, .splat, SPZ and checkpoints. docs/formats.md describes them."""
 
-from scene.model_io.checkpoint import read_checkpoint, safe_load, write_checkpoint
-from scene.model_io.load import load_gaussians, load_model
-from scene.model_io.model import LoadedModel
-from scene.model_io.save import FORMATS, format_of, save_gaussians
-from scene.model_io.trainers import to_dataset_frame
-from scene.model_io.transform import axes_matrix, transform_gaussians
+from splatmerge.scene.model_io.checkpoint import read_checkpoint, safe_load, write_checkpoint
+from splatmerge.scene.model_io.load import load_gaussians, load_model
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.save import FORMATS, format_of, save_gaussians
+from splatmerge.scene.model_io.trainers import to_dataset_frame
+from splatmerge.scene.model_io.transform import axes_matrix, transform_gaussians
 
 __all__ = [
     "FORMATS",

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scene.colour_field import ColourField, FieldConfig
-from scene.gaussians import Gaussians
-from scene.model_io.limits import FormatError, check_count, damaged, reading
-from scene.model_io.unpickle import unpickle
-from submodules.hashgrid import LEVELS
-from utils.atomic import atomic_write
-from utils.errors import UserError
+from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, reading
+from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.submodules.hashgrid import LEVELS
+from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.errors import UserError
 
 FORMAT = "splatmerge"
 FIELD_FORMAT = "splatmerge field"

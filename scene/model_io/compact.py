@@ -8,13 +8,13 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from scene.colour_field import GRID_KEY, MAX_HASHMAP, MIN_HASHMAP, ColourField, FieldConfig
-from scene.gaussians import Gaussians
-from scene.model_io import checkpoint
-from scene.model_io.limits import FormatError, MissingColours, reading
-from scene.model_io.model import LoadedModel
-from scene.model_io.unpickle import unpickle
-from submodules.hashgrid import grid_size
+from splatmerge.scene.colour_field import GRID_KEY, MAX_HASHMAP, MIN_HASHMAP, ColourField, FieldConfig
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import checkpoint
+from splatmerge.scene.model_io.limits import FormatError, MissingColours, reading
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.submodules.hashgrid import grid_size
 
 FIELD_FILE = "point_cloud.pth"
 OPACITY_SLACK = 1e-3  # quantised opacities may overshoot [0,1] by a rounding error

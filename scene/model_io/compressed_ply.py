@@ -6,11 +6,11 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io import ply, quantise
-from scene.model_io import ply_container as container
-from scene.model_io.limits import check_count, damaged
-from scene.model_io.ply_container import Element, Header
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import ply, quantise
+from splatmerge.scene.model_io import ply_container as container
+from splatmerge.scene.model_io.limits import check_count, damaged
+from splatmerge.scene.model_io.ply_container import Element, Header
 
 CHUNK = 256  # Gaussians that share bounds
 LOG_SCALE_LIMIT = 20.0  # PlayCanvas keeps the bounds of log-scales within ± this

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from scene.colour_field import ColourField
-from scene.gaussians import Gaussians
-from scene.model_io import checkpoint, ply
-from scene.model_io.limits import FormatError, MissingColours, damaged, reading
-from scene.model_io.model import FieldMark, LoadedModel
-from scene.model_io.ply_container import Header
-from scene.model_io.unpickle import unpickle
-from utils.atomic import atomic_write
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import checkpoint, ply
+from splatmerge.scene.model_io.limits import FormatError, MissingColours, damaged, reading
+from splatmerge.scene.model_io.model import FieldMark, LoadedModel
+from splatmerge.scene.model_io.ply_container import Header
+from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.utils.atomic import atomic_write
 
 FEATURES_FILE = "point_cloud_gaussian_features.pth"
 _MARK = re.compile(r"splatmerge colour_field ngp_([0-9]{1,18})\.pth ([0-9a-f]{8})")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from scene.model_io import foreign
-from utils.errors import UserError
+from splatmerge.scene.model_io import foreign
+from splatmerge.utils.errors import UserError
 
 _SAVED_FOLDER = re.compile(r"iteration_(\d+)")
 _CHECKPOINT = re.compile(r"chkpnt(\d+)\.pth|ckpt_(\d+)(?:_rank0)?\.pt|step-(\d+)\.ckpt")

@@ -1,6 +1,6 @@
 """Errors that name the look-alikes of a 3D Gaussian model."""
 
-from scene.model_io.limits import FormatError
+from splatmerge.scene.model_io.limits import FormatError
 
 
 def surfels() -> FormatError:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from utils.errors import UserError
+from splatmerge.utils.errors import UserError
 
 MAX_GAUSSIANS = 200_000_000  # 47 GB at SH degree 3: beyond what one GPU can train
 MAX_HEADER_BYTES = 1 << 20  # real PLY headers take under 2 kB

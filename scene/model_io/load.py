@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scene.gaussians import Gaussians
-from scene.model_io import (
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import (
     compact,
     compressed_ply,
     field_files,
@@ -19,11 +19,11 @@ from scene.model_io import (
     spz_container,
     trainers,
 )
-from scene.model_io.limits import FormatError, MissingColours, reading
-from scene.model_io.model import LoadedModel
-from scene.model_io.sanitise import sanitise
-from scene.model_io.unpickle import ZIP_MAGIC
-from utils.errors import UserError
+from splatmerge.scene.model_io.limits import FormatError, MissingColours, reading
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.sanitise import sanitise
+from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
+from splatmerge.utils.errors import UserError
 
 _PLY_STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
 _LFS_START = b"version https://git-lfs"

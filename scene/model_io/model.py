@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians
 
 Frame = Literal["dataset", "original", "unknown"]
 

@@ -6,11 +6,11 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from scene.gaussians import Gaussians
-from scene.model_io import foreign
-from scene.model_io import ply_container as container
-from scene.model_io.limits import FormatError, check_count
-from scene.model_io.ply_container import Element, Header
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import foreign
+from splatmerge.scene.model_io import ply_container as container
+from splatmerge.scene.model_io.limits import FormatError, check_count
+from splatmerge.scene.model_io.ply_container import Element, Header
 
 REST_COUNTS = (0, 9, 24, 45, 72)  # f_rest properties at SH degree 0 to 4
 

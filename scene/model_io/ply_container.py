@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from scene.model_io import foreign
-from scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
+from splatmerge.scene.model_io import foreign
+from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
 
 BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
 MAX_COUNT_DIGITS = 20  # those of 2⁶⁴

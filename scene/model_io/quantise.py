@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from scipy.special import expit, logit
 
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io.sanitise import usable_rows, without_infinities
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io.sanitise import usable_rows, without_infinities
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 # Trained models have a few colours out of any format's range, mostly on faint Gaussians. Clipping them is
 # refused once it changes colour × opacity by more than this, averaged over Gaussians and channels.

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from scene.gaussians import MAX_SH_DEGREE, Gaussians
-from scene.model_io.limits import FormatError
-from utils.log import log
+from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
+from splatmerge.scene.model_io.limits import FormatError
+from splatmerge.utils.log import log
 
 EXP_LIMIT = 87.0  # beyond ± this, exp leaves float32's normal range: such values count as infinite
 OPAQUE_LOGIT = 16.0  # stands for +inf: the opacity is 1 − 1e-7, and its gradient is not yet zero

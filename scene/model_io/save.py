@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from scene.gaussians import Gaussians
-from scene.model_io import compressed_ply, ply, splat, spz
-from scene.model_io.quantise import ready_to_round
-from utils.atomic import atomic_write
-from utils.errors import UserError
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import compressed_ply, ply, splat, spz
+from splatmerge.scene.model_io.quantise import ready_to_round
+from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.errors import UserError
 
 FORMATS = ("compressed.ply", "ply", "splat", "spz")  # suffixes; the longer of two that match comes first
 

@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io import quantise
-from scene.model_io.limits import check_count, damaged
-from utils.log import log
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import quantise
+from splatmerge.scene.model_io.limits import check_count, damaged
+from splatmerge.utils.log import log
 
 BLACK_DC = -0.5 / SH_C0  # the constant SH term of colour 0; white is its negative
 

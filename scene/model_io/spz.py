@@ -5,11 +5,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from scene.gaussians import Gaussians
-from scene.model_io import quantise
-from scene.model_io import spz_container as container
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import quantise
+from splatmerge.scene.model_io import spz_container as container
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 FRACTIONAL_BITS = 12  # what every writer uses: steps of 1/4096 within ±2048
 MAX_FIXED = 2 ** (container.POSITION_BITS - 1) - 1

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import BinaryIO
 
-from scene.model_io.limits import FormatError, check_count, check_expansion, damaged
-from utils.errors import UserError
+from splatmerge.scene.model_io.limits import FormatError, check_count, check_expansion, damaged
+from splatmerge.utils.errors import UserError
 
 MAGIC = b"NGSP"
 GZIP_MAGIC = b"\x1f\x8b"

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from scene.gaussians import SH_C0, Gaussians
-from scene.model_io import checkpoint, foreign
-from scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
-from scene.model_io.model import LoadedModel
-from scene.model_io.sanitise import sanitise
-from scene.model_io.transform import similarity_matrix, transform_gaussians
-from scene.model_io.unpickle import unpickle
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import checkpoint, foreign
+from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.sanitise import sanitise
+from splatmerge.scene.model_io.transform import similarity_matrix, transform_gaussians
+from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 _GSPLAT_NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
 _NERFSTUDIO_NAMES = ("means", "scales", "quats", "opacities", "features_dc", "features_rest")

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from scene.gaussians import Gaussians
-from submodules.rasterizer.projection import sh_basis
-from utils.errors import UserError
-from utils.geometry import multiply_quats
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.rasterizer.projection import sh_basis
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import multiply_quats
 
 ORTHOGONALITY_TOLERANCE = 1e-3  # room for matrices that were printed with four decimals
 FIT_DIRECTIONS = 64  # well over the 7 unknowns of the widest band, so that the fit is well conditioned

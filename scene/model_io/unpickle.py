@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from scene.model_io.limits import MAX_PICKLE_BYTES, FormatError, check_expansion, damaged
+from splatmerge.scene.model_io.limits import MAX_PICKLE_BYTES, FormatError, check_expansion, damaged
 
 ZIP_MAGIC = b"PK\x03\x04"
 CHECKSUM_BLOCK_BYTES = 1 << 20

@@ -2,14 +2,14 @@
 
 import torch
 
-from gaussian_renderer import activate
-from scene.cameras import Camera, Views
-from scene.gaussians import Gaussians
 from scripts.benchmarks.measure import milliseconds
-from submodules.rasterizer import Settings, add_scores
-from submodules.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE
-from submodules.rasterizer.projection import Projection, project
-from training.views import spread
+from splatmerge.gaussian_renderer import activate
+from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.views import spread
+from splatmerge.submodules.rasterizer import Settings, add_scores
+from splatmerge.submodules.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE
+from splatmerge.submodules.rasterizer.projection import Projection, project
 
 SAMPLED_VIEWS, SAMPLED_PIXELS = 4, 64
 GEOMETRY_BYTES = 44  # mean, scales, rotation and opacity

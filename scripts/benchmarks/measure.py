@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.profiler import ProfilerActivity, profile
 
-from scene.cameras import Camera, Views
-from training.views import spread
+from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.views import spread
 
 REPEATS = 3  # after one run that warms up
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from scene.cameras import Camera
-from scene.gaussians import Gaussians
-from submodules.rasterizer.interface import NEAR
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.rasterizer.interface import NEAR
 
 SH_DEGREE = 3
 FAR = 1e10  # the reference has no far plane, so the others get one that drops nothing

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from arguments.field import FieldOptions
-from arguments.merge import MergeOptions
-from gaussian_renderer import BLACK, activate, render
-from merging.score import score
-from merging.strategies import Request, learned
-from scene.cameras import Views, camera_extent, composite
-from scene.gaussians import Gaussians
-from scene.rows import Rows
 from scripts.benchmarks.floor import step_floor
 from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_gigabytes
 from scripts.benchmarks.peers import Peer, installed_peers
-from submodules.adam import Rates
-from submodules.rasterizer import Settings, rasterize
-from training.colour_model import with_new_field
-from training.densify import sort_in_space
-from training.evaluation import psnr
-from training.field_step import FieldOptimiser
-from training.fused_step import FusedStepper
-from training.step import AutogradStepper, Step
+from splatmerge.arguments.field import FieldOptions
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.evaluation.quality import psnr
+from splatmerge.gaussian_renderer import BLACK, activate, render
+from splatmerge.merging.score import score
+from splatmerge.merging.strategies import Request, learned
+from splatmerge.scene.cameras import Views, camera_extent, composite
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.rasterizer import Settings, rasterize
+from splatmerge.training.colour_model import with_new_field
+from splatmerge.training.densify import sort_in_space
+from splatmerge.training.field_step import FieldOptimiser
+from splatmerge.training.fused_step import FusedStepper
+from splatmerge.training.step import AutogradStepper, Step
 
 MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
 PASSES = 2  # over the views in one timed run of fused steps: about as many as the loop queues at once

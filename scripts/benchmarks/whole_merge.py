@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from arguments.merge import MERGE_DEFAULTS, MergeOptions
-from arguments.optimization import OptimizationOptions
-from scene.cameras import Views
-from scene.gaussians import Gaussians
 from scripts.benchmarks.measure import peak_gigabytes, resized_views, seconds
-from training.loop import Setup
-from training.merge_plan import start_merging
-from utils.geometry import quats_to_matrices
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.scene.cameras import Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.training.loop import Setup
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.utils.geometry import quats_to_matrices
 
 GROWTH = 10
 LARGE_IMAGE = (3840, 2160)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from submodules.kernels import Module, runs_kernels
+from splatmerge.submodules.kernels import Module, runs_kernels
 
 BETA1, BETA2 = 0.9, 0.999
 EPSILON = 1e-15  # the reference's: gradients of small Gaussians are far below Adam's usual 1e-8

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from submodules.fused_loss.plain import C1, C2, RADIUS, WINDOW, plain_photo_loss
-from submodules.kernels import Module, runs_kernels
+from splatmerge.submodules.fused_loss.plain import C1, C2, RADIUS, WINDOW, plain_photo_loss
+from splatmerge.submodules.kernels import Module, runs_kernels
 
 # Tiles small enough that a 512² image gives each multiprocessor of a large GPU several blocks.
 _SSIM_WIDTH, _SSIM_HEIGHT, _SSIM_THREADS = 64, 16, 160

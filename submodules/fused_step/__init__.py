@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from submodules import adam
-from submodules.kernels import Module
-from submodules.rasterizer.frame import DEFINES
+from splatmerge.submodules import adam
+from splatmerge.submodules.kernels import Module
+from splatmerge.submodules.rasterizer.frame import DEFINES
 
 ROW_THREADS = 128
 ROWS_PER_BLOCK = 256  # a view touches under half of the rows, so about one pass of the block's threads

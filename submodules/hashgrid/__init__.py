@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from submodules.hashgrid import cuda, plain
-from submodules.hashgrid.layout import (
+from splatmerge.submodules.hashgrid import cuda, plain
+from splatmerge.submodules.hashgrid.layout import (
     GRID_WIDTH,
     LAYERS,
     LEVEL_WIDTH,
@@ -13,7 +13,7 @@ from submodules.hashgrid.layout import (
     Position,
     grid_size,
 )
-from submodules.kernels import runs_kernels
+from splatmerge.submodules.kernels import runs_kernels
 
 __all__ = [
     "GRID_WIDTH",

@@ -8,11 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from submodules import adam
-from submodules.hashgrid.layout import HASH_PRIMES, LEVEL_WIDTH, LEVELS, Lookup, Position, grid_levels
-from submodules.kernels import Module
-from submodules.rasterizer.frame import blocks, pack_pointers
-from submodules.rasterizer.interface import TILE
+from splatmerge.submodules import adam
+from splatmerge.submodules.hashgrid.layout import (
+    HASH_PRIMES,
+    LEVEL_WIDTH,
+    LEVELS,
+    Lookup,
+    Position,
+    grid_levels,
+)
+from splatmerge.submodules.kernels import Module
+from splatmerge.submodules.rasterizer.frame import blocks, pack_pointers
+from splatmerge.submodules.rasterizer.interface import TILE
 
 THREADS = 256
 LIST_ROWS = 512  # rows that a block packs, in order, for one atomic

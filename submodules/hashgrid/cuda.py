@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from submodules.hashgrid.batch import Batch, Group
-from submodules.hashgrid.layout import Lookup, Position
-from submodules.rasterizer.frame import pack_pointers
+from splatmerge.submodules.hashgrid.batch import Batch, Group
+from splatmerge.submodules.hashgrid.layout import Lookup, Position
+from splatmerge.submodules.rasterizer.frame import pack_pointers
 
 
 def _aligned(values: Tensor) -> Tensor:

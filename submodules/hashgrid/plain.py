@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize, pad
 
-from submodules.adam import BETA1, BETA2, EPSILON
-from submodules.hashgrid.layout import (
+from splatmerge.submodules.adam import BETA1, BETA2, EPSILON
+from splatmerge.submodules.hashgrid.layout import (
     DIRECTION_WIDTH,
     GRID_WIDTH,
     HASH_PRIMES,

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from submodules.kdtree.morton import morton_order
-from submodules.kernels import Module
+from splatmerge.submodules.kdtree.morton import morton_order
+from splatmerge.submodules.kernels import Module
 
 _MAX_LEAF = 16  # points; scanning a leaf then costs about as much as reaching it
 _MAX_POINTS = 2**30  # rows are int32, and filling the leaves adds up to an eighth

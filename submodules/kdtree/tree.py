@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from submodules.kdtree.gpu import GpuTree
-from submodules.kdtree.plain import PlainTree
-from submodules.kernels import runs_kernels
+from splatmerge.submodules.kdtree.gpu import GpuTree
+from splatmerge.submodules.kdtree.plain import PlainTree
+from splatmerge.submodules.kernels import runs_kernels
 
 
 class KDTree:

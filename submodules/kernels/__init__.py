@@ -6,6 +6,6 @@
 Kernels are declared `extern "C" __global__ void name(...)` and use static shared memory only.
 """
 
-from submodules.kernels.module import Call, Module, compile_all, runs_kernels
+from splatmerge.submodules.kernels.module import Call, Module, compile_all, runs_kernels
 
 __all__ = ["Call", "Module", "compile_all", "runs_kernels"]

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from submodules.kernels.source import Parameter
+from splatmerge.submodules.kernels.source import Parameter
 
 # Pointed-to type: (dtype, alignment in bytes). Any other type takes a tensor of any dtype.
 _POINTERS: dict[str, tuple[torch.dtype, int]] = {

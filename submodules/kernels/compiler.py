@@ -7,10 +7,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from submodules.kernels.source import Source
-from utils.atomic import atomic_write
-from utils.errors import UserError
-from utils.log import log
+from splatmerge.submodules.kernels.source import Source
+from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _announced = threading.Lock()  # taken, for good, by the first compilation

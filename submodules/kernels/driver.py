@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from submodules.kernels import compiler
-from submodules.kernels.source import Source
-from utils.errors import UserError
+from splatmerge.submodules.kernels import compiler
+from splatmerge.submodules.kernels.source import Source
+from splatmerge.utils.errors import UserError
 
 Dimensions = tuple[int, int, int]
 Launcher = Callable[[Dimensions, Dimensions, int], None]  # grid, block, address of the arguments

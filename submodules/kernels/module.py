@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import torch
 
-from submodules.kernels import compiler
-from submodules.kernels.arguments import ArgumentBuffer, assumed_sizes, check_count
-from submodules.kernels.driver import CudaProgram, Dimensions, Launcher, device_target
-from submodules.kernels.source import Define, Source, read_source
+from splatmerge.submodules.kernels import compiler
+from splatmerge.submodules.kernels.arguments import ArgumentBuffer, assumed_sizes, check_count
+from splatmerge.submodules.kernels.driver import CudaProgram, Dimensions, Launcher, device_target
+from splatmerge.submodules.kernels.source import Define, Source, read_source
 
 
 class Program(Protocol):

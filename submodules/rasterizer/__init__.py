@@ -4,9 +4,9 @@ from types import ModuleType
 
 from torch import Tensor
 
-from submodules.kernels import runs_kernels
-from submodules.rasterizer import cuda
-from submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.kernels import runs_kernels
+from splatmerge.submodules.rasterizer import cuda
+from splatmerge.submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
 
 __all__ = [
     "Colour",
@@ -24,7 +24,9 @@ __all__ = [
 def _back_end(splats: Splats) -> ModuleType:
     if runs_kernels(splats.means):
         return cuda
-    from submodules.rasterizer import cpu  # on demand: Numba is slow to load, and a GPU run never needs it
+    from splatmerge.submodules.rasterizer import (
+        cpu,  # on demand: Numba is slow to load, and a GPU run never needs it
+    )
 
     return cpu
 

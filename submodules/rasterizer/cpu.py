@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from submodules.rasterizer import cpu_blend
-from submodules.rasterizer.cpu_project import project, radii_of
-from submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
-from submodules.rasterizer.projection import Projection
+from splatmerge.submodules.rasterizer import cpu_blend
+from splatmerge.submodules.rasterizer.cpu_project import project, radii_of
+from splatmerge.submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.rasterizer.projection import Projection
 
 
 def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from submodules.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE, TILE
+from splatmerge.submodules.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE, TILE
 
 # Columns of the float32 table [M,10] that describes the Gaussians, nearest first. See Projection.
 U, V, A, B, C, OPACITY, GATE, RED, GREEN, BLUE = range(10)

@@ -9,7 +9,7 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from submodules.rasterizer.interface import (
+from splatmerge.submodules.rasterizer.interface import (
     DILATION,
     FOV_CLAMP,
     MIN_COMPENSATION,
@@ -19,7 +19,7 @@ from submodules.rasterizer.interface import (
     Settings,
     Splats,
 )
-from submodules.rasterizer.projection import (
+from splatmerge.submodules.rasterizer.projection import (
     MAX_RADIUS,
     MIN_DISCRIMINANT,
     Projection,

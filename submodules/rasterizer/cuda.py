@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from submodules.kernels import Module
-from submodules.rasterizer.frame import (
+from splatmerge.submodules.kernels import Module
+from splatmerge.submodules.rasterizer.frame import (
     DEFINES,
     HEADROOM,
     MIN_CAPACITY,
@@ -17,7 +17,7 @@ from submodules.rasterizer.frame import (
     pack_pointers,
     pack_view,
 )
-from submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
 
 THREADS = 128
 FORGETTING = 0.95  # per view, so that one crowded view does not inflate every later allocation

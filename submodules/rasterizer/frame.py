@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from submodules.kernels import Module
-from submodules.rasterizer import interface
-from submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings
-from utils.errors import UserError
+from splatmerge.submodules.kernels import Module
+from splatmerge.submodules.rasterizer import interface
+from splatmerge.submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings
+from splatmerge.utils.errors import UserError
 
 CHUNK = 2048  # list entries that one block sorts: eight to a thread, 18 KB of shared memory
 COUNTER_STRIDE = 8  # ints between tile counters, so that each has a cache sector of its own

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from submodules.rasterizer.interface import (
+from splatmerge.submodules.rasterizer.interface import (
     DILATION,
     FOV_CLAMP,
     MIN_COMPENSATION,
@@ -16,7 +16,7 @@ from submodules.rasterizer.interface import (
     Settings,
     Splats,
 )
-from utils.geometry import quats_to_matrices, unpack_symmetric
+from splatmerge.utils.geometry import quats_to_matrices, unpack_symmetric
 
 MIN_DISCRIMINANT = 0.1  # px⁴; the reference's floor under the root that gives the larger eigenvalue
 MAX_RADIUS = 2**30  # px; a radius must fit an int32

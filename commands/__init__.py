@@ -1,0 +1,44 @@
+"""The commands. Each has its options in `arguments`, and a function here that does its work."""
+
+import importlib
+from collections.abc import Sequence
+
+from splatmerge.aliases import adopt
+from splatmerge.arguments.demo import DEMO
+from splatmerge.arguments.export import EXPORT
+from splatmerge.arguments.metrics import METRICS
+from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.render import RENDER
+from splatmerge.arguments.rerender import RERENDER
+from splatmerge.arguments.sweep import SWEEP
+from splatmerge.arguments.train import MERGE, TRAIN
+from splatmerge.arguments.view import VIEW
+from splatmerge.utils.imports import lasting_objects
+
+adopt(__name__)
+
+# A command's options, the function that takes their values, and its line in `splatmerge --help`.
+COMMANDS = {
+    "train": (TRAIN, "train:train", "train a model from posed photos"),
+    "merge": (MERGE, "merge:merge", "make a trained model smaller"),
+    "render": (RENDER, "render:render_model", "render a model's views"),
+    "rerender": (RERENDER, "render:rerender", "render and score a run's test views in one go"),
+    "metrics": (METRICS, "metrics:score_models", "score rendered views against the photos"),
+    "export": (EXPORT, "export:export", "convert a model to another file format"),
+    "view": (VIEW, "viewer.server:serve", "look at a model in a browser"),
+    "sweep": (SWEEP, "sweeps.driver:sweep", "run a batch of experiments"),
+    "demo": (DEMO, "demo.demo:demo", "run the whole job on a generated scene"),
+}
+
+
+def run(name: str, argv: Sequence[str] | None = None) -> int:
+    """Run a command on a command line (sys.argv by default), and return its exit status."""
+    command, place, _ = COMMANDS[name]
+    module, _, function = place.partition(":")
+
+    def work(config: Configuration) -> int | None:
+        with lasting_objects():  # only now, so that --help does not wait for torch
+            found = importlib.import_module(f"splatmerge.commands.{module}")
+        return getattr(found, function)(config)
+
+    return command.run(argv, work)

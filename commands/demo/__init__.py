@@ -1,0 +1,1 @@
+"""The demo, and the generated scene that it works on."""

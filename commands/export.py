@@ -1,0 +1,59 @@
+"""The work of export.py."""
+
+from pathlib import Path
+
+from splatmerge.arguments.export import ExportOptions, ExportPaths
+from splatmerge.arguments.parser import Configuration
+from splatmerge.runs.folder import CAMERAS
+from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
+from splatmerge.scene.model_io.load import load_model
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.save import format_of, save_gaussians
+from splatmerge.scene.model_io.transform import axes_matrix, transform_gaussians
+from splatmerge.training.colour_model import bake_and_compare
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+
+
+def export(config: Configuration) -> None:
+    convert(config[ExportPaths], config[ExportOptions])
+
+
+def convert(paths: ExportPaths, options: ExportOptions) -> None:
+    """Read a model and write it again. The cheap checks come before the reading."""
+    target = Path(paths.target)
+    format_of(target)
+    matrix = axes_matrix(options.axes)
+    if target.exists() and not options.overwrite:
+        raise UserError(f"{target} exists. Choose another name, or add --overwrite.")
+    model = load_model(Path(paths.source), options.iteration)
+    gaussians = model.gaussians if model.gaussians.field is None else _baked(model, options)
+    if options.sh_degree is not None:
+        gaussians = gaussians.with_sh_degree(options.sh_degree)
+    gaussians = transform_gaussians(gaussians, matrix)
+    save_gaussians(gaussians, target, clip=options.clip, spz_version=options.spz_version)
+    log.info(f"Wrote {len(gaussians):,} Gaussians to {target} ({target.stat().st_size:,} bytes).")
+
+
+def _baked(model: LoadedModel, options: ExportOptions) -> Gaussians:
+    degree = MAX_SH_DEGREE if options.sh_degree is None else options.sh_degree
+    cameras = _cameras(model, options)
+    baked, _ = bake_and_compare(
+        model.gaussians.to(choose_device(options.device)), cameras, degree, options.bake_iterations
+    )
+    return baked.to("cpu")
+
+
+def _cameras(model: LoadedModel, options: ExportOptions) -> list[Camera]:
+    if options.cameras:
+        return read_cameras_json(Path(options.cameras))
+    if model.folder is not None and (model.folder / CAMERAS).is_file():
+        return read_cameras_json(model.folder / CAMERAS)
+    log.warning(
+        f"The model has no {CAMERAS}, so its colours are fitted to all directions alike. "
+        "They come out better with --cameras FILE."
+    )
+    return []

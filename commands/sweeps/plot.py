@@ -1,0 +1,59 @@
+"""Quality against count: a panel for each scene, and a line for each setting over its sizes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+from splatmerge.arguments.run_name import SIZES
+from splatmerge.commands.sweeps.results import Row, setting_label
+from splatmerge.commands.sweeps.tables import ALL_SCENES
+from splatmerge.utils.atomic import atomic_write
+
+PANELS_ACROSS = 3
+PANEL_INCHES = 4.0, 3.0
+MARKERS = "osD^vPX"  # with the ten colours, 70 lines can be told apart
+STYLE = {"text.parse_math": False, "pdf.fonttype": 42}  # names are not formulas; publishers refuse Type 3
+
+
+def write_plots(rows: Sequence[Row], paths: Sequence[Path]) -> None:
+    """Each of `paths` gets the same figure, in the format of its suffix."""
+    rows = [row for row in rows if row.runs]
+    scenes = list(dict.fromkeys(row.scene for row in rows))
+    lines = list(dict.fromkeys(setting_label(row.setting, SIZES) for row in rows if row.setting is not None))
+    across, down = min(len(scenes), PANELS_ACROSS), -(-len(scenes) // PANELS_ACROSS)
+    with rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure((PANEL_INCHES[0] * across, PANEL_INCHES[1] * down + 0.5), layout="constrained")
+        legend: dict[str, Artist] = {}
+        for index, scene in enumerate(scenes):
+            axes = figure.add_subplot(down, across, index + 1, title=scene or ALL_SCENES)
+            _draw_panel(axes, [row for row in rows if row.scene == scene], lines)
+            handles, labels = axes.get_legend_handles_labels()
+            legend.update(zip(labels, handles, strict=True))
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=across + 1, frameon=False)
+        for path in paths:
+            with atomic_write(path) as file:
+                figure.savefig(file, format=path.suffix[1:], dpi=150)
+
+
+def _draw_panel(axes: Axes, rows: Sequence[Row], lines: Sequence[str]) -> None:
+    def point(row: Row) -> tuple[float, float, float]:
+        return row.mean("points") or 0, row.mean("psnr") or 0, row.spread("psnr") or 0
+
+    for count, psnr, _ in (point(row) for row in rows if row.setting is None):
+        axes.axhline(psnr, color="grey", linestyle=":", linewidth=1)
+        axes.plot(count, psnr, "k*", markersize=10, label="input")
+    for index, label in enumerate(lines):
+        if points := sorted(point(row) for row in rows if setting_label(row.setting, SIZES) == label):
+            counts, psnrs, spreads = zip(*points, strict=True)
+            style = f"{MARKERS[index % len(MARKERS)]}-C{index % 10}"
+            axes.errorbar(counts, psnrs, spreads, fmt=style, markersize=4, label=label)
+    axes.set(xscale="log", xlabel="Gaussians", ylabel="PSNR (dB)")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)

@@ -1,0 +1,71 @@
+"""Image quality by the reference's definitions: on 8-bit images, per view, then averaged."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.cameras import Camera, Views, composite
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.submodules.fused_loss import ssim
+from splatmerge.submodules.rasterizer import Colour
+
+MIN_SQUARED_ERROR = 1e-10  # identical images score 100 dB, since JSON has no infinity
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Means over views."""
+
+    psnr: float
+    ssim: float
+    l1: float
+
+
+def to_bytes(image: Tensor) -> Tensor:
+    """A float image [3,H,W] as a PNG stores it: uint8 [H,W,3], halves rounded up."""
+    return (image.nan_to_num() * 255 + 0.5).clamp(0, 255).to(torch.uint8).permute(1, 2, 0).contiguous()
+
+
+def to_floats(pixels: Tensor) -> Tensor:
+    """uint8 [H,W,3] as float [3,H,W] in [0,1]."""
+    return (pixels.permute(2, 0, 1).float() / 255).contiguous()
+
+
+@torch.no_grad()
+def rendered_bytes(camera: Camera, gaussians: Gaussians, background: Colour, rasterizer: str) -> Tensor:
+    """A render as uint8 [H,W,3]."""
+    return to_bytes(render(camera, gaussians, background, rasterizer=rasterizer).image)
+
+
+def target_bytes(photo: Tensor, background: Colour) -> Tensor:
+    """A photo, uint8 [H,W,3 or 4], over the background as uint8 [H,W,3]."""
+    return photo if photo.shape[2] == 3 else to_bytes(composite(photo, background))
+
+
+def psnr(image: Tensor, target: Tensor) -> Tensor:
+    """From one mean squared error over all channels of two images [3,H,W]."""
+    return -10 * (image - target).square().mean().clamp_min(MIN_SQUARED_ERROR).log10()
+
+
+@torch.no_grad()
+def compare(image: Tensor, target: Tensor) -> Tensor:
+    """PSNR, SSIM and L1 [3] of two images [3,H,W], left on their device."""
+    return torch.stack((psnr(image, target), ssim(image, target), (image - target).abs().mean()))
+
+
+def evaluate(gaussians: Gaussians, views: Views, background: Colour, rasterizer: str = "native") -> Quality:
+    """What metrics.py would report for render.py's images of one or more views."""
+    renders = (rendered_bytes(camera, gaussians, background, rasterizer) for camera in views.cameras)
+    return quality_of(renders, views, background)
+
+
+def quality_of(renders: Iterable[Tensor], views: Views, background: Colour) -> Quality:
+    """As `evaluate`, for one render, uint8 [H,W,3], of each view."""
+    scores = [
+        compare(to_floats(pixels), to_floats(target_bytes(views.image(index), background)))
+        for index, pixels in enumerate(renders)
+    ]
+    return Quality(*torch.stack(scores).cpu().double().mean(0).tolist())

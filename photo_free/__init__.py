@@ -1,0 +1,5 @@
+"""Views for a model that has no photos."""
+
+from splatmerge.aliases import adopt
+
+adopt(__name__)

@@ -1,0 +1,25 @@
+"""A merge's levels of detail, as its run folder and its closing table have them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from splatmerge.arguments.parser import Configuration
+from splatmerge.utils.errors import UserError
+
+
+def check_levels(config: Configuration) -> None:
+    if len(set(config.values.get("keep") or ())) > 1 and not config.values["iterations"]:
+        raise UserError(
+            "Each --keep level is saved under its last step, so several need --iterations above 0. "
+            "For no steps, make one run for each level."
+        )
+
+
+def levels_table(levels: Sequence[Mapping[str, Any]]) -> str:
+    """One line for each entry of the summary's `levels`."""
+    lines = [f"{'keep':>7}{'Gaussians':>13}{'Bytes':>15}{'PSNR':>10}{'SSIM':>8}  Model"]
+    lines += [
+        "{keep:>7g}{points:>13,}{bytes:>15,}{psnr:>7.2f} dB{ssim:>8.4f}  {model}".format_map(level)
+        for level in levels
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""What the report needs from a run while it goes, and writing it at the end."""
+
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.evaluation.quality import quality_of, rendered_bytes, target_bytes
+from splatmerge.runs.report.page import page
+from splatmerge.runs.report.pictures import Comparison
+from splatmerge.scene.cameras import Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.views import spread
+from splatmerge.utils.atomic import atomic_write, write_text
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+
+REPORT = "report.html"
+BEFORE_VIEWS = ".before_views.npz"  # of use only until the run has finished
+VIEWS = 3  # few enough to score after every round, and to send the page by mail
+
+
+class Report:
+    """Follows a few of `views` through a merge. All that it remembers is in the run folder.
+
+    A method that takes `renders` draws them itself unless given what `renders(gaussians)` returned.
+    """
+
+    def __init__(self, folder: Path, views: Views, config: Configuration) -> None:
+        self._folder, self._views, self._config = folder, spread(views, VIEWS), config
+        self._rendering = config[ModelOptions].background, config[PipelineOptions].rasterizer
+
+    def keep_before(self, gaussians: Gaussians, renders: Sequence[Tensor] = ()) -> None:
+        """Store the input model's renders, since the model itself may be gone when the run is resumed."""
+        with atomic_write(self._folder / BEFORE_VIEWS) as file:
+            np.savez(file, *(image.cpu().numpy() for image in renders or self.renders(gaussians)))
+
+    def sample(self, step: int, gaussians: Gaussians, renders: Sequence[Tensor] = ()) -> dict[str, Any]:
+        """A record for metrics.jsonl: the count, and the quality on the report's views."""
+        scores = quality_of(renders or self.renders(gaussians), self._views, self._rendering[0])
+        figures = {"points": len(gaussians), "psnr": scores.psnr, "ssim": scores.ssim}
+        return {"kind": "sample", "step": step} | figures
+
+    def write(
+        self, gaussians: Gaussians, summary: Mapping[str, Any], metrics: str, renders: Sequence[Tensor] = ()
+    ) -> None:
+        """Write the page for the final model. `metrics` is the text of metrics.jsonl."""
+        after = [image.cpu().numpy() for image in renders or self.renders(gaussians)]
+        before = self._before([image.shape for image in after])
+        targets = (target_bytes(self._views.image(i), self._rendering[0]) for i in range(len(after)))
+        comparisons = [
+            Comparison(camera.name, target.cpu().numpy(), old, new)
+            for camera, target, old, new in zip(self._views.cameras, targets, before, after, strict=False)
+        ]
+        records = [json.loads(line) for line in metrics.splitlines()]
+        try:
+            write_text(self._folder / REPORT, page(self._config, summary, records, comparisons))
+        except UserError as error:
+            log.warning(f"{error} The run is complete without its report.")
+        else:
+            log.info(f"Report: {self._folder / REPORT}")
+
+    def renders(self, gaussians: Gaussians) -> list[Tensor]:
+        """The report's views of a model, each uint8 [H,W,3]."""
+        return [rendered_bytes(camera, gaussians, *self._rendering) for camera in self._views.cameras]
+
+    def _before(self, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+        """The stored renders; none if they are lost, or are not of these `shapes`."""
+        try:
+            with np.load(self._folder / BEFORE_VIEWS) as stored:
+                images = list(stored.values())
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            images = []
+        if [image.shape for image in images] == shapes:
+            return images
+        log.warning(f"The report has no pictures: {self._folder / BEFORE_VIEWS} is missing or damaged.")
+        return []

@@ -1,0 +1,47 @@
+"""summary.json, and the table that closes a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from splatmerge.scene.views import AGREEMENT
+
+SUMMARY_VERSION = 1
+
+_MEANINGS = {
+    "test": "Scored on the test views.",
+    "train": "Scored on training views (--eval holds out test views).",
+    AGREEMENT: "PSNR and SSIM are agreement with the input model, on views that were not trained on. "
+    "No photo was used.",
+}
+
+_ROWS = (
+    ("Gaussians", "points", "{:,}"),
+    ("Bytes", "bytes", "{:,}"),
+    ("PSNR", "psnr", "{:.2f} dB"),
+    ("SSIM", "ssim", "{:.4f}"),
+)
+
+
+def closing_table(summary: Mapping[str, Any]) -> str:
+    before, after = summary["before"], summary["after"]
+    lines = [f"{'':<10}{'before':>17}{'after':>17}{'change':>17}"]
+    for label, key, form in _ROWS:
+        cells = (form.format(before[key]), form.format(after[key]), _change(key, before[key], after[key]))
+        if summary["views"] == AGREEMENT and key in ("psnr", "ssim"):
+            cells = ("", cells[1], "")  # the input differs from its own renders by rounding alone
+        lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
+    lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
+    if summary["peak_gpu_bytes"] is not None:
+        lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
+    return "\n".join(lines)
+
+
+def _change(key: str, before: float, after: float) -> str:
+    if key == "psnr":
+        return f"{after - before:+.2f} dB"
+    if key == "ssim":
+        return f"{after - before:+.4f}"
+    if not before or not after:
+        return ""
+    return f"{before / after:.1f}x smaller" if after <= before else f"{after / before:.1f}x larger"

@@ -1,0 +1,97 @@
+"""Where a command's training and test views come from."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.datasets import Dataset, load_dataset
+
+AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
+SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a set's views, under cameras of the same sizes."""
+
+    source: Views
+    indices: Sequence[int]
+    cameras: Sequence[Camera]
+
+    def image(self, index: int) -> Tensor:
+        return self.source.image(self.indices[index])
+
+
+@dataclass(frozen=True)
+class Split:
+    """The views that a model learns from, and those held out, of which there may be none."""
+
+    train: Views
+    test: Views
+    teacher: str = ""  # a digest of the model whose renders the images are; empty for photos
+
+    @property
+    def scored_name(self) -> str:
+        if self.teacher:
+            return AGREEMENT
+        return "test" if self.test.cameras else "train"
+
+    @property
+    def scored(self) -> Views:
+        """The views behind a run's figures: the test views, or else a sample of the training views."""
+        if self.test.cameras:
+            return self.test
+        return spread(self.train, -(-len(self.train.cameras) // SAMPLE_STRIDE))
+
+    def fingerprint(self) -> str:
+        """A digest of the training views' names and sizes, which a resumed run must find unchanged."""
+        views = [(camera.name, int(camera.width), int(camera.height)) for camera in self.train.cameras]
+        return hashlib.sha256((json.dumps(views) + self.teacher).encode()).hexdigest()
+
+    def as_seen_with(self, options: ModelOptions) -> "Split":
+        if self.teacher or not options.ignore_principal_point:  # a render fits its camera as it is
+            return self
+        return Split(centred(self.train), centred(self.test))
+
+
+def spread(views: Views, count: int) -> Views:
+    """Up to `count` views, evenly spaced through the set."""
+    total = len(views.cameras)
+    indices = np.linspace(0, total, min(count, total), endpoint=False).astype(int).tolist()
+    return Selection(views, indices, [views.cameras[index] for index in indices])
+
+
+def centred(views: Views) -> Views:
+    """The same images with every principal point in the middle."""
+    return Selection(views, range(len(views.cameras)), [camera.centred() for camera in views.cameras])
+
+
+def open_dataset(config: Configuration, device: torch.device) -> Dataset:
+    """The scene at --source_path, checked but with no pixels read yet."""
+    options = config[ModelOptions]
+    return load_dataset(
+        Path(options.source_path),
+        images=options.images,
+        resolution=options.resolution,
+        hold_out=options.eval,
+        device=device,
+        data_device=torch.device("cpu") if options.data_device == "cpu" else device,
+        seed=config[PipelineOptions].seed,
+    )
+
+
+def load_photos(dataset: Dataset) -> Split:
+    """Decode the photos now, so that a broken one is found before the slow work."""
+    dataset.train.preload()
+    dataset.test.preload()
+    return Split(dataset.train, dataset.test)
