@@ -1,9 +1,10 @@
 """How far to reduce a model, and by which rule."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from splatmerge.arguments.option import option
+from splatmerge.arguments.option import check_values, option
 from splatmerge.utils.errors import UserError
 
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
@@ -25,9 +26,10 @@ class MergeOptions:
 
     keep: tuple[float, ...] | None = option(
         None,
-        "share of the Gaussians to end with (0.1 if no size is given); several give levels of detail, "
+        "share of the Gaussians to end with, as 0.1 (the default) or 10%; several give levels of detail, "
         "each with --iterations steps",
         metavar="F",
+        percent=True,
         minimum=0,
         maximum=1,
     )
@@ -40,8 +42,10 @@ class MergeOptions:
     target_points: int | None = option(None, "number of Gaussians to end with", metavar="N", minimum=1)
     strategy: str = option(
         "learned",
-        "learn weights and decisions; merge in closed form; only prune; or average random neighbours",
-        choices=("learned", "closed_form", "prune", "legacy"),
+        "learn weights and decisions; merge in closed form; the same from one look at the model, "
+        "as learned does with --iterations 0; only prune; or average random neighbours",
+        choices=("learned", "closed_form", "instant", "prune", "legacy"),
+        code=True,
     )
     merge_rounds: int = option(
         10, "rounds on the way to a target, unless --merge_interval is given", minimum=1
@@ -62,6 +66,7 @@ class MergeOptions:
         "removal",
         "rank Gaussians by the squared image change on deleting them, or by their squared opacity gradient",
         choices=("removal", "sensitivity"),
+        code=True,
     )
     merge_neighbours: int = option(4, "nearest neighbours considered as partners", minimum=1, maximum=16)
     pairing_share: float = option(
@@ -80,11 +85,14 @@ class MergeOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):
+            object.__setattr__(self, "keep", tuple(self.keep))
+        check_values(self, but="strategy")  # a program may add its own to the table
         sizes = ("keep", "target_points", "max_psnr_drop")
         if len(given := [f"--{name}" for name in sizes if getattr(self, name) is not None]) > 1:
             raise UserError(f"{given[0]} and {given[1]} each set the size: give one, not both.")
         if self.keep is not None:
-            levels = {self.keep} if isinstance(self.keep, int | float) else {*self.keep}
+            levels = {*self.keep}
             if not levels or min(levels) <= 0:
                 raise UserError("--keep must be above 0: it is the share of the Gaussians that remains.")
             object.__setattr__(self, "keep", tuple(sorted(levels, reverse=True)))

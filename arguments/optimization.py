@@ -55,3 +55,9 @@ class OptimizationOptions:
     exposure_lr_delay_mult: float = option(0.0, NO_EXPOSURE, ignored=True)
     depth_l1_weight_init: float = option(1.0, NO_DEPTH, ignored=True)
     depth_l1_weight_final: float = option(0.01, NO_DEPTH, ignored=True)
+    loss: str = option(
+        "l1_ssim",
+        "the reference's loss, or a function of yours from a render and its photo to a scalar",
+        choices=("l1_ssim",),
+        code=True,
+    )

@@ -1,15 +1,31 @@
 """Declaring an option as a dataclass field, and checking a value against that declaration."""
 
 import math
+import re
 from dataclasses import dataclass, field, fields
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.user_code import is_function_name
 
-KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+class Bytes(int):
+    """The type of an option that takes a size: a number of bytes, or text such as 2MB."""
+
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    Bytes: "a size such as 2MB, 1.5MiB, 500kB or 750000",
+}
 
 
 def option(
@@ -23,12 +39,15 @@ def option(
     maximum: float | None = None,
     ignored: bool = False,
     refused: bool = False,
+    code: bool = False,
+    percent: bool = False,
 ) -> Any:
     """A dataclass field that becomes the flag `--<field name>` and the YAML key `<field name>`.
 
     The field's type is bool, int, float, str or Path, `X | None`, or `tuple[X, ...]` for one or more values.
     The limits are inclusive. An `ignored` option is accepted with a note, and a `refused` one is an error
-    unless it has its default; for both, `help` is the reason that the user sees.
+    unless it has its default; for both, `help` is the reason that the user sees. Besides its `choices`,
+    a `code` option takes `file.py:function`, or from Python the function. A `percent` one reads 10% as 0.1.
     """
     details = {
         "help": help,
@@ -39,6 +58,8 @@ def option(
         "maximum": maximum,
         "ignored": ignored,
         "refused": refused,
+        "code": code,
+        "percent": percent,
     }
     return field(default=default, metadata=details)
 
@@ -60,6 +81,8 @@ class Option:
     maximum: float | None
     ignored: bool
     refused: bool
+    code: bool = False
+    percent: bool = False
 
     @property
     def flag(self) -> str:
@@ -80,8 +103,16 @@ class Option:
             return tuple(self._convert_one(item, where) for item in items)
         return self._convert_one(value, where)
 
+    def names_code(self, value: Any) -> bool:
+        """Whether `value` stands for a function of the user's."""
+        return self.code and (callable(value) or (isinstance(value, str) and is_function_name(value)))
+
     def _convert_one(self, value: Any, where: str) -> Any:
+        if self.names_code(value):
+            return value
         try:
+            if self.percent and isinstance(value, str) and value.endswith("%"):
+                value = _as_kind(value[:-1], float) / 100
             result = _as_kind(value, self.kind)
         except (ValueError, OverflowError):
             shown = (
@@ -89,7 +120,8 @@ class Option:
             )
             raise UserError(f"{where} must be {KIND_NAMES[self.kind]}, not {shown}.") from None
         if self.choices is not None and result not in self.choices:
-            raise UserError(f"{where} must be one of {', '.join(map(str, self.choices))}, not {result!r}.")
+            known = ", ".join(map(str, self.choices)) + " or file.py:function" * self.code
+            raise UserError(f"{where} must be one of {known}, not {result!r}.")
         if self.minimum is not None and result < self.minimum:
             raise UserError(f"{where} must be at least {self.minimum}, not {result}.")
         if self.maximum is not None and result > self.maximum:
@@ -99,13 +131,16 @@ class Option:
 
 def _as_kind(value: Any, kind: type) -> Any:
     """Raises ValueError unless `value` plainly means a `kind`. Text is parsed: YAML reads 1e-4 as text."""
-    if isinstance(value, bool) != (kind is bool) or not isinstance(value, str | int | float | Path):
+    if isinstance(value, bool) != (kind is bool) or not isinstance(value, str | Real | Path):
         raise ValueError(value)
     if kind in (str, Path):
         if "\0" in str(value):
             raise ValueError(value)
         return kind(str(value))
-    if isinstance(value, Path) or (kind is int and isinstance(value, float) and not value.is_integer()):
+    if kind is Bytes:
+        size = re.fullmatch(r"([0-9.e]+) *((?:[kmg]i?)?)b?", str(value).strip().lower())
+        return _as_kind(round(float(size[1]) * UNITS[size[2]], 3) // 1 if size else None, int)
+    if isinstance(value, Path) or (kind is int and not isinstance(value, str) and value % 1):
         raise ValueError(value)
     result = kind(value)
     if not math.isfinite(result):
@@ -127,3 +162,10 @@ def options_of(group: type) -> tuple[Option, ...]:
         kind = get_args(kind)[0] if many else kind
         options.append(Option(declared.name, declared.default, kind, many, optional, **declared.metadata))
     return tuple(options)
+
+
+def check_values(group: Any, but: str = "") -> None:
+    """Give a frozen group's values, `but` one, the checks and the types that flags get."""
+    for declared in options_of(group.__class__):
+        if declared.name != but:
+            object.__setattr__(group, declared.name, declared.convert(getattr(group, declared.name)))

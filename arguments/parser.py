@@ -3,12 +3,14 @@
 import argparse
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import shlex
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
-from splatmerge.arguments.option import Option, options_of
+from splatmerge.arguments.option import Bytes, Option, options_of
 from splatmerge.arguments.stored import read_yaml
 from splatmerge.utils.command import run_command, set_quiet
 from splatmerge.utils.errors import UserError
@@ -30,23 +32,46 @@ class Command:
     description: str
     groups: tuple[type, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from the groups' own
+    ignored: Mapping[str, str] = field(default_factory=dict)  # options that have no effect here, and why
 
     @property
     def options(self) -> dict[str, Option]:
-        return {
+        options = {
             option.name: replace(option, default=self.defaults.get(option.name, option.default))
             for group in self.groups
             for option in options_of(group)
         }
+        return options | {
+            name: replace(options[name], ignored=True, help=reason) for name, reason in self.ignored.items()
+        }
+
+    def unknown(self, name: str) -> str:
+        """What to say of a `name` that is no option."""
+        close = difflib.get_close_matches(name, self.options, n=1)
+        advice = f"Did you mean {close[0]}?" if close else "--help lists the options."
+        return f"not an option of {self.name}. {advice}"
 
     def parse(self, argv: Sequence[str] | None = None) -> "Configuration":
         """Read a command line (sys.argv by default). Raises UserError, or SystemExit for --help."""
         flags = vars(self._parser().parse_args(argv))
         options = self.options
-        given = self._read_yaml(Path(flags.pop("yaml"))) if "yaml" in flags else {}
+        file = flags.pop("yaml", None)
+        given = {} if file is None else self._read_yaml(Path(file))
+        self.refuse_stored_code(given, flags, file)
         given |= {name: options[name].convert(value) for name, value in flags.items()}
         defaults = {name: option.default for name, option in options.items()}
         return Configuration(self, defaults, frozenset(given)).with_values(**given)
+
+    def refuse_stored_code(
+        self, stored: Mapping[str, Any], flags: Container[str], source: str | Path
+    ) -> None:
+        """A file that came with a model must not be able to run code."""
+        for name, option in self.options.items():
+            if name not in flags and option.names_code(stored.get(name)):
+                raise UserError(
+                    f"{source} names code for {name}, and code is run only when the command line names it. "
+                    f"If you trust it, add {shlex.join([option.flag, stored[name]])}"
+                )
 
     def run(self, argv: Sequence[str] | None, work: Callable[["Configuration"], int | None]) -> int:
         """Check a command line, pass it to `work`, and return the exit status."""
@@ -58,7 +83,8 @@ class Command:
                 config[group]  # groups check their own combinations
             for name, option in self.options.items():
                 if option.ignored and config.values[name] != option.default:
-                    log.info(f"{option.flag} has no effect: {option.help}.")
+                    level = logging.WARNING if name in self.ignored else logging.INFO  # those work elsewhere
+                    log.log(level, f"{option.flag} has no effect: {option.help}.")
             return work(config)
 
         return run_command(parse_and_work)
@@ -66,9 +92,7 @@ class Command:
     def _read_yaml(self, path: Path) -> dict[str, Any]:
         options, values = self.options, read_yaml(path)
         for name in values.keys() - options.keys():
-            close = difflib.get_close_matches(name, options, n=1)
-            cure = f"Did you mean {close[0]}?" if close else "--help lists the options."
-            raise UserError(f"{path} sets {name!r}, which is not an option of {self.name}. {cure}")
+            raise UserError(f"{path} sets {name!r}, which is {self.unknown(name)}")
         return {name: options[name].convert(value, path) for name, value in values.items()}
 
     def _parser(self) -> argparse.ArgumentParser:
@@ -94,6 +118,11 @@ class Configuration:
     def __getitem__(self, group: type[Group]) -> Group:
         options = options_of(cast(type, group))
         return group(**{option.name: self.values[option.name] for option in options})
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The values that the user set."""
+        return {name: self.values[name] for name in self.given}
 
     def with_stored(self, stored: Mapping[str, Any], source: str | Path) -> "Configuration":
         """Stored values in place of those that the user did not set. Unknown names are passed over."""
@@ -133,8 +162,8 @@ def shown_default(option: Option) -> str:
 def value_name(option: Option) -> str:
     """What stands for the option's value in help."""
     if option.choices and not option.metavar:
-        return "{" + ",".join(map(str, option.choices)) + "}"
-    return option.metavar or {int: "N", float: "X", Path: "PATH"}.get(option.kind, "TEXT")
+        return "{" + ",".join(map(str, option.choices)) + ",FILE.py:FUNCTION" * option.code + "}"
+    return option.metavar or {int: "N", float: "X", Path: "PATH", Bytes: "SIZE"}.get(option.kind, "TEXT")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -21,4 +21,11 @@ MERGE = Command(
         *(PipelineOptions, OptimizationOptions),
     ),
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
+    ignored={
+        "opacity_reset_interval": "a merge never resets opacities",
+        **dict.fromkeys(
+            ("densify_from_iter", "densify_until_iter"),
+            "a merge densifies only after each round, for --densify_interval steps",
+        ),
+    },
 )

@@ -28,14 +28,17 @@ TINY = 1e-30
 
 
 @torch.no_grad()
-def merge_instantly(rows: Rows, quota: int, cameras: Sequence[Camera], background: Colour) -> None:
-    """Remove `quota` rows, fewer than there are. The views are scored once, and scores are merged too."""
+def merge_instantly(
+    rows: Rows, quota: int, cameras: Sequence[Camera], background: Colour, scores: Tensor | None = None
+) -> None:
+    """Remove `quota` rows, fewer than there are. Positive `scores` [N] are taken once, and merged too."""
     device, target = rows.gaussians.device.type, len(rows) - quota
     if device == "cpu":
         cameras = evenly(cameras, MAX_CPU_VIEWS)
     pixel = pixel_size(rows.gaussians.means, cameras)
-    scores = score(rows.gaussians, cameras, background, "sensitivity")
-    scores += PRIOR_SHARE * _prior(rows.gaussians, cameras, pixel)
+    if scores is None:
+        scores = score(rows.gaussians, cameras, background, "sensitivity")
+        scores += PRIOR_SHARE * _prior(rows.gaussians, cameras, pixel)
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[device] * len(rows))))
         pairs = cheapest_pairs(model, mean_colours(model, cameras), scores, pixel, NEIGHBOURS[device])[:count]

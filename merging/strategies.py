@@ -12,17 +12,19 @@ import torch
 from torch import Tensor
 
 from splatmerge.arguments.merge import MergeOptions
+from splatmerge.merging.custom_score import custom_scores
 from splatmerge.merging.decision import START_SPREAD
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
 from splatmerge.merging.round import MergeRound, RoundRules, replace_all_pairs
-from splatmerge.merging.score import mean_colours, pixel_size, score
-from splatmerge.scene.cameras import Camera
+from splatmerge.merging.score import COLUMNS, mean_colours, pixel_size, score
+from splatmerge.scene.cameras import Camera, Views
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.fused_step import MAX_LOGIT
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.utils.seeding import generator
+from splatmerge.utils.user_code import user_function
 
 CANDIDATES_PER_MERGE = 5  # the learned decisions are better than the costs, so they get a wide choice
 MIN_CANDIDATES_PER_MERGE = 2  # kept even where that exceeds the row limit
@@ -45,6 +47,10 @@ class Request:
     seed: int
     options: MergeOptions
     row_limit: int  # rendered rows that a round should stay within, to bound its memory
+    views: Views | None = None  # the images of `cameras`, for a score of the user's
+
+
+Strategy = Callable[[Rows, Request], MergeRound | None]
 
 
 def _passes(rows: Rows, quota: int) -> list[int]:
@@ -57,7 +63,10 @@ def _passes(rows: Rows, quota: int) -> list[int]:
 
 
 def _scores(rows: Rows, request: Request) -> Tensor:
-    return score(rows.gaussians, request.cameras, request.background, request.options.merge_score)
+    kind = request.options.merge_score
+    if kind in COLUMNS:
+        return score(rows.gaussians, request.cameras, request.background, kind)
+    return custom_scores(user_function(kind), rows.gaussians, request.views)
 
 
 def _candidates(rows: Rows, request: Request, count: int, lone: bool = False) -> tuple[Pairs, Tensor]:
@@ -168,13 +177,22 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
 
 
 def instant(rows: Rows, request: Request) -> None:
-    """What `learned` comes to in a run with no steps, where nothing will mend a poor merge."""
-    merge_instantly(rows, request.quota, request.cameras, request.background)
+    """Merge in closed form from one look at the model, with no training to make up for a poor merge."""
+    scores = None if request.options.merge_score in COLUMNS else _scores(rows, request)
+    merge_instantly(rows, request.quota, request.cameras, request.background, scores)
 
 
-STRATEGIES: dict[str, Callable[[Rows, Request], MergeRound | None]] = {
+STRATEGIES: dict[str, Strategy] = {
     "learned": learned,
     "closed_form": closed_form,
+    "instant": instant,
     "prune": prune,
     "legacy": legacy,
 }
+MERGING = (learned, closed_form, instant, legacy)  # what any other strategy removes is counted as pruned
+
+
+def strategy_of(options: MergeOptions, steps: int) -> Strategy:
+    """The strategy of a run of `steps` steps. With none, there is nothing to learn."""
+    strategy = STRATEGIES.get(options.strategy) or user_function(options.strategy)
+    return instant if strategy is learned and not steps else strategy

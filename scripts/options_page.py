@@ -71,7 +71,10 @@ def _row(by_script: Mapping[str, Option]) -> str:
     default = shown_default(option)
     if len(set(defaults.values())) > 1:
         default = "; ".join(f"{shown or 'none'} in `{script}`" for script, shown in defaults.items())
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in (flags, default, describe(option))) + " |"
+    meaning = describe(option)
+    for script, version in by_script.items():
+        meaning += f". In `{script}`, {describe(version)}" * (version.help != option.help)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in (flags, default, meaning)) + " |"
 
 
 if __name__ == "__main__":

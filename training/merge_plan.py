@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.evaluation.quality import evaluate
 from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import final_counts
+from splatmerge.merging.strategies import learned, strategy_of
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
@@ -173,10 +174,15 @@ class QualitySearch(_Stages):
 
 
 def start_merging(
-    gaussians: Gaussians, views: Views, options: MergeOptions, optimization: OptimizationOptions, setup: Setup
+    gaussians: Gaussians,
+    views: Views,
+    options: MergeOptions,
+    optimization: OptimizationOptions | None = None,
+    setup: Setup | None = None,
 ) -> Loop:
-    """A loop that reduces `gaussians` in place."""
-    if setup.rasterizer != "native" and options.strategy == "learned":
+    """A loop that reduces `gaussians` in place; by default with the merge command's steps and rates."""
+    optimization, setup = optimization or OptimizationOptions(**MERGE_DEFAULTS), setup or Setup()
+    if setup.rasterizer != "native" and strategy_of(options, optimization.iterations) is learned:
         raise UserError(f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs.")
     task = _Task(views, options, optimization, setup)
     if options.max_psnr_drop is None:

@@ -4,7 +4,7 @@ from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import RoundSlot, plan_rounds
-from splatmerge.merging.strategies import STRATEGIES, Request, instant
+from splatmerge.merging.strategies import MERGING, Request, strategy_of
 from splatmerge.scene.cameras import Views, camera_extent
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
@@ -12,6 +12,7 @@ from splatmerge.training.densify import densify, sort_in_space
 from splatmerge.training.field_step import field_rate
 from splatmerge.training.loop import Record, Setup, position_rate
 from splatmerge.training.own_axes import turn_moments
+from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import generator
 
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
@@ -44,6 +45,7 @@ class MergeStage:
             setup,
         )
         self.extent, self.steps = camera_extent(views.cameras), optimization.iterations
+        self.strategy = strategy_of(options, self.steps)
         self.round: MergeRound | None = None
         self._begun = 0  # rounds
         self._count_before = len(rows)  # the latest round
@@ -93,16 +95,23 @@ class MergeStage:
                 seed=self.setup.seed,
                 options=self.options,
                 row_limit=int(ROW_LIMIT * self._starting_count),
+                views=self.views,
             )
-            name = self.options.strategy
-            strategy = instant if name == "learned" and not self.steps else STRATEGIES[name]
-            self.round = strategy(self.rows, request)
+            self.round = self.strategy(self.rows, request)
+            self._check_round(count - quota)
+
+    def _check_round(self, wanted: int) -> None:
+        if not isinstance(self.round, MergeRound) and (self.round is not None or len(self.rows) != wanted):
+            raise UserError(
+                f"The strategy left {len(self.rows):,} Gaussians where {wanted:,} were due. It must remove "
+                "request.quota of them by rows.rearrange and return None, or return a MergeRound."
+            )
 
     def _close(self, step: int, learned: Record) -> Record:
         """The record of the round that has just changed the count."""
         removed = self._count_before - len(self.rows)
         self._regrowth = int(REGROWTH_SHARE * removed)
-        pruned = removed if self.options.strategy == "prune" else learned.get("pruned", 0)
+        pruned = learned.get("pruned", 0) if learned or self.strategy in MERGING else removed
         merged, kept = removed - pruned, learned.get("kept", 0)  # merges made at once count too
         counts = {"pairs": merged + kept, "merged": merged, "kept": kept, "pruned": pruned}
         unlearned = {"temperature": None, "decision_shift": 0.0, "weight_shift": 0.0}

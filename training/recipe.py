@@ -53,6 +53,9 @@ class TrainingPlan:
         self.rows, self.extent, self.options, self.setup = rows, extent, options, setup
         self.total_steps = self.stage_end = options.iterations
         self._origin = origin  # the step at which the optimiser was fresh
+        # Bands that a loaded model has learned are drawn from the first step.
+        in_use = rows.gaussians.sh.any(0).any(1).nonzero()
+        self._first_degree = math.isqrt(int(in_use.max())) if len(in_use) else 0
 
     def end_stage(self) -> tuple[list[Record], bool]:
         return [], True
@@ -94,7 +97,7 @@ class TrainingPlan:
         ).corrected(step - self._origin, options.adam_beta2)
 
     def sh_degree(self, step: int) -> int:
-        return min(step // STEPS_PER_SH_DEGREE, self.rows.gaussians.sh_degree)
+        return min(max(step // STEPS_PER_SH_DEGREE, self._first_degree), self.rows.gaussians.sh_degree)
 
     def gathers_stats(self, step: int) -> bool:
         return step < self.options.densify_until_iter

@@ -1,4 +1,4 @@
-"""What every command does around its work: show the log, and turn mendable errors into a message."""
+"""What every command does around its work: show the log, and turn the user's errors into a message."""
 
 import errno
 import logging
@@ -13,6 +13,7 @@ from splatmerge.utils.log import log
 
 USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130  # what a shell reports for Ctrl-C
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 OUT_OF_GPU_MEMORY = (
     "The GPU ran out of memory. These help: --data_device cpu keeps the photos off the GPU, -r 2 halves "
@@ -48,6 +49,11 @@ def is_quiet() -> bool:
     return _console.level > logging.INFO
 
 
+def shows_news() -> bool:
+    """Whether a command is running, and without --quiet."""
+    return _console in log.handlers and not is_quiet()
+
+
 def run_command(work: Callable[[], int | None]) -> int:
     """Call `work` with the log on the console, and return the exit status: its own, or 0 if it has none."""
     # Read when torch loads, inside `work`. Threads that spin while they wait crawl on a busy machine.
@@ -77,7 +83,7 @@ def explain(error: BaseException) -> str | None:
     """The message for an error that the user can mend; None for any other."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+    if isinstance(error, OSError) and (error.filename or error.errno in CANNOT_WRITE):
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     # Torch's allocator has an error class of its own; the driver and cuDNN have only their text.
     text = str(error).lower().replace("_", " ")

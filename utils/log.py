@@ -3,3 +3,4 @@
 import logging
 
 log = logging.getLogger("splatmerge")
+log.addHandler(logging.NullHandler())  # or Python itself would print the warnings
