@@ -8,6 +8,8 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+Origin = tuple[float, float, float]  # of a working frame in the user's, in double precision
+NO_SHIFT: Origin = (0.0, 0.0, 0.0)
 EXTENT_MARGIN = 1.1  # the reference's factor on the radius of the camera centres
 
 
@@ -47,6 +49,14 @@ class Camera:
     def centred(self) -> "Camera":
         """This camera as the reference trainer sees it: with the principal point in the middle."""
         return replace(self, cx=self.width / 2, cy=self.height / 2)
+
+    def relative_to(self, origin: Origin) -> "Camera":
+        """The same camera in a frame that has been moved to `origin`."""
+        if not any(origin):
+            return self
+        pose = self.world_to_camera.copy()
+        pose[:3, 3] += pose[:3, :3] @ origin
+        return replace(self, world_to_camera=pose)
 
 
 class Views(Protocol):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.colour_field import ColourField
 from splatmerge.submodules.rasterizer.interface import SH_C0 as SH_C0
 
@@ -25,6 +26,7 @@ class Gaussians:
     antialiased: bool = False  # trained for the opacity-compensating screen filter
     features: Tensor | None = None  # [N,F] for a field that takes them
     field: ColourField | None = None  # gives the colours in place of `sh`
+    origin: Origin = NO_SHIFT  # `means` count from here, as float32 cannot hold map coordinates
 
     def __post_init__(self) -> None:
         n = len(self.means)
@@ -67,6 +69,26 @@ class Gaussians:
     def to(self, device: torch.device | str) -> "Gaussians":
         moved = self.map(lambda value: value.to(device).contiguous())
         return replace(moved, field=self.field and self.field.to(device))
+
+    def copy(self, device: torch.device | str | None = None) -> "Gaussians":
+        """A model that shares no tensor with this one, for work that is done in place."""
+
+        def own(value: Tensor) -> Tensor:
+            return value.detach().to(device or value.device, copy=True).contiguous()
+
+        field = self.field and replace(self.field, grid=own(self.field.grid), mlp=own(self.field.mlp))
+        return replace(self.map(own), field=field)
+
+    def rebased(self, origin: Origin) -> "Gaussians":
+        """The same Gaussians, with their means counted from another origin."""
+        if origin == self.origin:
+            return self
+        shift = [old - new for old, new in zip(self.origin, origin, strict=True)]
+        means, field = self.means.double(), self.field
+        if field:
+            x, y, z = (place + step for place, step in zip(field.config.centre, shift, strict=True))
+            field = replace(field, config=replace(field.config, centre=(x, y, z)))
+        return replace(self, means=(means + means.new_tensor(shift)).float(), field=field, origin=origin)
 
     def select(self, rows: Tensor) -> "Gaussians":
         """The rows named by an index [M] or a mask [N]."""

@@ -1,11 +1,13 @@
 """The loop that training and merging share. A `Plan` says what differs between them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.merging.round import MergeRound
@@ -36,6 +38,7 @@ class Setup:
     seed: int = 0
     rasterizer: str = "native"
     autograd: bool = False  # use training/step.py even where the fused step could run
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None  # of image and target [3,H,W], in place of L1 + SSIM
 
 
 class Progress(NamedTuple):
