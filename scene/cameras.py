@@ -1,5 +1,6 @@
 """Pinhole cameras, and sets of them with their images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,8 @@ from torch import Tensor
 Origin = tuple[float, float, float]  # of a working frame in the user's, in double precision
 NO_SHIFT: Origin = (0.0, 0.0, 0.0)
 EXTENT_MARGIN = 1.1  # the reference's factor on the radius of the camera centres
+SAME_PLACE = 1e-6  # cameras of one tripod differ by this much from rounding alone
+FAR_EXTENTS = 100  # this far from zero, float32 has steps of 1e-5 of the scene: a hundredth of a pixel
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,4 +91,14 @@ def evenly(cameras: Sequence[Camera], most: int) -> list[Camera]:
 def camera_extent(cameras: Sequence[Camera]) -> float:
     """The scene size that position learning rates scale with; 1 if the cameras share one place."""
     centres = np.stack([camera.centre for camera in cameras])
-    return EXTENT_MARGIN * float(np.linalg.norm(centres - centres.mean(0), axis=1).max()) or 1.0
+    radius = float(np.linalg.norm(centres - centres.mean(0), axis=1).max())
+    return EXTENT_MARGIN * radius if radius > SAME_PLACE else 1.0
+
+
+def working_origin(cameras: Sequence[Camera]) -> Origin:
+    """Zero, or a round point among cameras that are too far from zero for float32."""
+    middle, extent = np.mean([camera.centre for camera in cameras], axis=0), camera_extent(cameras)
+    if abs(middle).max() < FAR_EXTENTS * extent:
+        return NO_SHIFT
+    x, y, z = (round(value, -math.floor(math.log10(extent))) + 0.0 for value in middle.tolist())
+    return x, y, z

@@ -38,7 +38,9 @@ class Setup:
     seed: int = 0
     rasterizer: str = "native"
     autograd: bool = False  # use training/step.py even where the fused step could run
-    loss: Callable[[Tensor, Tensor], Tensor] | None = None  # of image and target [3,H,W], in place of L1 + SSIM
+    loss: Callable[[Tensor, Tensor], Tensor] | None = (
+        None  # of image and target [3,H,W], in place of L1 + SSIM
+    )
 
 
 class Progress(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.cameras import Camera, camera_extent, working_origin
 from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.capture import Capture, Shot, name_list
 from splatmerge.scene.datasets.colmap import find_models, read_colmap
@@ -32,22 +32,28 @@ class Dataset:
         self.train = train
         self.test = test
         self.extent = camera_extent(train.cameras)
+        # Zero, unless the scene is too far from zero for float32. Seeds count from here; cameras do not.
+        self.origin = working_origin([*train.cameras, *test.cameras])
         # [4,4] from the original reconstruction's world to this one, if transforms.json states it
         self.applied_transform = capture.applied_transform
         self._capture = capture
         self._seed = seed
 
     def seed_points(self) -> tuple[Tensor, Tensor]:
-        """Positions [P,3] and colours [P,3] from 0 to 1, float32 on the CPU; random if the scene has none."""
+        """Positions [P,3] relative to `origin`, and colours [P,3] from 0 to 1; float32, on the CPU.
+
+        They are random if the scene has none.
+        """
         xyz = rgb = np.empty((0, 3))
         if self._capture.read_points is not None:
             with _reading():
-                xyz, rgb = finite_points(self._capture.read_points())
-        if len(xyz) == 0 and self._capture.synthetic:
+                xyz, rgb = finite_points(self._capture.read_points(), self.origin)
+        if len(xyz) == 0 and self._capture.synthetic and not any(self.origin):
             xyz, rgb = random_points(np.zeros(3), BLENDER_HALF_SIDE, self._seed)
         elif len(xyz) == 0:
             log.warning("The scene has no seed points, so training starts from random ones.")
-            xyz, rgb = random_points(*viewed_cube(self.train.cameras), self._seed)
+            cameras = [camera.relative_to(self.origin) for camera in self.train.cameras]
+            xyz, rgb = random_points(*viewed_cube(cameras), self._seed)
         return torch.from_numpy(xyz), torch.from_numpy(rgb)
 
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, camera_extent
 from splatmerge.scene.datasets.capture import Points
 from splatmerge.scene.json_fields import MAX_MAGNITUDE
 from splatmerge.scene.model_io import ply_container
@@ -47,14 +47,14 @@ def _read_vertices(file: BinaryIO) -> np.ndarray:
     return np.concatenate(blocks)
 
 
-def finite_points(points: Points) -> Points:
-    """The usable rows, as float32."""
+def finite_points(points: Points, origin: Origin = NO_SHIFT) -> Points:
+    """The usable rows, as float32 relative to `origin`."""
     xyz, rgb = points
     with np.errstate(invalid="ignore"):
         usable = (abs(xyz) < MAX_MAGNITUDE).all(1) & np.isfinite(rgb).all(1)
     if not usable.all():
         log.warning("Dropped %d seed points that are not finite.", (~usable).sum())
-    return xyz[usable].astype(np.float32), rgb[usable].clip(0, 1).astype(np.float32)
+    return (xyz[usable] - origin).astype(np.float32), rgb[usable].clip(0, 1).astype(np.float32)
 
 
 def random_points(centre: np.ndarray, half_side: float, seed: int) -> Points:
