@@ -13,9 +13,9 @@ from splatmerge.scene.model_io.limits import check_count, damaged
 from splatmerge.scene.model_io.ply_container import Element, Header
 
 CHUNK = 256  # Gaussians that share bounds
+MORTON_BITS = quantise.MORTON_BITS
 LOG_SCALE_LIMIT = 20.0  # PlayCanvas keeps the bounds of log-scales within ± this
 REST_LIMIT = 4.0  # a byte spans ± this in the higher SH bands
-MORTON_BITS = 21  # per axis, to fill a 64-bit key: distant outliers leave enough for the scene itself
 
 _VECTOR_BITS = (11, 10, 11)
 _ROTATION_BITS = (2, 10, 10, 10)
@@ -86,23 +86,6 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
     return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh)
 
 
-def _morton_order(means: np.ndarray) -> np.ndarray:
-    """An order [N] in which runs of points [N,3] lie close together.
-
-    The cells are cubes: the KD-tree's quantile cells make longer chunks, which round positions more coarsely.
-    """
-    offsets = means.astype(np.float64) - means.min(axis=0)
-    cells = (offsets / (offsets.max() or 1.0) * (2**MORTON_BITS - 1)).astype(np.int64)
-    part_bits = MORTON_BITS // 3
-    parts = np.arange(1 << part_bits)
-    spread = np.sum([((parts >> bit) & 1) << (3 * bit) for bit in range(part_bits)], axis=0)
-    keys = np.zeros(len(means), np.int64)
-    for shift in range(0, MORTON_BITS, part_bits):
-        for axis in range(3):
-            keys |= spread[(cells[:, axis] >> shift) & parts[-1]] << (3 * shift + axis)
-    return np.argsort(keys, kind="stable")
-
-
 def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Each chunk's bounds [C,6], and the levels [N,3] of values [N,3] between them."""
     starts = np.arange(0, len(values), CHUNK)
@@ -113,7 +96,7 @@ def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray,
 
 def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
     """Write a finite CPU model with unit quaternions, in Morton order."""
-    gaussians = gaussians.select(torch.from_numpy(_morton_order(gaussians.means.numpy())))
+    gaussians = gaussians.select(torch.from_numpy(quantise.morton_order(gaussians.means.numpy())))
     ranges = quantise.Ranges("Compressed PLY", clip)
     log_scales = ranges.log_scales(gaussians, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
     sh = ranges.sh(gaussians, np.inf, REST_LIMIT)

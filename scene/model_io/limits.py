@@ -1,8 +1,10 @@
 """What a file may claim before any memory is spent on it, and the errors that readers raise."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from splatmerge.utils.errors import UserError
 
@@ -28,6 +30,13 @@ class MissingColours(FormatError):
 
 def damaged(detail: str) -> FormatError:
     return FormatError(f"is truncated or damaged: {detail}. Copy, download or export it again.")
+
+
+def size_of(file: BinaryIO) -> int:
+    """The bytes in a file on disk or in memory, which stays where it is."""
+    place, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(place)
+    return size
 
 
 def check_count(count: int) -> None:

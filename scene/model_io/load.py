@@ -8,12 +8,10 @@ import numpy as np
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import (
     compact,
-    compressed_ply,
     field_files,
     folders,
     foreign,
-    ply,
-    ply_container,
+    ply_model,
     splat,
     spz,
     spz_container,
@@ -25,7 +23,6 @@ from splatmerge.scene.model_io.sanitise import sanitise
 from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
 from splatmerge.utils.errors import UserError
 
-_PLY_STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
 _LFS_START = b"version https://git-lfs"
 _PICKLE_START = b"\x80"
 
@@ -75,20 +72,8 @@ def _read_file(path: Path) -> LoadedModel:
             raise FormatError("is empty. Copy, download or export it again.")
         if start == _LFS_START:
             raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
-        if start.startswith(_PLY_STARTS):
-            header = ply_container.read_header(file)
-            mark = ply_container.antialiasing_mark(header)
-            gaussians = (compressed_ply if compressed_ply.matches(header) else ply).read(file, header)
-            iteration = folders.saved_iteration(path.absolute())
-            return LoadedModel(
-                replace(gaussians, antialiased=bool(mark)),
-                path,
-                iteration=iteration,
-                frame="unknown" if iteration is None else "dataset",
-                antialiasing_recorded=mark is not None,
-                colourless=ply.is_colourless(header.find("vertex")),
-                field_mark=field_files.find_mark(header),
-            )
+        if start.startswith(ply_model.STARTS):
+            return ply_model.read(file, path)
         if path.suffix.lower() == ".splat":
             return LoadedModel(splat.read(file), path)
         if start.startswith((spz_container.MAGIC, spz_container.GZIP_MAGIC)):

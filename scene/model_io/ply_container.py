@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -10,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from splatmerge.scene.model_io import foreign
-from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
+from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged, size_of
 
 BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
 MAX_COUNT_DIGITS = 20  # those of 2⁶⁴
@@ -98,7 +97,7 @@ def needed_elements(file: BinaryIO, header: Header, names: Sequence[str]) -> lis
     for element in elements:
         row_bytes = header.row_type(element).itemsize
         needed += element.count * (row_bytes if header.byte_order else 2 * len(element.properties) - 1)
-    present = os.fstat(file.fileno()).st_size - file.tell()
+    present = size_of(file) - file.tell()
     if needed > present:
         raise damaged(f"its header promises {needed:,} bytes of rows, and {present:,} follow")
     return elements

@@ -15,6 +15,7 @@ from splatmerge.utils.log import log
 # Trained models have a few colours out of any format's range, mostly on faint Gaussians. Clipping them is
 # refused once it changes colour × opacity by more than this, averaged over Gaussians and channels.
 MAX_MEAN_CLIPPING = 0.02
+MORTON_BITS = 21  # per axis, to fill a 64-bit key: distant outliers leave enough for the scene itself
 
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 
@@ -83,6 +84,23 @@ def from_arrays(
     arrays = (means, log_scales, quats, logit(alphas), sh)
     means_, log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
     return Gaussians(means_, log_scales_, quats_, logits, sh_)
+
+
+def morton_order(means: np.ndarray) -> np.ndarray:
+    """An order [N] in which runs of points [N,3] lie close together.
+
+    The cells are cubes: the KD-tree's quantile cells make longer chunks, which round positions more coarsely.
+    """
+    offsets = means.astype(np.float64) - means.min(axis=0)
+    cells = (offsets / (offsets.max() or 1.0) * (2**MORTON_BITS - 1)).astype(np.int64)
+    part_bits = MORTON_BITS // 3
+    parts = np.arange(1 << part_bits)
+    spread = np.sum([((parts >> bit) & 1) << (3 * bit) for bit in range(part_bits)], axis=0)
+    keys = np.zeros(len(means), np.int64)
+    for shift in range(0, MORTON_BITS, part_bits):
+        for axis in range(3):
+            keys |= spread[(cells[:, axis] >> shift) & parts[-1]] << (3 * shift + axis)
+    return np.argsort(keys, kind="stable")
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import compressed_ply, ply, splat, spz
+from splatmerge.scene.model_io import compressed_ply, ply_model, splat, spz
 from splatmerge.scene.model_io.quantise import ready_to_round
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
@@ -30,7 +30,7 @@ def save_gaussians(gaussians: Gaussians, path: Path, *, clip: bool = False, spz_
     gaussians = gaussians.map(lambda value: value.detach().float()).to("cpu")
     with atomic_write(path) as file:
         if suffix == "ply":
-            ply.write(gaussians, file)
+            ply_model.write(gaussians, file)
         elif suffix == "compressed.ply":
             compressed_ply.write(ready_to_round(gaussians), file, clip)
         elif suffix == "splat":

@@ -1,6 +1,5 @@
 """antimatter15's .splat: 32 bytes per Gaussian, with no header and no view-dependent colour."""
 
-import os
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.model_io import quantise
-from splatmerge.scene.model_io.limits import check_count, damaged
+from splatmerge.scene.model_io.limits import check_count, damaged, size_of
 from splatmerge.utils.log import log
 
 BLACK_DC = -0.5 / SH_C0  # the constant SH term of colour 0; white is its negative
@@ -17,7 +16,7 @@ _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("q
 
 
 def read(file: BinaryIO) -> Gaussians:
-    size = os.fstat(file.fileno()).st_size
+    size = size_of(file)
     if size % _ROW.itemsize:
         raise damaged(f"its {size:,} bytes are not a whole number of {_ROW.itemsize}-byte rows")
     check_count(size // _ROW.itemsize)

@@ -1,14 +1,13 @@
 """The SPZ container: six byte arrays, in one gzip stream (versions 2, 3) or in zstd frames (version 4)."""
 
 import gzip
-import os
 import struct
 import zlib
 from dataclasses import dataclass
 from types import ModuleType
 from typing import BinaryIO
 
-from splatmerge.scene.model_io.limits import FormatError, check_count, check_expansion, damaged
+from splatmerge.scene.model_io.limits import FormatError, check_count, check_expansion, damaged, size_of
 from splatmerge.utils.errors import UserError
 
 MAGIC = b"NGSP"
@@ -70,7 +69,7 @@ def _parse_header(data: bytes, file_bytes: int) -> Header:
 
 def read(file: BinaryIO) -> tuple[Header, list[bytes]]:
     """The header and the six arrays. No more is unpacked than the header gives."""
-    file_bytes = os.fstat(file.fileno()).st_size
+    file_bytes = size_of(file)
     start = file.read(_HEADER.size)
     if start.startswith(MAGIC):
         header = _parse_header(start, file_bytes)
