@@ -67,9 +67,4 @@ def render(
     rasterizer: str = "native",
 ) -> Raster:
     """Render a model. The image is differentiable with respect to the stored values."""
-    return draw(
-        activate(gaussians, camera),
-        camera,
-        Settings(background, gaussians.antialiased, sh_degree),
-        rasterizer,
-    )
+    return draw(activate(gaussians, camera), camera, gaussians.settings(background, sh_degree), rasterizer)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from splatmerge.submodules.rasterizer import Pinhole, Raster, Settings, Splats, rasterize
+from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.errors import UserError
 
 PACKAGE = "diff_gaussian_rasterization"
@@ -19,6 +20,11 @@ def rasterize_inria(splats: Splats, camera: Pinhole, settings: Settings) -> Rast
     """Render one view. The package reports no alpha, so `Raster.alpha` is None."""
     if splats.gates is not None:
         raise UserError(f"diff-gaussian-rasterization has no gates, which learned merging needs: {_OWN}.")
+    if settings.dilation != DILATION:
+        raise UserError(
+            f"The model was trained for a screen filter of {settings.dilation} px², and that of "
+            f"diff-gaussian-rasterization is {DILATION} px²: {_OWN}."
+        )
     package = _import_package()
     _require_gpu(splats.means)
     options = _options(package, splats, camera, settings)

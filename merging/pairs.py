@@ -8,7 +8,6 @@ from torch import Tensor
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.submodules.kdtree import nearest_neighbours
-from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
 
 RELATIVE_WIDENING = 0.1  # of a Gaussian's mean variance: flat ones that nearly coincide count as alike
@@ -45,7 +44,7 @@ class Likeness:
     def __init__(self, gaussians: Gaussians, colours: Tensor, pixel: float) -> None:
         scales = (gaussians.log_scales - torch.tensor(pixel).log()).clamp(max=MAX_LOG_PIXELS).exp()
         variances = scales.square()
-        variances += DILATION + RELATIVE_WIDENING * variances.mean(1, keepdim=True)
+        variances += gaussians.dilation + RELATIVE_WIDENING * variances.mean(1, keepdim=True)
         covariances = pack_symmetric(covariance_matrices(variances.sqrt(), gaussians.quats))
         columns = (gaussians.means, colours, covariances, variances.log().sum(1, keepdim=True))
         self._table = torch.cat([column.T for column in columns])  # [13,N]

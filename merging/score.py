@@ -9,7 +9,7 @@ from torch import Tensor
 from splatmerge.gaussian_renderer import activate
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import SH_C0, Gaussians
-from splatmerge.submodules.rasterizer import Colour, Settings, add_scores, release_buffers
+from splatmerge.submodules.rasterizer import Colour, add_scores, release_buffers
 
 SCORE_FLOOR = 1e-12  # of the mean score: Gaussians that no view sees still pair by likeness
 SIZE_SAMPLES = 1024  # Gaussians whose distances to the cameras give the pixel size
@@ -24,7 +24,7 @@ def score(
 ) -> Tensor:
     """Positive scores [N], with mean 1 unless no view sees anything."""
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
-    splats, settings = None, Settings(background, gaussians.antialiased)
+    splats, settings = None, gaussians.settings(background)
     for camera in evenly(cameras, MAX_VIEWS):
         if splats is None or gaussians.field:
             splats = activate(gaussians, camera)

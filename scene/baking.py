@@ -65,7 +65,7 @@ def _viewers(gaussians: Gaussians, cameras: Sequence[Camera]) -> tuple[Tensor, T
     for run in range(runs):
         most = torch.full_like(weights[run], -1)
         for index in range(run * len(cameras) // runs, (run + 1) * len(cameras) // runs):
-            seen = _coverage(splats, cameras[index], Settings(antialiased=gaussians.antialiased))
+            seen = _coverage(splats, cameras[index], gaussians.settings())
             viewers[run].masked_fill_(seen > most, index)
             most = torch.maximum(most, seen)
             weights[run] += seen

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.metadata import Metadata
+from splatmerge.submodules.rasterizer.interface import DILATION, Colour, Settings
 from splatmerge.submodules.rasterizer.interface import SH_C0 as SH_C0
 
 MAX_SH_DEGREE = 3
+MIP_VARIANCE = 0.1  # px²: the screen filter of Mip-Splatting, and of Brush and LichtFeld in their mip mode
 
 
 @dataclass(eq=False)
@@ -27,6 +30,8 @@ class Gaussians:
     features: Tensor | None = None  # [N,F] for a field that takes them
     field: ColourField | None = None  # gives the colours in place of `sh`
     origin: Origin = NO_SHIFT  # `means` count from here, as float32 cannot hold map coordinates
+    filter_variance: float = DILATION  # px², of the screen filter if `antialiased`
+    metadata: Metadata = Metadata()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         n = len(self.means)
@@ -56,6 +61,15 @@ class Gaussians:
     @property
     def sh_degree(self) -> int:
         return max(0, math.isqrt(self.sh.shape[1]) - 1)
+
+    @property
+    def dilation(self) -> float:
+        """The px² that drawing adds to each screen covariance."""
+        return self.filter_variance if self.antialiased else DILATION
+
+    def settings(self, background: Colour = (0.0, 0.0, 0.0), sh_degree: int = MAX_SH_DEGREE) -> Settings:
+        """How to draw this model: with the screen filter that it was trained for."""
+        return Settings(background, self.antialiased, sh_degree, dilation=self.dilation)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every per-Gaussian tensor by field name."""

@@ -34,7 +34,7 @@ def _layers(splats, camera, settings):
     depths, centres, thin = _project(splats, camera)
     if splats.screen_probe is not None:
         centres = centres + (splats.screen_probe - splats.screen_probe.detach())
-    screen = thin + rules.DILATION * torch.eye(2, dtype=thin.dtype)
+    screen = thin + settings.dilation * torch.eye(2, dtype=thin.dtype)
     opacities = splats.opacities
     if settings.antialiased:
         opacities = opacities * (thin.det() / screen.det()).clamp_min(rules.MIN_COMPENSATION).sqrt()

@@ -117,7 +117,8 @@ def pickle_call(function, *arguments):
 
 
 def assert_identical(actual, expected):
-    assert actual.antialiased == expected.antialiased
+    assert (actual.antialiased, actual.dilation) == (expected.antialiased, expected.dilation)
+    assert actual.origin == expected.origin
     for name, value in expected.tensors().items():
         found = getattr(actual, name)
         assert found.dtype == torch.float32 and found.is_contiguous() and not found.requires_grad, name

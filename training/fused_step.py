@@ -24,7 +24,6 @@ from splatmerge.submodules.fused_step import (
     decision_kernels,
     row_kernels,
 )
-from splatmerge.submodules.rasterizer import Settings
 from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
 from splatmerge.training.field_step import FieldOptimiser, FieldStage
 from splatmerge.training.step import Outcome, Step
@@ -97,9 +96,7 @@ class _Pipeline:
         frame, merge, camera, model = self.frame, self.merge, step.camera, self.model
         if self.image.shape[1:] != (camera.height, camera.width):
             self.image, self.grad_image = (loss.new_empty(3, camera.height, camera.width) for _ in range(2))
-        view = pack_view(
-            camera, Settings(step.background, model.antialiased, step.sh_degree), model.sh.shape[1]
-        )
+        view = pack_view(camera, model.settings(step.background, step.sh_degree), model.sh.shape[1])
 
         if merge:
             draw = _DRAW.pack(len(merge), len(model), *merge.draw(step.number))

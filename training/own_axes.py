@@ -10,7 +10,6 @@ from torch import Tensor
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates, adam_update
-from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.geometry import quats_to_matrices, transposed_times
 
 
@@ -24,7 +23,7 @@ def move_along_axes(
         move, rows.first.means, rows.second.means, transposed_times(axes, grad), gaps, 1.0, beta2=beta2
     )
     pixels = (model.means - model.means.new_tensor(camera.centre)).norm(dim=1, keepdim=True) / camera.fx
-    widths = ((2 * model.log_scales).exp() + DILATION * pixels.square()).sqrt()
+    widths = ((2 * model.log_scales).exp() + model.dilation * pixels.square()).sqrt()
     move *= rates.means + rates.means_by_size * widths
     model.means += transposed_times(axes.mT, move).where(gaps[:, None] > 0, 0)
 

@@ -20,6 +20,7 @@ from splatmerge.submodules.adam import BETA2, Rates, adam_update
 from splatmerge.submodules.fused_loss import photo_loss
 from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
 from splatmerge.submodules.rasterizer import Colour, Settings, Splats
+from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.own_axes import move_along_axes
 from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
@@ -116,10 +117,15 @@ class AutogradStepper:
             self.field.step(_grad(model.field.grid), _grad(model.field.mlp), step.rates.field)
         return _update_rows(rows, model, step)[1]
 
-    def loss(self, splats: Splats, step: Step, antialiased: bool) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, splats: Splats, step: Step, antialiased: bool, dilation: float = DILATION
+    ) -> tuple[Tensor, Tensor]:
         """The loss, and the radii of the rendered rows."""
         raster = draw(
-            splats, step.camera, Settings(step.background, antialiased, step.sh_degree), self.rasterizer
+            splats,
+            step.camera,
+            Settings(step.background, antialiased, step.sh_degree, dilation),
+            self.rasterizer,
         )
         return photo_loss(raster.image, step.target, step.background, step.ssim_weight), raster.radii
 
@@ -138,7 +144,7 @@ class AutogradStepper:
         model = _leaves(rows.gaussians)
         probe = model.means.new_zeros(len(model), 2, requires_grad=True)
         loss, radii = self.loss(
-            replace(activate(model, step.camera), screen_probe=probe), step, model.antialiased
+            replace(activate(model, step.camera), screen_probe=probe), step, model.antialiased, model.dilation
         )
         if not loss.isfinite():
             return loss.item(), 0
@@ -160,7 +166,7 @@ class AutogradStepper:
             if features is not None and model.features is not None:
                 features = torch.cat((model.features, features))
             splats = paint(splats, model.field, features, step.camera)
-        loss, _ = self.loss(splats, step, model.antialiased)
+        loss, _ = self.loss(splats, step, model.antialiased, model.dilation)
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
             return loss.item(), 0

@@ -1,6 +1,7 @@
 """Our own checkpoint: a versioned dictionary of tensors and plain data."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatmerge.scene.cameras import NO_SHIFT
 from splatmerge.scene.colour_field import ColourField, FieldConfig
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.metadata import Metadata, Table
 from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, reading
 from splatmerge.scene.model_io.unpickle import unpickle
 from splatmerge.submodules.hashgrid import LEVELS
+from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 
@@ -34,12 +38,45 @@ def write_checkpoint(path: Path, gaussians: Gaussians, step: int, state: dict) -
         "format": FORMAT,
         "version": VERSION,
         "step": int(step),
-        "gaussians": {**gaussians.tensors(), "antialiased": bool(gaussians.antialiased)},
+        "gaussians": {
+            **gaussians.tensors(),
+            "antialiased": bool(gaussians.antialiased),
+            **_extras(gaussians),
+        },
         "state": state,
     }
     if gaussians.field is not None:
         content["field"] = field_record(gaussians.field)
     write_plain(path, content)
+
+
+def _extras(gaussians: Gaussians) -> dict[str, Any]:
+    """Only what differs from the defaults, so that earlier releases open all that they would draw right."""
+    extras: dict[str, Any] = {}
+    if any(gaussians.origin):
+        extras["origin"] = tuple(map(float, gaussians.origin))
+    if gaussians.filter_variance != DILATION:
+        extras["filter_variance"] = float(gaussians.filter_variance)
+    if metadata := gaussians.metadata:
+        tables = [(table.name, table.properties, table.data.hex()) for table in metadata.tables]
+        extras["metadata"] = {"comments": metadata.comments, "up": metadata.up, "tables": tables}
+    return extras
+
+
+def _take_extras(record: dict) -> dict[str, Any]:
+    """Remove from `record` what `_extras` wrote, and give it as fields of Gaussians."""
+    try:
+        x, y, z = map(float, record.pop("origin", NO_SHIFT))
+        variance = float(record.pop("filter_variance", DILATION))
+        if not (math.isfinite(x + y + z + variance) and variance > 0):
+            raise ValueError("out of range")
+        metadata = Metadata()
+        if stored := record.pop("metadata", None):
+            tables = tuple(Table(name, types, bytes.fromhex(data)) for name, types, data in stored["tables"])
+            metadata = Metadata(tuple(map(str, stored["comments"])), stored["up"], tables)
+    except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
+        raise damaged(f"its origin, filter or metadata cannot be read ({error})") from error
+    return {"origin": (x, y, z), "filter_variance": variance, "metadata": metadata}
 
 
 def write_plain(path: Path, content: dict) -> None:
@@ -94,9 +131,10 @@ def parse(content: dict) -> tuple[Gaussians, int, dict]:
                 raise FormatError(
                     "has per-Gaussian values that this release does not know. Upgrade splatmerge."
                 )
+            extras = _take_extras(tensors)
             values = {str(name): float_tensor(value) for name, value in tensors.items()}
             field = parse_field(content["field"]) if "field" in content else None
-            return assemble(values, mark, field), step, state
+            return assemble(values | extras, mark, field), step, state
     raise damaged("it lacks its version, step, Gaussians or state")
 
 

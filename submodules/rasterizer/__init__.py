@@ -37,7 +37,10 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
 
 
 def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
-    """The rows [V] that `rasterize` would give a radius, so that only they need a colour."""
+    """The rows [V] that `rasterize` would give a radius, so that only they need a colour.
+
+    This is with the default dilation, so the rows include all that a narrower filter draws.
+    """
     return _back_end(splats).visible_rows(splats, camera)
 
 

@@ -48,7 +48,7 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """As `projection.project`, which is left only the rows in view, and only if they need gradients."""
     if splats.sh is not None:
         splats = replace(splats, sh=splats.sh[:, : (settings.sh_degree + 1) ** 2])
-    screen = _onto_screen(splats, camera)
+    screen = _onto_screen(splats, camera, settings.dilation)
     rows, radii = _nearest_first(screen), torch.from_numpy(screen.radii)
     tiles = torch.from_numpy(screen.tiles).index_select(0, rows)
     if torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in vars(splats).values()):
@@ -60,7 +60,7 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
 
 def radii_of(splats: Splats, camera: Pinhole) -> Tensor:
     """Radii [N], 0 for the rows out of view."""
-    return torch.from_numpy(_onto_screen(splats, camera).radii)
+    return torch.from_numpy(_onto_screen(splats, camera, DILATION).radii)
 
 
 def _nearest_first(screen: _Screen) -> Tensor:
@@ -71,7 +71,7 @@ def _nearest_first(screen: _Screen) -> Tensor:
 
 
 @torch.no_grad()
-def _onto_screen(splats: Splats, camera: Pinhole) -> _Screen:
+def _onto_screen(splats: Splats, camera: Pinhole, dilation: float) -> _Screen:
     count = len(splats.means)
     others = torch.zeros(count)  # one NaN or infinity makes this sum non-finite
     for value in (splats.opacities, splats.sh, splats.colours, splats.gates):
@@ -89,7 +89,7 @@ def _onto_screen(splats: Splats, camera: Pinhole) -> _Screen:
     )
     lenses = np.array(((camera.width, camera.fx, camera.cx), (camera.height, camera.fy, camera.cy)), float)
     pose = np.array(camera.world_to_camera, np.float32, order="C")
-    _project(means, scales, quats, covariances, others.numpy(), pose, lenses, screen)
+    _project(means, scales, quats, covariances, others.numpy(), pose, lenses, float(dilation), screen)
     return screen
 
 
@@ -163,6 +163,7 @@ def _project(
     others: np.ndarray,
     pose: np.ndarray,
     lenses: np.ndarray,
+    dilation: float,
     screen: _Screen,
 ) -> None:
     radii, depths, tiles, shapes = screen
@@ -181,13 +182,13 @@ def _project(
             normal = _cross(p, q)
             xx, xy, yy, undilated = _dot(p, p), _dot(p, q), _dot(q, q), _dot(normal, normal)
         determinant, discriminant = (
-            undilated + DILATION * (xx + yy + DILATION),
+            undilated + dilation * (xx + yy + dilation),
             ((xx - yy) / 2) ** 2 + xy * xy,
         )
         # The twin, which takes the gradients, works in float32.
         if not abs(u) + abs(v) + z + determinant + discriminant + abs(others[i]) < _LARGEST:
             continue
-        variance = (xx + yy) / 2 + DILATION + math.sqrt(max(discriminant, MIN_DISCRIMINANT))
+        variance = (xx + yy) / 2 + dilation + math.sqrt(max(discriminant, MIN_DISCRIMINANT))
         radius = min(np.ceil(3 * math.sqrt(variance)), MAX_RADIUS)
         (left, right), (top, bottom) = (
             _tile_span(u, radius, lenses[0, 0]),
@@ -197,7 +198,7 @@ def _project(
             continue
         radii[i], depths[i] = radius, z
         tiles[i, 0], tiles[i, 1], tiles[i, 2], tiles[i, 3] = left, top, right, bottom
-        xx += DILATION
+        xx += dilation
         c = math.sqrt(xx / determinant)
         shapes[i, 0], shapes[i, 1], shapes[i, 2] = u, v, 1 / math.sqrt(xx)
         shapes[i, 3], shapes[i, 4] = -c * xy / xx, c

@@ -23,12 +23,12 @@ MIN_CAPACITY = 1 << 12  # list entries to start with, beside one for each Gaussi
 HEADROOM = 1.3  # capacity over need when regrowing: views differ, and models grow
 
 _CONVENTIONS = (
-    *("TILE", "NEAR", "FOV_CLAMP", "DILATION", "MIN_COMPENSATION"),
+    *("TILE", "NEAR", "FOV_CLAMP", "MIN_COMPENSATION"),
     *("MIN_ALPHA", "MAX_ALPHA", "MIN_TRANSMITTANCE"),
 )
 DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS}
 
-VIEW, _CANVAS = struct.Struct("19f4i"), struct.Struct("3i3f")
+VIEW, _CANVAS = struct.Struct("20f4i"), struct.Struct("3i3f")
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
@@ -51,7 +51,7 @@ def pack_view(camera: Pinhole, settings: Settings, sh_stored: int) -> bytes:
     right, down, forward, _ = camera.world_to_camera.tolist()
     return VIEW.pack(
         *(*right[:3], *down[:3], *forward[:3], right[3], down[3], forward[3], *camera.centre.tolist()),
-        *(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height),
+        *(camera.fx, camera.fy, camera.cx, camera.cy, settings.dilation, camera.width, camera.height),
         *(settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 TILE = 16  # pixels on a side; a Gaussian reaches only the tiles that its 3σ square touches
 NEAR = 0.2  # centres no deeper than this are dropped
 FOV_CLAMP = 1.3  # the Jacobian is taken at most this many half-images from the image's middle
-DILATION = 0.3  # px² added to each screen covariance, so that nothing is thinner than a pixel
+DILATION = 0.3  # px² added to each screen covariance by default, so that nothing is thinner than a pixel
 MIN_COMPENSATION = 2.5e-5  # floor on the determinant ratio in antialiased mode
 MIN_ALPHA = 1 / 255  # fainter contributions are skipped
 MAX_ALPHA = 0.99  # keeps 1 − α away from zero; gradients pass straight through this cap
@@ -92,6 +92,7 @@ class Settings:
     background: Colour = (0.0, 0.0, 0.0)
     antialiased: bool = False
     sh_degree: int = 3  # bands above this one are ignored
+    dilation: float = DILATION  # px², above 0
 
 
 @dataclass(frozen=True)

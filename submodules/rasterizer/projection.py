@@ -57,7 +57,7 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """Project `splats` differentiably. Rows out of view, or with a non-finite value, get zero gradient."""
     if splats.sh is not None:
         splats = replace(splats, sh=splats.sh[:, : (settings.sh_degree + 1) ** 2])
-    return project_rows(splats, camera, settings, *cull(splats, camera))
+    return project_rows(splats, camera, settings, *cull(splats, camera, settings.dilation))
 
 
 def project_rows(
@@ -67,7 +67,7 @@ def project_rows(
     # Only the survivors enter the graph: masking afterwards would still send 0 · NaN to the others.
     given = {name: value for name, value in vars(splats).items() if value is not None}
     seen = Splats(**{name: value.index_select(0, rows) for name, value in given.items()})
-    ellipses = _ellipses(seen, camera)
+    ellipses = _ellipses(seen, camera, settings.dilation)
     opacities = seen.opacities
     if settings.antialiased:
         ratio = ellipses.undilated_determinant / ellipses.determinant
@@ -123,9 +123,9 @@ def colours_of(splats: Splats, camera: Pinhole, rows: Tensor | slice = slice(Non
 
 
 @torch.no_grad()
-def cull(splats: Splats, camera: Pinhole) -> tuple[Tensor, Tensor, Tensor]:
+def cull(splats: Splats, camera: Pinhole, dilation: float = DILATION) -> tuple[Tensor, Tensor, Tensor]:
     """The rows [M] that reach the image in depth order, their tile rectangles [M,4], and all radii [N]."""
-    ellipses = _ellipses(splats, camera)
+    ellipses = _ellipses(splats, camera, dilation)
     discriminant = ((ellipses.xx - ellipses.yy) / 2).square() + ellipses.xy.square()
     variance = (ellipses.xx + ellipses.yy) / 2 + discriminant.clamp_min(MIN_DISCRIMINANT).sqrt()
     radii = (3 * variance.sqrt()).ceil().clamp_max(MAX_RADIUS)
@@ -145,7 +145,7 @@ def cull(splats: Splats, camera: Pinhole) -> tuple[Tensor, Tensor, Tensor]:
     return rows, torch.cat((first, end)).T[rows].int().contiguous(), radii.where(visible, 0).int()
 
 
-def _ellipses(splats: Splats, camera: Pinhole) -> _Ellipses:
+def _ellipses(splats: Splats, camera: Pinhole, dilation: float) -> _Ellipses:
     pose = splats.means.new_tensor(camera.world_to_camera)
     right, down, forward = pose[:3, :3, None]  # each [3,1]
     # Elementwise, so that a row's depth does not depend on where in a matrix product it falls.
@@ -160,10 +160,10 @@ def _ellipses(splats: Splats, camera: Pinhole) -> _Ellipses:
         depth=z,
         u=camera.fx * x + (camera.cx - 0.5),
         v=camera.fy * y + (camera.cy - 0.5),
-        xx=xx + DILATION,
+        xx=xx + dilation,
         xy=xy,
-        yy=yy + DILATION,
-        determinant=determinant + DILATION * (xx + yy) + DILATION**2,
+        yy=yy + dilation,
+        determinant=determinant + dilation * (xx + yy) + dilation**2,
         undilated_determinant=determinant,
     )
 
