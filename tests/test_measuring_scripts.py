@@ -50,7 +50,8 @@ def test_the_benchmark_reports_each_stage(measured):
         == 0
     )
     _, steps, tree = json.loads((measured / "times.json").read_text()).values()
-    assert set(steps["splatmerge"]) == {"render_ms", "score_ms", "step_ms"} and len(tree) == 4
+    assert set(steps["splatmerge"]) == {"render_ms", "score_ms", "step_ms", "user_l1_step_ms"}
+    assert len(tree) == 4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -1,5 +1,6 @@
-"""Training steps as a plain sequence of kernel launches, with no autograd and no wait for the GPU.
+"""Training steps as a plain sequence of kernel launches, with no wait for the GPU.
 
+Autograd runs only through a user's loss.
 The host queues a whole run of steps and only then reads the frame's status. If a view overflowed the tile
 lists, that step and all after it have changed nothing; the lists regrow and those steps are queued again.
 Twin: step.py.
@@ -27,6 +28,7 @@ from splatmerge.submodules.fused_step import (
 from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
 from splatmerge.training.field_step import FieldOptimiser, FieldStage
 from splatmerge.training.step import Outcome, Step
+from splatmerge.training.user_loss import loss_and_gradient
 
 _DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
 
@@ -95,7 +97,8 @@ class _Pipeline:
         """Queue one step, which adds its loss to `loss` [1]."""
         frame, merge, camera, model = self.frame, self.merge, step.camera, self.model
         if self.image.shape[1:] != (camera.height, camera.width):
-            self.image, self.grad_image = (loss.new_empty(3, camera.height, camera.width) for _ in range(2))
+            # Zeros, as a halted frame draws nothing and a user's loss still reads the image.
+            self.image, self.grad_image = (loss.new_zeros(3, camera.height, camera.width) for _ in range(2))
         view = pack_view(camera, model.settings(step.background, step.sh_degree), model.sh.shape[1])
 
         if merge:
@@ -107,7 +110,7 @@ class _Pipeline:
                 self.field.shade(frame, group.rows, group.offset, camera, group.merged)
         frame.build_lists(camera, step.background)
         frame.blend(self.image, None)
-        self.loss.run(self.image, step.target, step.background, step.ssim_weight, loss, self.grad_image)
+        self._differentiate(step, loss)
         frame.blend_backward(self.image, self.grad_image, self.moments, self.masses)
 
         if merge:
@@ -118,6 +121,15 @@ class _Pipeline:
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
             group.update(view=view, update=update, loss=loss, stats=stats)
+
+    def _differentiate(self, step: Step, loss: Tensor) -> None:
+        """Add the image's loss to `loss`, and leave its gradient in `grad_image`."""
+        if step.loss is None:
+            self.loss.run(self.image, step.target, step.background, step.ssim_weight, loss, self.grad_image)
+        else:
+            value, gradient = loss_and_gradient(step.loss, self.image, step.target, step.background)
+            loss += value
+            self.grad_image = gradient.contiguous()
 
     def _update_field(self, field: FieldStage, step: Step, loss: Tensor) -> None:
         for group in self.groups:

@@ -1,13 +1,11 @@
 """The loop that training and merging share. A `Plan` says what differs between them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.merging.round import MergeRound
@@ -20,6 +18,7 @@ from splatmerge.submodules.rasterizer import Colour
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper, Outcome, Step
+from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import derive
 
@@ -38,9 +37,7 @@ class Setup:
     seed: int = 0
     rasterizer: str = "native"
     autograd: bool = False  # use training/step.py even where the fused step could run
-    loss: Callable[[Tensor, Tensor], Tensor] | None = (
-        None  # of image and target [3,H,W], in place of L1 + SSIM
-    )
+    loss: Loss | None = None  # the user's, in place of L1 + SSIM
 
 
 class Progress(NamedTuple):
@@ -168,6 +165,7 @@ class Loop:
             catch_up=options.optimizer_type == "default",
             gather_stats=self.plan.gathers_stats(number),
             beta2=options.adam_beta2,
+            loss=self.setup.loss,
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:
@@ -182,9 +180,14 @@ class Loop:
             self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
         if self._bad_steps >= MAX_BAD_STEPS:
             self._bad_steps = 0
+            advice = (
+                "Look for extreme colours in the model, or lower the learning rates."
+                if self.setup.loss is None
+                else "Your loss or its gradient may divide by zero, or take the root or logarithm of it."
+            )
             raise UserError(
                 f"The loss has not been finite for {MAX_BAD_STEPS} steps, up to step {self.step}; they "
-                "changed nothing. Look for extreme colours in the model, or lower the learning rates."
+                f"changed nothing. {advice}"
             )
         return sum(good) / max(len(good), 1)
 

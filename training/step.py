@@ -1,7 +1,7 @@
 """One training step through autograd: render, loss, backward, update.
 
-This is the step to edit for a new loss (run with `--autograd`). It runs on any back end, and it is the twin
-of the fused step.
+This is the step to edit for a loss on more than the image (run with `--autograd`). It runs on any back end,
+and it is the twin of the fused step.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ from splatmerge.submodules.rasterizer import Colour, Settings, Splats
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.own_axes import move_along_axes
+from splatmerge.training.user_loss import Loss, loss_and_gradient
 from splatmerge.utils.geometry import covariance_matrices, pack_symmetric
 
 
@@ -40,6 +41,7 @@ class Step:
     catch_up: bool = True  # False gives sparse Adam: a row's missed steps are forgotten
     gather_stats: bool = False  # for densification; not inside a round
     beta2: float = BETA2  # of Adam; a colour field and its features always use BETA2
+    loss: Loss | None = None  # the user's, in place of L1 + SSIM
 
 
 class Outcome(NamedTuple):
@@ -127,7 +129,11 @@ class AutogradStepper:
             Settings(step.background, antialiased, step.sh_degree, dilation),
             self.rasterizer,
         )
-        return photo_loss(raster.image, step.target, step.background, step.ssim_weight), raster.radii
+        image = raster.image
+        if step.loss is None:
+            return photo_loss(image, step.target, step.background, step.ssim_weight), raster.radii
+        value, gradient = loss_and_gradient(step.loss, image, step.target, step.background)
+        return value + (gradient * (image - image.detach())).sum(), raster.radii  # adds the gradient alone
 
     def run(
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]

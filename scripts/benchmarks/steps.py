@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from scripts.benchmarks.floor import step_floor
 from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_gigabytes
@@ -26,10 +27,11 @@ from splatmerge.training.densify import sort_in_space
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper, Step
+from splatmerge.training.user_loss import Loss
 
 MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
 PASSES = 2  # over the views in one timed run of fused steps: about as many as the loop queues at once
-ROUND_SHARE = 0.3  # of the rows to remove: enough that every row is in a pair, the dearest case
+ROUND_SHARE = 0.3  # of the rows to remove: enough that every row is in a pair, the slowest case
 
 Figures = dict[str, Any]
 
@@ -46,7 +48,13 @@ def _rows(model: Gaussians) -> Rows:
 
 
 def _steps(
-    rows: Rows, merge: Any, views: Views, fused: bool, count: int, rates: Rates | None = None
+    rows: Rows,
+    merge: Any,
+    views: Views,
+    fused: bool,
+    count: int,
+    rates: Rates | None = None,
+    loss: Loss | None = None,
 ) -> Callable[[], None]:
     """A function that takes `count` more steps, going round the views."""
     model, taken = rows.gaussians, 0
@@ -56,7 +64,9 @@ def _steps(
 
     def plan(number: int) -> Step:
         view = number % len(views.cameras)
-        return Step(number, views.cameras[view], views.image(view), BLACK, step_rates.corrected(number))
+        return Step(
+            number, views.cameras[view], views.image(view), BLACK, step_rates.corrected(number), loss=loss
+        )
 
     def work() -> None:
         nonlocal taken
@@ -66,9 +76,16 @@ def _steps(
     return work
 
 
-def _step_ms(rows: Rows, views: Views, fused: bool, rates: Rates | None = None) -> float:
+def _step_ms(
+    rows: Rows, views: Views, fused: bool, rates: Rates | None = None, loss: Loss | None = None
+) -> float:
     count = PASSES * len(views.cameras) if fused else len(views.cameras)
-    return milliseconds(_steps(rows, None, views, fused, count, rates), rows.gaussians.device, count)
+    return milliseconds(_steps(rows, None, views, fused, count, rates, loss), rows.gaussians.device, count)
+
+
+def _l1(image: Tensor, target: Tensor) -> Tensor:
+    """A loss as a user would write it."""
+    return (image - target).abs().mean()
 
 
 def _field_step_ms(model: Gaussians, views: Views) -> float:
@@ -89,6 +106,7 @@ def ours(model: Gaussians, views: Views) -> Figures:
     figures: Figures = {"render_ms": milliseconds(renders, device, count)}
     figures["score_ms"] = milliseconds(partial(score, rows.gaussians, views.cameras, BLACK), device, count)
     figures["step_ms"] = _step_ms(rows, views, on_gpu)
+    figures["user_l1_step_ms"] = _step_ms(_rows(model), views, on_gpu, loss=_l1)
     if on_gpu:
         figures["kernel_ms"] = kernel_milliseconds(_steps(rows, None, views, True, count), count)
         figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True, count)(), device)
