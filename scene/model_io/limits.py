@@ -1,16 +1,20 @@
 """What a file may claim before any memory is spent on it, and the errors that readers raise."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from splatmerge.utils.errors import UserError
 
 MAX_GAUSSIANS = 200_000_000  # 47 GB at SH degree 3: beyond what one GPU can train
 MAX_HEADER_BYTES = 1 << 20  # real PLY headers take under 2 kB
 MAX_PICKLE_BYTES = 16 << 20  # a checkpoint's structure, without its tensors; real ones take under 1 MB
+MAX_JSON_BYTES = 16 << 20  # of a SOG's or glTF's description; real ones take under 100 kB
 MAX_EXPANSION = 100  # real models deflate by a factor below 10
 SMALL_BYTES = 64 << 20  # streams up to this size are harmless, however well they compress
 
@@ -55,6 +59,32 @@ def check_expansion(packed_bytes: int, unpacked_bytes: int) -> None:
             f"its {packed_bytes:,} bytes claim to unpack to {unpacked_bytes:,}, "
             f"over {MAX_EXPANSION} times as many"
         )
+
+
+def parse_json(data: bytes, name: str) -> dict[str, Any]:
+    """The object that describes a model. `name` says in errors which part of the file it is."""
+    if len(data) > MAX_JSON_BYTES:
+        raise FormatError(
+            f"has a {name} of over {MAX_JSON_BYTES >> 20} MiB, the limit. Convert it to PLY first."
+        )
+    try:
+        found = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"its {name} does not parse") from error
+    if not isinstance(found, dict):
+        raise damaged(f"its {name} holds no object")
+    return found
+
+
+def json_numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """A value from `parse_json` as finite doubles."""
+    try:
+        numbers = np.array(value, np.float64)
+    except (ValueError, TypeError, OverflowError):
+        numbers = np.array(np.nan)
+    if numbers.shape != shape or not np.isfinite(numbers).all():
+        raise damaged(f"its {name} is not {f'{shape[0]} finite numbers' if shape else 'a finite number'}")
+    return numbers
 
 
 @contextmanager

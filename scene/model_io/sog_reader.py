@@ -1,0 +1,241 @@
+"""SOG's codes from a bundle or from loose files, in versions 1 to 3. Sizes are checked before decoding."""
+
+import io
+import posixpath
+import reprlib
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from splatmerge.scene.model_io import foreign
+from splatmerge.scene.model_io.limits import (
+    MAX_JSON_BYTES,
+    FormatError,
+    check_count,
+    check_expansion,
+    damaged,
+    json_numbers,
+    parse_json,
+    size_of,
+)
+from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, OPAQUE_CODE, ROTATION_TAG, Palette, SogCodes
+from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META
+from splatmerge.utils.log import log
+
+STREAMED_META = "lod-meta.json"
+REST_COUNTS = (3, 8, 15, 24)  # coefficients above the constant term, at SH degree 1 to 4
+IMAGE_FORMATS = ("WEBP", "PNG")
+
+_FILE_COUNTS = {"means": 2, "scales": 1, "quats": 1, "sh0": 1, "shN": 2}
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError)
+
+
+def streamed() -> FormatError:
+    return FormatError(
+        "is a streamed SOG, with several levels of detail, which is not read. Give the meta.json of one of "
+        f"its chunks, or join its finest level: splat-transform {STREAMED_META} --select-lod 0 scene.ply"
+    )
+
+
+def _named(archive: zipfile.ZipFile, name: str) -> str | None:
+    """The uppermost entry of this name. Zipping a folder puts it one level down."""
+    return min(
+        (path for path in archive.namelist() if posixpath.basename(path) == name), key=len, default=None
+    )
+
+
+def is_bundle(file: BinaryIO) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return _named(archive, META) is not None
+    except (*_ZIP_FAULTS, NotImplementedError):
+        return False
+
+
+def read_bundle(file: BinaryIO) -> SogCodes:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if _named(archive, STREAMED_META):
+                raise streamed()
+            if (meta := _named(archive, META)) is None:
+                raise FormatError(f"is a ZIP archive without a {META}, so no SOG. Unpack it first.")
+            check_expansion(size_of(file), sum(entry.file_size for entry in archive.infolist()))
+
+            def read(name: str) -> bytes:
+                path = posixpath.normpath(posixpath.join(posixpath.dirname(meta), name))
+                if path not in archive.namelist():
+                    raise damaged(f"it lacks {name!r}")
+                entry = archive.getinfo(path)
+                if (
+                    entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                    or entry.flag_bits & 1
+                ):
+                    raise NotImplementedError
+                with archive.open(entry) as stream:
+                    return stream.read(entry.file_size)  # an unbounded read would inflate past the size
+
+            return _codes(parse_json(read(META), META), read, size_of(file))
+    except NotImplementedError as error:
+        raise FormatError(
+            "is an encrypted ZIP archive, or neither stored nor deflated. Unpack it, and give the folder."
+        ) from error
+    except _ZIP_FAULTS as error:
+        raise damaged("its ZIP archive is broken") from error
+
+
+def read_loose(file: BinaryIO, folder: Path) -> tuple[SogCodes, list[Path]]:
+    """The codes of a meta.json whose images lie in `folder`, and those images' paths."""
+    paths = []
+
+    def read(name: str) -> bytes:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise FormatError(f"names the image {name!r}, outside its folder. Put the images beside it.")
+        if not (folder / name).is_file():
+            raise FormatError(f"lacks its image {name!r}. Put it beside this file.")
+        paths.append(folder / name)
+        return paths[-1].read_bytes()
+
+    return _codes(parse_json(file.read(MAX_JSON_BYTES + 1), "JSON"), read), paths
+
+
+def _version(meta: dict[str, Any]) -> int:
+    """The version of a kind of SOG that is read. The look-alikes are told apart here."""
+    if "lodLevels" in meta:
+        raise streamed()
+    version = meta.get("version", 1)
+    if "means" not in meta and "count" not in meta:
+        raise FormatError(f"is JSON, but not the {META} of a SOG. Give a model file or folder.")
+    if type(version) is not int or version not in (1, 2, 3):
+        raise FormatError(
+            f"is SOG version {reprlib.repr(version)}; versions 1 to 3 can be read. Convert it to PLY first."
+        )
+    if version == 1 and ("opacities" in meta or "mins" in _group(meta, "quats")):
+        raise FormatError(
+            "is in gsplat's PNG compression or a draft of SOG that came from it, which is not read. "
+            "Give the model that it was made from."
+        )
+    model = meta.get("model", "default")
+    if model == "2dgs":
+        raise foreign.surfels()
+    if model not in ("default", "antialiased"):
+        raise FormatError(
+            f"is a SOG of the kind {reprlib.repr(model)}; plain and antialiased 3D Gaussians can be read."
+        )
+    return version
+
+
+def _group(meta: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(meta.get(key), dict):
+        raise damaged(f"its {META} has no {key!r}")
+    return meta[key]
+
+
+def _numbers(meta: dict[str, Any], group: str, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    return json_numbers(_group(meta, group).get(key), shape, f"{group}.{key}")
+
+
+def _bounds(meta: dict[str, Any], group: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.stack([_numbers(meta, group, key, shape) for key in ("mins", "maxs")])
+
+
+def _codebook(meta: dict[str, Any], group: str, channels: tuple[int, ...], codes: np.ndarray) -> np.ndarray:
+    if meta.get("version", 1) == 1:
+        return np.linspace(*_bounds(meta, group, channels), CODEBOOK_SIZE)
+    values = _group(meta, group).get("codebook")
+    if not isinstance(values, list) or not codes.max() < len(values) <= CODEBOOK_SIZE:
+        raise damaged(f"its {group}.codebook does not fit its image")
+    if values[0] is not None:
+        return json_numbers(values, (len(values),), f"{group}.codebook")
+    # Early writers left null for the first value. PlayCanvas puts it one mean step before the second.
+    rest = json_numbers(values[1:], (CODEBOOK_SIZE - 1,), f"{group}.codebook")
+    return np.insert(rest, 0, rest[0] + (rest[0] - rest[-1]) / len(rest))
+
+
+def _pixels(
+    meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None
+) -> dict[str, list[np.ndarray]]:
+    """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
+    names = {key: _group(meta, key).get("files") for key in _FILE_COUNTS if key != "shN" or meta.get(key)}
+    files = {}
+    for key, group in names.items():
+        if not isinstance(group, list) or [type(name) for name in group] != [str] * _FILE_COUNTS[key]:
+            raise damaged(f"its {key}.files are not {_FILE_COUNTS[key]} names")
+        files |= {name: read(name) for name in group}
+    packed, unpacked, pixels = packed or sum(map(len, files.values())), 0, {}
+    for name, data in files.items():
+        if data[4:12] == b"ftypavif":
+            raise FormatError("is a SOG with AVIF images; WebP and PNG can be read. Convert it to PLY first.")
+        try:
+            with (
+                warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+                Image.open(io.BytesIO(data), formats=IMAGE_FORMATS) as image,
+            ):
+                unpacked += 4 * image.width * image.height
+                check_expansion(packed, unpacked)
+                pixels[name] = np.asarray(image.convert("RGBA"))
+        except Image.DecompressionBombError as error:
+            raise FormatError(f"has an image, {name!r}, of more pixels than are decoded safely.") from error
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            raise damaged(f"its image {name!r} is broken") from error
+    return {key: [pixels[name] for name in group] for key, group in names.items()}
+
+
+def _palette(meta: dict[str, Any], image: np.ndarray, label_bytes: np.ndarray) -> Palette:
+    rest = image.shape[1] / ENTRIES_PER_ROW
+    if rest not in REST_COUNTS:
+        raise damaged(f"its palette is {image.shape[1]} pixels wide, which fits no SH degree")
+    entries = image[..., :3].reshape(-1, int(rest), 3)
+    labels = label_bytes @ (256 ** np.arange(label_bytes.shape[1]))
+    used = meta["shN"].get("count", len(entries))  # early files do not say
+    if type(used) is not int or not labels.max() < used <= len(entries):
+        raise damaged("its SH labels do not fit its palette")
+    return Palette(labels, entries[:used], _codebook(meta, "shN", (), entries[:used]))
+
+
+def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None = None) -> SogCodes:
+    version = _version(meta)
+    count = int(_numbers(meta, "means", "shape", (2,))[0]) if version == 1 else meta.get("count")
+    if type(count) is not int or count < 0:
+        raise damaged(f"its {META} gives no count")
+    check_count(count)
+    pixels = _pixels(meta, read, packed)
+
+    def rows(key: str, index: int = 0) -> np.ndarray:
+        image = pixels[key][index]
+        if image.shape != pixels["means"][0].shape or image.size < 4 * count:
+            raise damaged(f"its {key} image does not fit its {count:,} Gaussians and its other images")
+        return image.reshape(-1, 4)[:count]
+
+    rotations, scales, colours = rows("quats"), rows("scales")[:, :3], rows("sh0")
+    if version < 3 and rotations[:, 3].min() < ROTATION_TAG:
+        raise damaged("its rotations do not say which component is left out")
+    if version == 3 and (over := int((colours[:, 3] > OPAQUE_CODE[3]).sum())):
+        log.warning(
+            f"{over:,} of this SOG's {count:,} Gaussians have an opacity above 1, which is read as 1."
+        )
+    if dropped := [key for key in ("blind", "extras") if meta.get(key)]:
+        log.warning(f"This SOG's application data ({', '.join(dropped)}) is dropped.")
+    palette = None
+    if "shN" in pixels:
+        palette = _palette(meta, pixels["shN"][0], rows("shN", 1)[:, : 3 if version == 3 else 2])
+    comments = meta.get("comments")
+    return SogCodes(
+        rows("means", 0)[:, :3] | rows("means", 1)[:, :3].astype(np.uint16) << 8,
+        _bounds(meta, "means", (3,)),
+        rotations,
+        scales,
+        _codebook(meta, "scales", (3,), scales),
+        colours[:, :3],
+        _codebook(meta, "sh0", (4,), colours[:, :3]),
+        colours[:, 3],
+        palette,
+        version,
+        meta.get("model") == "antialiased",
+        tuple(map(str, comments)) if isinstance(comments, list) else (),
+    )

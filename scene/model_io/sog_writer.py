@@ -1,0 +1,109 @@
+"""SOG's codes as a bundle: lossless WebP images and their meta.json, in a ZIP archive."""
+
+import io
+import json
+import math
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, SogCodes
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.version import VERSION
+
+META = "meta.json"
+ENTRIES_PER_ROW = 64  # of the palette's image
+MAX_SIDE = 16383  # WebP's own limit
+MAX_BUNDLE_BYTES = (1 << 31) - 1  # beyond this zipfile writes Zip64, which PlayCanvas does not read
+
+# libwebp's method and quality. Both only set how long it searches; the pixels stay exact.
+EFFORTS = {"quick": (1, 25), "usual": (4, 75), "best": (6, 99)}
+
+
+def _grid(rows: np.ndarray, width: int) -> np.ndarray:
+    """Rows [N,...] as a grid [H,W,...]. The last row is repeated to fill it, which costs next to nothing."""
+    padding = [(0, -len(rows) % width)] + [(0, 0)] * (rows.ndim - 1)
+    return np.pad(rows, padding, mode="edge").reshape(-1, width, *rows.shape[1:])
+
+
+def images(codes: SogCodes, width: int | None = None) -> dict[str, np.ndarray]:
+    """The pixels [H,W,3 or 4] of each file. They are about square, unless a `width` is given."""
+    width = width or math.ceil(math.sqrt(len(codes)))
+    if max(width, math.ceil(len(codes) / width)) > MAX_SIDE:
+        raise UserError(f"SOG cannot hold {len(codes):,} Gaussians in images {width:,} pixels wide.")
+    tables = {
+        "means_l": codes.positions & 255,
+        "means_u": codes.positions >> 8,
+        "scales": codes.scales,
+        "quats": codes.rotations,
+        "sh0": np.column_stack((codes.colours, codes.opacities)),
+    }
+    if codes.palette:
+        tables["shN_labels"] = codes.palette.labels.astype("<u4")[:, None].view(np.uint8)[:, :3]
+    grids = {f"{name}.webp": _grid(rows.astype(np.uint8), width) for name, rows in tables.items()}
+    if codes.palette:
+        entries = _grid(codes.palette.entries.astype(np.uint8), ENTRIES_PER_ROW)
+        grids["shN_centroids.webp"] = entries.reshape(len(entries), -1, 3)
+    return grids
+
+
+def webp(pixels: np.ndarray, effort: str = "usual") -> bytes:
+    """A lossless image of uint8 pixels [H,W,3 or 4], which keeps the colours under alpha 0 too."""
+    method, quality = EFFORTS[effort]
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "WEBP", lossless=True, exact=True, method=method, quality=quality)
+    return file.getvalue()
+
+
+def _codebook(values: np.ndarray) -> list[float]:
+    """All 256 values, each in the fewest digits that give its float32 back."""
+    padded = np.pad(values.astype(np.float32), (0, CODEBOOK_SIZE - len(values)), mode="edge")
+    return [float(str(value)) for value in padded]
+
+
+def _meta(codes: SogCodes) -> dict[str, Any]:
+    low, high = codes.bounds.tolist()
+    meta: dict[str, Any] = {
+        "version": codes.version,
+        "asset": {"generator": f"splatmerge {VERSION}"},
+        "count": len(codes),
+        "means": {"mins": low, "maxs": high, "files": ["means_l.webp", "means_u.webp"]},
+        "scales": {"codebook": _codebook(codes.scale_codebook), "files": ["scales.webp"]},
+        "quats": {"files": ["quats.webp"]},
+        "sh0": {"codebook": _codebook(codes.colour_codebook), "files": ["sh0.webp"]},
+    }
+    if palette := codes.palette:
+        if len(palette.entries) > MAX_PALETTE[codes.version]:
+            raise ValueError(f"SOG version {codes.version} has no room for {len(palette.entries)} entries")
+        meta["shN"] = {
+            "count": len(palette.entries),
+            "bands": math.isqrt(palette.entries.shape[1] + 1) - 1,
+            "codebook": _codebook(palette.codebook),
+            "files": ["shN_centroids.webp", "shN_labels.webp"],
+        }
+    if codes.antialiased:
+        meta["model"] = "antialiased"
+    if codes.comments:
+        meta["comments"] = list(codes.comments)
+    return meta
+
+
+def to_bytes(codes: SogCodes, effort: str = "usual", width: int | None = None) -> bytes:
+    """A whole .sog file of version 2 or 3. Equal codes give equal bytes."""
+    if codes.version not in MAX_PALETTE:
+        raise UserError(f"Cannot write SOG version {codes.version}. Choose 2 or 3.")
+    grids = images(codes, width)
+    with ThreadPoolExecutor(len(grids)) as pool:
+        files = dict(zip(grids, pool.map(lambda pixels: webp(pixels, effort), grids.values()), strict=True))
+    if sum(map(len, files.values())) > MAX_BUNDLE_BYTES:
+        raise UserError("SOG cannot hold this model in the 2 GiB that viewers read. Merge it further.")
+    bundle = io.BytesIO()
+    with zipfile.ZipFile(bundle, "w") as archive:
+        text = json.dumps(_meta(codes), separators=(",", ":"), allow_nan=False)
+        archive.writestr(zipfile.ZipInfo(META), text, zipfile.ZIP_DEFLATED, 9)
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data)
+    return bundle.getvalue()
