@@ -1,8 +1,21 @@
 """What a model's file says about itself, beside the Gaussians."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+_VERTICAL = re.compile(r"(vertical axis: *)(.*)", re.IGNORECASE)
+_UP = {"z": (0.0, 0.0, 1.0), "y": (0.0, -1.0, 0.0)}  # as nerfstudio and Brush mean them
+# Comments have no standard, so one with any of these words is taken to describe the coordinates.
+_ABOUT_COORDINATES = re.compile(
+    r"offset|shift|scale|origin(?!al)|cent(er|re)|transl|transform(?!\s+v?\d)|rotat|matrix|pose|camera|ax[ie]s|"
+    r"coord|bound|bbox|(min|max)_?[xyz]|geo(?!metry)|epsg|crs|srs|wkt|wgs|utm|ecef|gps|datum|proj(?!ect\b)|"
+    r"(?<![a-z])(lat|lon|lng|alt|up|units?|frame)(?![a-z])|itude|north|east|heading|elevation|handed",
+    re.IGNORECASE,
+)
+# The elements of SHARP, which makes a model from one photo.
+CAMERA_TABLES = ("extrinsic", "intrinsic", "image_size", "frame", "disparity", "color_space", "version")
 
 
 @dataclass(frozen=True)
@@ -18,25 +31,70 @@ class Table:
         """The rows as a read-only structured array."""
         return np.frombuffer(self.data, [(name, "<" + code) for name, code in self.properties])
 
+    @property
+    def values(self) -> np.ndarray:
+        """All numbers [R·C], row by row, as doubles."""
+        return np.array(self.rows.tolist(), np.float64).ravel()
+
+    def with_values(self, values: np.ndarray) -> "Table":
+        rows = self.rows.copy()
+        for (name, _), column in zip(self.properties, values.reshape(len(rows), -1).T, strict=True):
+            rows[name] = column
+        return replace(self, data=rows.tobytes())
+
 
 @dataclass(frozen=True)
 class Metadata:
-    """Statements that stay true when Gaussians are merged or trained. Some are tied to the coordinates."""
+    """Statements that stay true when Gaussians are merged or trained. They are in the user's coordinates."""
 
     comments: tuple[str, ...] = ()  # such as a georeference; without those that other fields stand for
-    up: tuple[float, float, float] | None = None  # the direction against gravity
     tables: tuple[Table, ...] = ()
 
     def __bool__(self) -> bool:
-        return self != Metadata()
+        return bool(self.comments or self.tables)
+
+    @property
+    def up(self) -> tuple[float, float, float] | None:
+        """The direction against gravity, if a comment names it."""
+        named = [found[2].lower() for found in map(_VERTICAL.fullmatch, self.comments) if found]
+        return _UP.get(named[-1]) if named else None
 
     def table(self, name: str) -> Table | None:
         return next((table for table in self.tables if table.name == name), None)
 
     def names(self) -> list[str]:
         """Each statement, as a warning names it."""
-        return [
-            *(f"the comment {comment!r}" for comment in self.comments),
-            *(["the vertical axis"] if self.up else []),
-            *(f"the element {table.name!r}" for table in self.tables),
-        ]
+        comments = [f"the comment {comment!r}" for comment in self.comments]
+        return comments + [f"the element {table.name!r}" for table in self.tables]
+
+    def transformed(self, similarity: np.ndarray) -> tuple["Metadata", "Metadata"]:
+        """What can still be said after p → similarity·[p,1] ([4,4]), and what had to be dropped."""
+        scale = float(np.cbrt(np.linalg.det(similarity[:3, :3])))  # negative for a mirroring
+        comments = [(old, _turned_comment(old, similarity[:3, :3] / abs(scale))) for old in self.comments]
+        tables = [(old, _moved_table(old, similarity, scale)) for old in self.tables]
+        return (
+            Metadata(tuple(new for _, new in comments if new), tuple(new for _, new in tables if new)),
+            Metadata(tuple(c for c, new in comments if not new), tuple(t for t, new in tables if not new)),
+        )
+
+
+def _turned_comment(comment: str, turn: np.ndarray) -> str | None:
+    vertical = _VERTICAL.fullmatch(comment)
+    if vertical is None:
+        return None if _ABOUT_COORDINATES.search(comment) else comment
+    if np.allclose(turn, np.eye(3)):
+        return comment
+    if up := _UP.get(vertical[2].lower()):
+        return next((vertical[1] + name for name, axis in _UP.items() if np.allclose(turn @ up, axis)), None)
+    return None
+
+
+def _moved_table(table: Table, similarity: np.ndarray, scale: float) -> Table | None:
+    if table.name == "extrinsic":  # world to camera; no camera sees a mirrored world
+        if scale < 0 or len(table.values) != 16:
+            return None
+        pose = table.values.reshape(4, 4) @ np.linalg.inv(similarity)
+        return table.with_values(np.diag([scale, scale, scale, 1]) @ pose)
+    if table.name == "disparity":
+        return table.with_values(table.values / abs(scale))
+    return table if table.name in CAMERA_TABLES else None

@@ -26,7 +26,7 @@ ATTRIBUTES = {
     "antialiased": True,
     "filter_variance": 0.1,
     "origin": (4157000.125, 671000.0, 4774000.0),
-    "metadata": Metadata(("epsg 32632",), (0.0, 0.0, 1.0), (SIZE,)),
+    "metadata": Metadata(("epsg 32632",), (SIZE,)),
 }
 
 
@@ -53,7 +53,7 @@ def test_they_survive_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"origin": (1.0, 2.0)}, {"filter_variance": 0.0}, {"metadata": {"up": 1}}]
+    "change", [{"origin": (1.0, 2.0)}, {"filter_variance": 0.0}, {"metadata": {"tables": 1}}]
 )
 def test_a_checkpoint_with_unusable_ones_is_refused(tmp_path, change):
     write_checkpoint(tmp_path / "a.pth", marked(), 3, {})

@@ -53,7 +53,7 @@ def test_we_write_the_bytes_that_the_reference_would(tmp_path, degree):
 @pytest.mark.parametrize("options", [{"byte_order": "<"}, {"byte_order": ">"}, {"text": True}], ids=str)
 def test_shuffled_and_extra_properties_without_normals(tmp_path, model, dtype, options):
     columns = [item for item in ply_columns(model).items() if item[0] not in ("nx", "ny", "nz")]
-    columns += [("filter_3D", torch.full((len(model),), math.nan)), ("red", torch.ones(len(model)))]
+    columns += [("confidence", torch.full((len(model),), math.nan)), ("red", torch.ones(len(model)))]
     random.Random(0).shuffle(columns)
     camera = ply_element("camera", {"id": range(3), "lens": range(3)}, "i2")
     faces = PlyElement.describe(np.array([([0, 1, 2],)], [("vertex_indices", "i4", 3)]), "face")
@@ -83,7 +83,7 @@ def test_antialiasing_marks(tmp_path, model, comments, antialiased, recorded):
 
 def test_we_write_the_mark_as_brush_does(tmp_path, model):
     save_gaussians(replace(model, antialiased=True), tmp_path / "a.ply")
-    assert PlyData.read(tmp_path / "a.ply").comments == ["SplatRenderMode: mip"]
+    assert PlyData.read(tmp_path / "a.ply")["vertex"].comments[0] == "SplatRenderMode: mip"
 
 
 @pytest.mark.parametrize(

@@ -59,11 +59,11 @@ def _extras(gaussians: Gaussians) -> dict[str, Any]:
         extras["filter_variance"] = float(gaussians.filter_variance)
     if metadata := gaussians.metadata:
         tables = [(table.name, table.properties, table.data.hex()) for table in metadata.tables]
-        extras["metadata"] = {"comments": metadata.comments, "up": metadata.up, "tables": tables}
+        extras["metadata"] = {"comments": metadata.comments, "tables": tables}
     return extras
 
 
-def _take_extras(record: dict) -> dict[str, Any]:
+def take_extras(record: dict) -> dict[str, Any]:
     """Remove from `record` what `_extras` wrote, and give it as fields of Gaussians."""
     try:
         x, y, z = map(float, record.pop("origin", NO_SHIFT))
@@ -73,7 +73,9 @@ def _take_extras(record: dict) -> dict[str, Any]:
         metadata = Metadata()
         if stored := record.pop("metadata", None):
             tables = tuple(Table(name, types, bytes.fromhex(data)) for name, types, data in stored["tables"])
-            metadata = Metadata(tuple(map(str, stored["comments"])), stored["up"], tables)
+            if not all(table.values.size for table in tables):
+                raise ValueError("an empty element")
+            metadata = Metadata(tuple(map(str, stored["comments"])), tables)
     except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
         raise damaged(f"its origin, filter or metadata cannot be read ({error})") from error
     return {"origin": (x, y, z), "filter_variance": variance, "metadata": metadata}
@@ -131,7 +133,7 @@ def parse(content: dict) -> tuple[Gaussians, int, dict]:
                 raise FormatError(
                     "has per-Gaussian values that this release does not know. Upgrade splatmerge."
                 )
-            extras = _take_extras(tensors)
+            extras = take_extras(tensors)
             values = {str(name): float_tensor(value) for name, value in tensors.items()}
             field = parse_field(content["field"]) if "field" in content else None
             return assemble(values | extras, mark, field), step, state

@@ -8,9 +8,11 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from splatmerge.scene.cameras import NO_SHIFT
 from splatmerge.scene.colour_field import GRID_KEY, MAX_HASHMAP, MIN_HASHMAP, ColourField, FieldConfig
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import checkpoint
+from splatmerge.scene.model_io.foreign import listed
 from splatmerge.scene.model_io.limits import FormatError, MissingColours, reading
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.unpickle import unpickle
@@ -62,6 +64,11 @@ def with_field(model: LoadedModel) -> LoadedModel:
             files.append(place.parent / "point_cloud" / f"iteration_{model.iteration}" / FIELD_FILE)
         files.append(place.with_name(FIELD_FILE))
     file = next(filter(Path.is_file, files), None)
+    if file is None and model.unread:
+        raise MissingColours(
+            f"holds Gaussians without known colours: in their place it has {listed(model.unread)}. "
+            "Export it with f_dc_0 to 2, or red, green and blue."
+        )
     if file is None:
         raise MissingColours(
             "holds Gaussians without colours, as Compact-3DGS saves them, and their colour field is missing: "
@@ -69,7 +76,7 @@ def with_field(model: LoadedModel) -> LoadedModel:
         )
     with reading(file):
         field = _read_field(file)
-    gaussians = replace(model.gaussians, sh=model.gaussians.sh[:, :0], field=field)
+    gaussians = replace(model.gaussians.rebased(NO_SHIFT), sh=model.gaussians.sh[:, :0], field=field)
     return replace(model, gaussians=gaussians, parts=(file,), colourless=False)
 
 

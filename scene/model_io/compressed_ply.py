@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from splatmerge.scene.gaussians import SH_C0, Gaussians
-from splatmerge.scene.model_io import ply, quantise
+from splatmerge.scene.model_io import ply, ply_header, quantise
 from splatmerge.scene.model_io import ply_container as container
 from splatmerge.scene.model_io.limits import check_count, damaged
 from splatmerge.scene.model_io.ply_container import Element, Header
@@ -122,6 +122,6 @@ def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
         levels = np.floor(128 * (rest / REST_LIMIT + 1)).clip(0, 255)
         tables.append(("sh", ply.rest_names(rest.shape[1]), "u1", levels))
     elements = [Element(name, len(rows), dict.fromkeys(names, code)) for name, names, code, rows in tables]
-    file.write(container.encode_header(elements, gaussians.antialiased))
+    file.write(container.encode_header(elements, gaussians.antialiased, ply_header.comments_of(gaussians)))
     for _, _, code, rows in tables:
         file.write(rows.astype("<" + code).tobytes())

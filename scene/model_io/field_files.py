@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import checkpoint, ply
@@ -18,7 +19,7 @@ from splatmerge.utils.atomic import atomic_write
 
 FEATURES_FILE = "point_cloud_gaussian_features.pth"
 _MARK = re.compile(r"splatmerge colour_field ngp_([0-9]{1,18})\.pth ([0-9a-f]{8})")
-_CURE = "Copy the whole run folder, or give the run's chkpntN.pth, which holds everything."
+_REMEDY = "Copy the whole run folder, or give the run's chkpntN.pth, which holds everything."
 
 
 def find_mark(header: Header) -> FieldMark | None:
@@ -34,7 +35,9 @@ def save_field_model(gaussians: Gaussians, preview: Gaussians, path: Path, step:
     gaussians = gaussians.map(Tensor.detach).to("cpu")
     assert gaussians.field is not None
     mark = FieldMark(step, _field_checksum(gaussians.field))
-    header = {"format": checkpoint.FIELD_FORMAT, "version": checkpoint.VERSION}
+    header: dict = {"format": checkpoint.FIELD_FORMAT, "version": checkpoint.VERSION}
+    if any(gaussians.origin):  # from which the field's own coordinates count
+        header["origin"] = gaussians.origin
     checkpoint.write_plain(
         path.parents[2] / mark.field_file, header | checkpoint.field_record(gaussians.field)
     )
@@ -42,7 +45,7 @@ def save_field_model(gaussians: Gaussians, preview: Gaussians, path: Path, step:
         record = {
             "gaussian_features": gaussians.features,
             "shape": tuple(gaussians.features.shape),
-            "means_checksum": _checksum(gaussians.means),
+            "means_checksum": _rows_checksum(gaussians),
         }
         checkpoint.write_plain(path.with_name(FEATURES_FILE), record)
     with atomic_write(path) as file:
@@ -54,15 +57,16 @@ def with_saved_field(model: LoadedModel, mark: FieldMark) -> LoadedModel:
     """The model of a marked PLY, with its field and features in place of the preview's colours."""
     field_file = _find_field_file(model.path, mark)
     with reading(field_file):
-        field = _read_field(field_file)
+        field, origin = _read_field(field_file)
+    gaussians = model.gaussians.rebased(origin)
     if _field_checksum(field) != mark.checksum:
-        raise FormatError(f"was saved with another colour field than {field_file}. {_CURE}")
+        raise FormatError(f"was saved with another colour field than {field_file}. {_REMEDY}")
     features, parts = None, [field_file]
     if field.config.feature_width:
         parts.append(_find_features_file(model.path, field))
         with reading(parts[-1]):
-            features = _read_features(parts[-1], model.gaussians.means, field.config.feature_width)
-    gaussians = replace(model.gaussians, sh=model.gaussians.sh[:, :0], features=features, field=field)
+            features = _read_features(parts[-1], gaussians, field.config.feature_width)
+    gaussians = replace(gaussians, sh=gaussians.sh[:, :0], features=features, field=field)
     return replace(model, gaussians=gaussians, parts=tuple(parts), iteration=mark.step, frame="dataset")
 
 
@@ -75,7 +79,7 @@ def _find_field_file(path: Path, mark: FieldMark) -> Path:
         files.append(place.with_name(mark.field_file))
     if found := next(filter(Path.is_file, files), None):
         return found
-    raise MissingColours(f"takes its colours from a field, and {files[0]} is missing. {_CURE}")
+    raise MissingColours(f"takes its colours from a field, and {files[0]} is missing. {_REMEDY}")
 
 
 def _find_features_file(path: Path, field: ColourField) -> Path:
@@ -83,26 +87,32 @@ def _find_features_file(path: Path, field: ColourField) -> Path:
     if found := next(filter(Path.is_file, files), None):
         return found
     raise MissingColours(
-        f"needs each Gaussian's features for method {field.config.method}, and {files[0]} is missing. {_CURE}"
+        f"needs each Gaussian's features for method {field.config.method}, and {files[0]} is missing. "
+        f"{_REMEDY}"
     )
 
 
-def _read_field(path: Path) -> ColourField:
+def _read_field(path: Path) -> tuple[ColourField, Origin]:
     match unpickle(path):
         case {"format": checkpoint.FIELD_FORMAT, "version": int(version)} as record:
             checkpoint.check_version(version)
-            return checkpoint.parse_field(record)
-    raise FormatError(f"is not a colour field that splatmerge saved. {_CURE}")
+            return checkpoint.parse_field(record), checkpoint.take_extras(record)["origin"]
+    raise FormatError(f"is not a colour field that splatmerge saved. {_REMEDY}")
 
 
-def _read_features(path: Path, means: Tensor, width: int) -> Tensor:
+def _read_features(path: Path, gaussians: Gaussians, width: int) -> Tensor:
     match unpickle(path):
         case {"gaussian_features": stored, "means_checksum": str(checksum)}:
             features = checkpoint.float_tensor(stored)
-            if features.shape != (len(means), width) or checksum != _checksum(means):
-                raise FormatError(f"belongs to other Gaussians than those of the PLY beside it. {_CURE}")
+            if features.shape != (len(gaussians), width) or checksum != _rows_checksum(gaussians):
+                raise FormatError(f"belongs to other Gaussians than those of the PLY beside it. {_REMEDY}")
             return features
     raise damaged("it holds no features")
+
+
+def _rows_checksum(gaussians: Gaussians) -> str:
+    """Of values that come back from a PLY bit for bit, as means that count from an origin may not."""
+    return _checksum(gaussians.quats if any(gaussians.origin) else gaussians.means)
 
 
 def _field_checksum(field: ColourField) -> str:

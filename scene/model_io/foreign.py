@@ -1,6 +1,27 @@
 """Errors that name the look-alikes of a 3D Gaussian model."""
 
+from collections.abc import Sequence, Set
+
 from splatmerge.scene.model_io.limits import FormatError
+
+MAX_LISTED = 16  # names in a message
+
+# Vertex properties that change what the usual ones mean, and what a file with them holds.
+_VARIANTS = (
+    (
+        {"trbf_center", "t_scale", "scale_t", "scale_3", "motion_0"},
+        "Gaussians that move or fade in time (4D). Export one moment as a standard 3DGS PLY.",
+    ),
+    (
+        {"sb_params_0", "beta"},
+        "the kernels of Beta Splatting, which need another rasteriser. Give a 3D Gaussian model.",
+    ),
+    (
+        {"binding_0"},
+        "Gaussians placed relative to the triangles of a mesh, as in GaussianAvatars. "
+        "Export a posed model as a standard 3DGS PLY.",
+    ),
+)
 
 
 def surfels() -> FormatError:
@@ -22,3 +43,49 @@ def point_cloud() -> FormatError:
         "is a plain point cloud or mesh, with no scales, rotations or opacities. Give a trained model, "
         "such as point_cloud/iteration_30000/point_cloud.ply in a model folder; train.py makes one."
     )
+
+
+def anchors() -> FormatError:
+    return FormatError(
+        "holds the anchors of Scaffold-GS or a method built on it, which need their own networks to become "
+        "Gaussians, and other ones for each view. Give a plain 3D Gaussian model; train.py makes one from "
+        "the same photos."
+    )
+
+
+def without_vertices(elements: Sequence[str]) -> FormatError:
+    if "vertex_0" in elements:
+        return FormatError(
+            "is in the layout of Reduced 3DGS, with a table for each SH degree, which is not read. "
+            "Export it as a standard 3DGS PLY."
+        )
+    return FormatError(
+        f"has no vertex element, only: {listed(elements) or 'a header'}. Export it as a standard 3DGS PLY."
+    )
+
+
+def refuse_variants(properties: Set[str]) -> None:
+    """Raise if a PLY's vertex properties, by their standard names, are not those of plain 3D Gaussians."""
+    if properties & {"f_offset_0", "f_anchor_feat_0"}:
+        raise anchors()
+    for marks, what in _VARIANTS:
+        if found := sorted(properties & marks):
+            raise FormatError(f"has {listed(found)}, so it holds {what}")
+    if not properties & {"scale_0", "rot_0", "f_dc_0"}:
+        if any(name.startswith(("scal", "rot", "quat", "cov", "opacity")) for name in properties):
+            raise FormatError(
+                f"may hold Gaussians, but under unknown names: it has {listed(sorted(properties))}. "
+                "Export it as a standard 3DGS PLY, with scale_0 to 2, rot_0 to 3, opacity and f_dc_0 to 2."
+            )
+        raise point_cloud()
+    if {"scale_0", "scale_1"} <= properties and "scale_2" not in properties:
+        raise surfels()
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names for a message. A numbered run is given once, with its length."""
+    runs: dict[str, list[str]] = {}
+    for name in names:
+        runs.setdefault(name.rstrip("0123456789"), []).append(name)
+    parts = [run[0] if len(run) == 1 else f"{stem}* ({len(run)})" for stem, run in runs.items()]
+    return ", ".join(parts[:MAX_LISTED]) + (", …" if len(parts) > MAX_LISTED else "")

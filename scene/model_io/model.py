@@ -41,6 +41,7 @@ class LoadedModel:
     parts: tuple[Path, ...] = ()  # the other files that were read: a colour field and features
     colourless: bool = False  # the file has no colours and no field was found, so `gaussians` are grey
     field_mark: FieldMark | None = None
+    unread: tuple[str, ...] = ()  # the properties of a PLY's vertices that mean nothing here
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -14,14 +15,17 @@ from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, dama
 BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
 MAX_COUNT_DIGITS = 20  # those of 2⁶⁴
 MAX_ASCII_VALUE_BYTES = 400  # the largest double, written out in full
+MIP_MARK = "SplatRenderMode: mip"  # Brush's comment, which PlayCanvas reads too
 
 _BYTE_ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {
     **{"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"},
     **{"int8": "i1", "uint8": "u1", "int16": "i2", "uint16": "u2", "int32": "i4", "uint32": "u4"},
     **{"half": "f2", "float": "f4", "double": "f8", "float16": "f2", "float32": "f4", "float64": "f8"},
+    **{"int64": "i8", "uint64": "u8"},
 }
 _LIST = "list"
+_OTHER_BYTES = "surrogateescape"  # PLY names no encoding, so what is not UTF-8 is written back as it came
 
 
 @dataclass
@@ -55,6 +59,11 @@ class Header:
         )
 
 
+def name_of(file: BinaryIO) -> str:
+    """What a warning calls a file, which may be in memory."""
+    return str(getattr(file, "name", "the PLY"))
+
+
 def read_header(file: BinaryIO) -> Header:
     """Parse the header and leave `file` at the first row."""
     file.readline(MAX_HEADER_BYTES)  # the magic word, by which the caller knew the format
@@ -65,13 +74,13 @@ def read_header(file: BinaryIO) -> Header:
         line = file.readline(max(0, MAX_HEADER_BYTES - file.tell()))
         if not line.endswith(b"\n"):
             raise damaged("its PLY header has no end")
-        match [word.decode("latin-1") for word in line.split()]:
+        match [word.decode(errors=_OTHER_BYTES) for word in line.split()]:
             case ["end_header"] if byte_order is not None:
                 return Header(byte_order, elements, comments)
             case ["format", encoding, _] if encoding in _BYTE_ORDERS:
                 byte_order = _BYTE_ORDERS[encoding]
-            case ["comment" | "obj_info", *words]:
-                comments.append(" ".join(words))
+            case ["comment" | "obj_info" as word, *_]:
+                comments.append(line.strip()[len(word) :].strip().decode(errors=_OTHER_BYTES))
             case ["element", name, count] if count.isdecimal() and len(count) <= MAX_COUNT_DIGITS:
                 if name in element_names:
                     raise damaged(f"its PLY header has two elements named {name!r}")
@@ -83,6 +92,11 @@ def read_header(file: BinaryIO) -> Header:
                 if name in elements[-1].properties:
                     raise damaged(f"its PLY header has two properties named {name!r}")
                 elements[-1].properties[name] = _TYPES[kind]
+            case ["format" as what, word, _] | ["property" as what, word, _] if word not in _TYPES:
+                raise FormatError(
+                    f"has a PLY {what} of type {word[:60]!r}, which is not read. "
+                    "Export it again as a standard 3DGS PLY."
+                )
             case []:
                 pass
             case _:
@@ -135,27 +149,31 @@ def columns(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) ->
 
 
 def encode_header(elements: Sequence[Element], antialiased: bool, comments: Sequence[str] = ()) -> bytes:
-    """The header of a little-endian file."""
-    type_names = {"u1": "uchar", "u4": "uint", "f4": "float"}
+    """The header of a little-endian file. Comments come last: the SIBR viewer takes line 3 for the count."""
+    type_names = {code: name for name, code in reversed(_TYPES.items())}
     lines = ["ply", "format binary_little_endian 1.0"]
-    if antialiased:
-        lines.append("comment SplatRenderMode: mip")
-    lines += [f"comment {comment}" for comment in comments]
     for element in elements:
         lines.append(f"element {element.name} {element.count}")
         lines += [f"property {type_names[code]} {name}" for name, code in element.properties.items()]
-    return "\n".join([*lines, "end_header", ""]).encode()
+    if antialiased:
+        lines.append(f"comment {MIP_MARK}")
+    lines += [f"comment {line}" for comment in comments for line in re.split(r"[\r\n]+", comment)]
+    return "\n".join([*lines, "end_header", ""]).encode(errors=_OTHER_BYTES)
+
+
+def mark_of(comment: str) -> bool | None:
+    """Whether a comment says that the model is antialiased; None if it is about something else."""
+    match re.split(r"[\s:=]+", comment.lower()):
+        case ["splatrendermode", "2dgs"]:
+            raise foreign.surfels()
+        case ["splatrendermode", "mip"] | ["antialiased" | "postshot.anti_aliasing", "1" | "true"]:
+            return True
+        case ["splatrendermode", "default"] | ["antialiased" | "postshot.anti_aliasing", "0" | "false"]:
+            return False
+    return None
 
 
 def antialiasing_mark(header: Header) -> bool | None:
     """What Brush's or Postshot's comment says, or None. The last one counts."""
-    mark = None
-    for comment in header.comments:
-        match comment.lower().split():
-            case ["splatrendermode:", "2dgs"]:
-                raise foreign.surfels()
-            case ["splatrendermode:", "mip"] | ["antialiased", "1"]:
-                mark = True
-            case ["splatrendermode:", "default"] | ["antialiased", "0"]:
-                mark = False
-    return mark
+    marks = [mark for mark in map(mark_of, header.comments) if mark is not None]
+    return marks[-1] if marks else None

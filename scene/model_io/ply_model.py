@@ -1,30 +1,73 @@
 """A PLY file as a model: its rows, plain or compressed, and what its header says about them."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import compressed_ply, field_files, folders, ply, ply_container
+from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians
+from splatmerge.scene.model_io import (
+    compressed_ply,
+    field_files,
+    folders,
+    ply,
+    ply_columns,
+    ply_container,
+    ply_header,
+)
+from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.ply_container import Header
+from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.utils.log import log
 
 STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
 
 
 def read(file: BinaryIO, path: Path) -> LoadedModel:
     header = ply_container.read_header(file)
-    mark = ply_container.antialiasing_mark(header)
-    gaussians = (compressed_ply if compressed_ply.matches(header) else ply).read(file, header)
+    start, mark, vertex = file.tell(), ply_container.antialiasing_mark(header), header.find("vertex")
+    compressed = compressed_ply.matches(header)
+    gaussians = (compressed_ply if compressed else ply).read(file, header)
+    layout = ply_columns.find_layout(vertex) if vertex and not compressed else None
+    own = ("chunk", "vertex", "sh") if compressed else ("vertex",)
+    metadata = ply_header.read_metadata(file, header, start, own)
+    variance = DILATION if _is_early_export(header, gaussians) else ply_header.filter_variance(header)
+    if mark is None and layout and "filter" in layout.groups:
+        mark, variance = True, _kernel_size(path)
     iteration = folders.saved_iteration(path.absolute())
+    if iteration is not None and path.with_name("deformation.pth").is_file():
+        log.warning(f"{path} is a 4DGaussians model at rest: the motion in deformation.pth is not applied.")
     return LoadedModel(
-        replace(gaussians, antialiased=bool(mark)),
+        replace(gaussians, antialiased=bool(mark), filter_variance=variance, metadata=metadata),
         path,
         iteration=iteration,
         frame="unknown" if iteration is None else "dataset",
         antialiasing_recorded=mark is not None,
-        colourless=ply.is_colourless(header.find("vertex")),
+        colourless=ply.is_colourless(vertex),
         field_mark=field_files.find_mark(header),
+        unread=tuple(layout.unread) if layout else (),
     )
+
+
+def _is_early_export(header: Header, gaussians: Gaussians) -> bool:
+    """Whether the file is of our first releases, which wrote Brush's mark alone for the reference's filter.
+
+    Brush and splat-transform add comments of their own, or order the properties differently.
+    """
+    comments = header.comments[:-1] if field_files.find_mark(header) else header.comments
+    ours = list(header.elements[0].properties) == ply.property_names(gaussians.sh_degree)
+    return comments == [ply_container.MIP_MARK] and (ours or compressed_ply.matches(header))
+
+
+def _kernel_size(path: Path) -> float:
+    """The screen filter's px² that Mip-Splatting or one of its forks recorded, or else its default."""
+    folder = folders.find_model_folder(path)
+    if folder and (folder / "cfg_args").is_file():
+        with (folder / "cfg_args").open(encoding="utf-8", errors="replace") as file:
+            if found := re.search(r"\bkernel_size=([^,)]+)", file.read(MAX_HEADER_BYTES)):
+                return ply_header.checked_variance(found[1])
+    return MIP_VARIANCE
 
 
 def write(gaussians: Gaussians, file: BinaryIO) -> None:

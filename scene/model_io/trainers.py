@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,9 @@ def read(path: Path) -> LoadedModel:
         gaussians, step, _ = checkpoint.parse(content)
         return LoadedModel(gaussians, path, iteration=step, frame="dataset", antialiasing_recorded=True)
     match content:
-        case [tuple() | list() as state, int(step)] if len(state) == _COMPACT_LENGTH:
+        case [[torch.Tensor(), torch.Tensor(ndim=3), *_], int()]:  # anchors and offsets, with no SH degree
+            raise foreign.anchors()
+        case [[int(), *_] as state, int(step)] if len(state) == _COMPACT_LENGTH:
             return LoadedModel(_compact(state), path, iteration=step, frame="dataset", colourless=True)
         case [tuple() | list() as state, int(step)]:
             return LoadedModel(_reference(state), path, iteration=step, frame="dataset")
@@ -73,7 +76,7 @@ def _gaussians(*values: Any) -> Gaussians:
     )
 
 
-def _compact(state: tuple | list) -> Gaussians:
+def _compact(state: Sequence) -> Gaussians:
     """Compact-3DGS's shapes, in grey."""
     count = len(checkpoint.float_tensor(state[1]))
     return _gaussians(*state[1:5], torch.zeros(count, 1, 3), torch.zeros(count, 0, 3))

@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin, user_positions
 from splatmerge.submodules.rasterizer.projection import sh_basis
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.geometry import multiply_quats
+from splatmerge.utils.log import log
 
 ORTHOGONALITY_TOLERANCE = 1e-3  # room for matrices that were printed with four decimals
 FIT_DIRECTIONS = 64  # well over the 7 unknowns of the widest band, so that the fit is well conditioned
@@ -62,7 +64,7 @@ def _turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
 
 
 def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
-    """The model after p → matrix·[p,1], for a similarity [3 or 4,4]. Mirroring is allowed."""
+    """The model after p → matrix·[p,1], for a similarity [3 or 4,4] of the user's frame. It may mirror."""
     similarity = similarity_matrix(matrix)
     if np.array_equal(similarity, np.eye(4)):
         return gaussians
@@ -76,11 +78,18 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
     if np.array_equal(linear, np.diag(linear.diagonal())):
         # Half a turn about its own axis changes no Gaussian. With it only signs change, as in other tools.
         quats = multiply_quats(quats, turn * turn.new_tensor([1, -1, -1, -1]))
-    means = gaussians.means.double()
+    log_scales = gaussians.log_scales + math.log(abs(signed_scale))
+    far = FAR_FOR_DOUBLES if any(gaussians.origin) else FAR_FOR_FLOATS
+    means, origin = split_origin(user_positions(gaussians) @ linear.T + shift, log_scales, far)
+    metadata, dropped = gaussians.metadata.transformed(similarity)
+    if dropped:
+        log.warning(f"Dropped what may not hold in the new coordinates: {', '.join(dropped.names())}.")
     return replace(
         gaussians,
-        means=(means @ means.new_tensor(linear.T) + means.new_tensor(shift)).float(),
-        log_scales=gaussians.log_scales + math.log(abs(signed_scale)),
+        means=means.to(gaussians.device),
+        origin=origin,
+        metadata=metadata,
+        log_scales=log_scales,
         quats=quats,
         sh=_turned_sh(gaussians.sh, linear / abs(signed_scale)),
     )

@@ -1,0 +1,45 @@
+"""Positions in the user's coordinates, to and from float32 means that count from an origin."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatmerge.scene.cameras import NO_SHIFT, Origin
+from splatmerge.scene.gaussians import Gaussians
+
+# How far from zero a model gets an origin, in units of its own radius.
+FAR_FOR_DOUBLES = 10  # nearer, float32 keeps a millionth of the radius
+FAR_FOR_FLOATS = 1000  # nothing more is lost by loading, but from here drawing and merging round visibly
+SAMPLE_ROWS = 4096  # enough for a median
+MAX_COORDINATE = 1e30  # a row beyond this is damaged, and says nothing of the model's place
+
+
+def split_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> tuple[Tensor, Origin]:
+    """Float32 means [N,3] and their origin, for positions [N,3]. It is zero within `far` radii of zero."""
+    every = -(-len(positions) // SAMPLE_ROWS) or 1
+    sample = positions[::every].astype(np.float64)
+    sample = sample[(np.abs(sample) < MAX_COORDINATE).all(axis=1)]
+    if len(sample):
+        middle = np.median(sample, axis=0)
+        size = float(log_scales.detach()[::every].nanmedian().exp().nan_to_num())
+        radius = max(float(np.median(np.abs(sample - middle).max(axis=1))), size)
+        if np.abs(middle).max() > far * radius > 0:
+            # Subtracting a multiple of a power of two from nearby values is exact.
+            step = 2.0 ** math.floor(math.log2(radius))
+            x, y, z = (np.round(middle / step) * step + 0.0).tolist()
+            return torch.from_numpy((positions - np.array((x, y, z))).astype(np.float32)), (x, y, z)
+    return torch.from_numpy(positions.astype(np.float32, copy=False)), NO_SHIFT
+
+
+def user_positions(gaussians: Gaussians) -> np.ndarray:
+    """The means [N,3] in the user's coordinates: float32 if that is exact, and otherwise float64."""
+    means = gaussians.means.detach().cpu().numpy()
+    return narrowed(means + np.array(gaussians.origin)) if any(gaussians.origin) else means
+
+
+def narrowed(positions: np.ndarray) -> np.ndarray:
+    """`positions` as float32 if that loses nothing."""
+    floats = positions.astype(np.float32, copy=False)
+    return floats if floats is positions or np.array_equal(floats, positions, equal_nan=True) else positions

@@ -1,0 +1,187 @@
+"""What the properties of a PLY's vertices mean, under the names and in the units that tools give them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io import foreign, origin
+from splatmerge.scene.model_io.limits import FormatError
+from splatmerge.scene.model_io.ply_container import Element
+from splatmerge.utils.log import log
+
+REST_COUNTS = (0, 9, 24, 45, 72)  # f_rest properties at SH degree 0 to 4
+MIN_TELLING_ROWS = 50  # fewer logits may all lie within [0,1] by chance
+UNIT_TOLERANCE = 1e-3  # on the length of a normalised quaternion that was printed as text
+MAX_FLOAT_COLOUR = 4.0  # trained colours overshoot 1, but not this far on average: such floats run to 255
+
+POSITION, SCALE = ["x", "y", "z"], ["scale_0", "scale_1", "scale_2"]
+ROTATION, DC = ["rot_0", "rot_1", "rot_2", "rot_3"], ["f_dc_0", "f_dc_1", "f_dc_2"]
+_RGB = ["red", "green", "blue"]
+_OPACITIES = ["opacity_linear", "opacity", "alpha"]  # the first that is there counts
+_PREFIXES = re.compile(r"^(scalar_|scal_)+")  # CloudCompare's, and 3dgsconverter's
+_ALIASES = {
+    **{alias: name for name in _RGB for alias in (name[0], f"diffuse_{name}")},
+    **{f"{word}_{i}": name for word in ("rotation", "quat") for i, name in enumerate(ROTATION)},
+    **{w + a: n for w in ("rot_", "rotation_", "quat_", "q") for a, n in zip("wxyz", ROTATION, strict=True)},
+    **{f"scale_{axis}": name for axis, name in zip("xyz", SCALE, strict=True)},
+}
+# Normals mean nothing to a Gaussian, and colours beside the harmonics are only a preview.
+_REDUNDANT = {"nx", "ny", "nz", "nxx", *_RGB, *_OPACITIES}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which properties, by the file's own names, hold what."""
+
+    groups: dict[str, list[str]]  # means, scales, quats, opacity; and if there, sh and filter
+    types: dict[str, str]  # of every property
+    linear_opacity: bool
+    rgb: bool  # `sh` starts with colours in place of the constant term
+    unread: list[str]
+
+
+def rest_names(count: int) -> list[str]:
+    """The properties of the higher SH bands in file order: all of red, then green, then blue."""
+    return [f"f_rest_{index}" for index in range(count)]
+
+
+def rest_names_by_coefficient(element: Element) -> list[str]:
+    """The element's f_rest properties in the order of `sh[:, 1:].flatten(1)`."""
+    count = sum(name.startswith("f_rest_") for name in element.properties)
+    if count not in REST_COUNTS:
+        raise FormatError(
+            f"has {count} f_rest properties, where SH degrees 0 to 3 have 0, 9, 24 or 45. "
+            "Export it again as a standard 3DGS PLY."
+        )
+    names = rest_names(count)
+    require(element, names)
+    return [names[channel * (count // 3) + index] for index in range(count // 3) for channel in range(3)]
+
+
+def require(element: Element, names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in element.properties]:
+        raise FormatError(
+            f"lacks the {element.name} properties {', '.join(missing)}. "
+            "Export it again as a standard 3DGS PLY."
+        )
+
+
+def standard_names(properties: Iterable[str]) -> dict[str, str]:
+    """The file's name for each property by the reference's name for it. An exact name wins."""
+    names: dict[str, str] = {}
+    for own in properties:
+        bare = _PREFIXES.sub("", own.lower())
+        name = _ALIASES.get(bare, bare)
+        if name not in names or own == name:
+            names[name] = own
+    return names
+
+
+def has_colours(vertex: Element) -> bool:
+    return bool(standard_names(vertex.properties).keys() & {*DC, "red", "packed_color"})
+
+
+def find_layout(vertex: Element) -> Layout:
+    """The layout of a model's vertices. Other kinds of model are refused by name."""
+    own = standard_names(vertex.properties)
+    foreign.refuse_variants(own.keys())
+    types = {name: vertex.properties[own[name]] for name in own}
+    standard = Element(vertex.name, vertex.count, types)
+    opacity = next((name for name in _OPACITIES if name in own), "opacity")
+    scales = SCALE if own.keys() & SCALE[1:] else SCALE[:1] * 3  # isotropic models store one
+    groups = {"means": POSITION, "scales": scales, "quats": ROTATION, "opacity": [opacity]}
+    require(standard, [name for group in groups.values() for name in dict.fromkeys(group)])
+    rgb = "red" in own and not own.keys() & DC
+    if has_colours(vertex):
+        require(standard, _RGB if rgb else DC)
+        groups["sh"] = (_RGB if rgb else DC) + rest_names_by_coefficient(standard)
+    if "filter_3d" in own:
+        groups["filter"] = ["filter_3d"]
+    used = {name for group in groups.values() for name in group}
+    signed = [name for name in own if name in used - {*POSITION, *_RGB, opacity}]
+    if coded := [own[n] for n in signed if types[n][0] == "u" or (types[n][0] == "i" and n not in ROTATION)]:
+        raise FormatError(
+            f"stores {foreign.listed(coded)} as integer codes, and does not say what they stand for. "
+            "Export it again with floats."
+        )
+    return Layout(
+        {key: [own[name] for name in group] for key, group in groups.items()},
+        vertex.properties,
+        linear_opacity=opacity != "opacity" or types[opacity][0] == "u",
+        rgb=rgb,
+        unread=[own[name] for name in own if name not in used | _REDUNDANT],
+    )
+
+
+def to_gaussians(arrays: dict[str, np.ndarray], layout: Layout, source: str) -> Gaussians:
+    """The model of a file's values [N,C] by group, which it takes over. Warnings name the file `source`."""
+    values = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    scales, quats, opacity = values["scales"], values["quats"], values["opacity"][:, 0]
+    sh = values["sh"].unflatten(1, (-1, 3)) if "sh" in values else torch.zeros(len(quats), 1, 3)
+    if layout.rgb:
+        full = _full_scale(layout, "sh") or (255 if sh[:, 0].nanmean() > MAX_FLOAT_COLOUR else 1)
+        sh[:, 0] = (sh[:, 0] / full - 0.5) / SH_C0
+    linear_opacity, linear_scales = layout.linear_opacity, False
+    if "sh" in values:  # Compact-3DGS, which stores no colours, has rules of its own
+        linear_opacity, linear_scales = _activated(scales, quats, opacity, layout, source)
+    if linear_scales:
+        scales = scales.log()
+    if linear_opacity:
+        opacity = _logits(opacity / (_full_scale(layout, "opacity") or 1), source)
+    if "filter" in values:
+        scales, opacity = _with_3d_filter(scales, opacity, values["filter"])
+    positions = origin.narrowed(arrays["means"])
+    doubles = positions.dtype == np.float64 and layout.types[layout.groups["means"][0]] != "f4"
+    means, place = origin.split_origin(
+        positions, scales, origin.FAR_FOR_DOUBLES if doubles else origin.FAR_FOR_FLOATS
+    )
+    return Gaussians(means, scales, quats, opacity, sh, origin=place)
+
+
+def _full_scale(layout: Layout, group: str) -> int | None:
+    """The value that stands for 1 in a group of integers."""
+    code = layout.types[layout.groups[group][0]]
+    return None if code[0] == "f" else 65535 if code == "u2" else 255
+
+
+def _activated(
+    scales: Tensor, quats: Tensor, opacity: Tensor, layout: Layout, source: str
+) -> tuple[bool, bool]:
+    """Whether the opacities and the scales are stored as they are drawn, which no name need say."""
+    telling = len(opacity) >= MIN_TELLING_ROWS
+    fractions = telling and not ((opacity < 0) | (opacity > 1)).any() and bool((opacity != opacity[0]).any())
+    renamed = not layout.groups["scales"][0].endswith("0")
+    if (fractions or renamed) and not (scales < 0).any() and scales.nanmedian() > 0:
+        unit = not ((quats.norm(dim=1) - 1).abs() > UNIT_TOLERANCE).any()
+        if renamed or (unit and not layout.linear_opacity):
+            what = "scales and opacities" if fractions else "scales"
+            log.warning(f"The {what} in {source} look activated already, and are read as they are drawn.")
+            return layout.linear_opacity or fractions, True
+    if fractions and not layout.linear_opacity:
+        log.warning(
+            f"Every opacity in {source} is between 0 and 1. They are read as logits, as usual; "
+            "if they are the opacities themselves, rename the property to opacity_linear."
+        )
+    return layout.linear_opacity, False
+
+
+def _logits(opacities: Tensor, source: str) -> Tensor:
+    if above := int((opacities > 1).sum()):
+        log.warning(
+            f"{above:,} Gaussians in {source} have an opacity above 1, which was cut to 1. They will look "
+            "thinner than in a viewer that widens them, so prefer the model from before its decimation."
+        )
+    return opacities.clamp(0, 1).logit()
+
+
+def _with_3d_filter(log_scales: Tensor, logits: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+    """Mip-Splatting's filter of standard deviation `widths` [N,1] folded in: wider, and as much fainter."""
+    log_scales = log_scales.double()
+    widened = torch.logaddexp(2 * log_scales, widths.double().square().log()) / 2
+    shrinking = (log_scales - widened).where(log_scales != widened, 0).sum(1).exp()
+    return widened.float(), (logits.double().sigmoid() * shrinking).logit().float()

@@ -1,0 +1,187 @@
+"""PLYs whose columns another tool has renamed or re-expressed, and look-alikes that are refused by name."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from plyfile import PlyData, PlyElement
+
+from splatmerge.scene.model_io import load_gaussians, load_model, save_gaussians
+from splatmerge.utils.errors import UserError
+from tests.model_files import assert_identical, ply_columns, ply_element, torch_save, write_ply
+from tests.scenes import random_gaussians
+
+
+@pytest.fixture
+def model():
+    return random_gaussians(60, sh_degree=1)
+
+
+def without(columns, *starts):
+    return {name: column for name, column in columns.items() if not name.startswith(starts)}
+
+
+def write_typed(path, columns):
+    """Each column keeps its own type."""
+    rows = np.rec.fromarrays([np.asarray(column) for column in columns.values()], names=list(columns))
+    PlyData([PlyElement.describe(rows, "vertex")]).write(path)
+    return path
+
+
+def cloudcompare(prefix):
+    return lambda name: name if name in ("x", "y", "z", "nx", "ny", "nz") else prefix + name
+
+
+NAMINGS = {
+    "CloudCompare": cloudcompare("scalar_"),
+    "3dgsconverter": cloudcompare("scal_"),
+    "both": cloudcompare("scalar_scal_"),
+    "capitals": str.upper,
+    "axes": lambda name: f"q{'wxyz'[int(name[4])]}" if name.startswith("rot_") else name,
+    "words": lambda name: name.replace("rot_", "rotation_"),
+}
+
+
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_renamed_columns(tmp_path, model, naming, caplog):
+    columns = {NAMINGS[naming](name): column for name, column in sorted(ply_columns(model).items())}
+    columns |= dict.fromkeys(("red", "green", "blue"), np.zeros(len(model), "u1"))
+    assert_identical(load_gaussians(write_typed(tmp_path / "a.ply", columns)), model)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "dtype", "full"),
+    [
+        ("red green blue", "u1", 255),
+        ("r g b", "u2", 65535),
+        ("red green blue", "f4", 1),
+        ("r g b", "f4", 255),
+    ],
+)
+def test_colours_in_place_of_harmonics(tmp_path, model, names, dtype, full):
+    levels = np.random.default_rng(0).integers(0, 256, (len(model), 3))
+    colours = dict(zip(names.split(), (levels * full / 255).astype(dtype).T, strict=True))
+    loaded = load_gaussians(write_typed(tmp_path / "a.ply", without(ply_columns(model), "f_") | colours))
+    assert loaded.sh_degree == 0 and torch.equal(loaded.opacity_logits, model.opacity_logits)
+    np.testing.assert_allclose(loaded.sh[:, 0], (levels / 255 - 0.5) / 0.28209479, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "full"), [("opacity_linear", "f4", 1), ("alpha", "u1", 255), ("opacity", "u1", 255)]
+)
+def test_opacities_in_place_of_logits(tmp_path, model, name, dtype, full, caplog):
+    levels = np.linspace(0, 255, len(model)).round()
+    columns = without(ply_columns(model), "opacity") | {name: (levels * full / 255).astype(dtype)}
+    loaded = load_gaussians(write_typed(tmp_path / "a.ply", columns))
+    np.testing.assert_allclose(loaded.opacity_logits.sigmoid(), levels / 255, atol=1e-6)
+    assert torch.equal(loaded.log_scales, model.log_scales) and not caplog.text
+
+
+def test_linear_opacity_outranks_the_logit_and_is_cut_to_one(tmp_path, model, caplog):
+    columns = ply_columns(model) | {"opacity_linear": torch.tensor([0.25, 1.5]).repeat(30)}
+    opacities = load_gaussians(write_ply(tmp_path / "a.ply", columns)).opacity_logits.sigmoid()
+    torch.testing.assert_close(opacities, torch.tensor([0.25, 1.0]).repeat(30))
+    assert "30 Gaussians" in caplog.text and "above 1" in caplog.text
+
+
+@pytest.mark.parametrize("axes", ["012", "xyz"])
+def test_activated_values(tmp_path, model, axes, caplog):
+    model.quats /= model.quats.norm(dim=1, keepdim=True)
+    columns = without(ply_columns(model), "scale") | {"opacity": model.opacity_logits.sigmoid()}
+    columns |= {f"scale_{a}": scales for a, scales in zip(axes, model.log_scales.exp().T, strict=True)}
+    loaded = load_gaussians(write_ply(tmp_path / "a.ply", columns))
+    torch.testing.assert_close(loaded.log_scales, model.log_scales)
+    torch.testing.assert_close(loaded.opacity_logits.sigmoid(), model.opacity_logits.sigmoid())
+    assert "activated" in caplog.text
+
+
+def test_large_gaussians_and_doubtful_logits_stay_as_they_are(tmp_path, model, caplog):
+    large = replace(model, log_scales=model.log_scales + 10)
+    assert_identical(load_gaussians(write_ply(tmp_path / "a.ply", ply_columns(large))), large)
+    assert not caplog.text
+    doubtful = replace(model, opacity_logits=model.opacity_logits.sigmoid())
+    assert_identical(load_gaussians(write_ply(tmp_path / "a.ply", ply_columns(doubtful))), doubtful)
+    assert "opacity_linear" in caplog.text
+
+
+def test_isotropic_gaussians(tmp_path, model):
+    path = write_ply(tmp_path / "a.ply", without(ply_columns(model), "scale_1", "scale_2"))
+    assert torch.equal(load_gaussians(path).log_scales, model.log_scales[:, :1].expand(-1, 3))
+
+
+@pytest.mark.parametrize(("stored", "variance"), [(None, 0.1), ("0.3", 0.3), ("0.0", 1e-3)])
+def test_the_3d_filter_is_folded_in(tmp_path, model, stored, variance):
+    widths = torch.linspace(0, 0.2, len(model))
+    if stored:
+        (tmp_path / "cfg_args").write_text(f"Namespace(eval=True, kernel_size={stored}, ray_jitter=False)")
+    loaded = load_model(write_ply(tmp_path / "a.ply", ply_columns(model) | {"filter_3D": widths}))
+    squares = model.log_scales.exp() ** 2
+    widened, folded = squares + widths[:, None] ** 2, loaded.gaussians
+    torch.testing.assert_close(folded.log_scales.exp(), widened.sqrt())
+    opacities = model.opacity_logits.sigmoid() * (squares.prod(1) / widened.prod(1)).sqrt()
+    torch.testing.assert_close(folded.opacity_logits.sigmoid(), opacities)
+    assert loaded.antialiasing_recorded and folded.antialiased and folded.dilation == variance
+    save_gaussians(folded, tmp_path / "b.ply")
+    assert_identical(load_gaussians(tmp_path / "b.ply"), folded)
+
+
+def test_unread_properties_are_named(tmp_path, model, caplog):
+    columns = ply_columns(model) | dict.fromkeys(("label", "obj_dc_0", "obj_dc_1"), model.opacity_logits)
+    assert_identical(load_gaussians(write_ply(tmp_path / "a.ply", columns)), model)
+    assert "properties label, obj_dc_* (2) of" in caplog.text
+
+
+@pytest.mark.parametrize("need_colours", [True, False])
+@pytest.mark.parametrize(
+    ("removed", "added", "message"),
+    [
+        (("f_",), "f_offset_0 f_anchor_feat_0 scale_3 scale_4 scale_5", "anchors of Scaffold-GS.*networks"),
+        ((), "trbf_center trbf_scale motion_0", "move or fade in time"),
+        (("f_",), "sh0_0 sb_params_0 beta", "Beta Splatting"),
+        ((), "binding_0", "triangles of a mesh"),
+        (("f_", "scale", "rot"), "cov_0 cov_1", r"under unknown names.*cov_\* \(2\)"),
+    ],
+)
+def test_variants_are_named(tmp_path, model, removed, added, message, need_colours):
+    columns = without(ply_columns(model), *removed) | dict.fromkeys(added.split(), model.opacity_logits)
+    with pytest.raises(UserError, match=message):
+        load_model(write_ply(tmp_path / "a.ply", columns), need_colours=need_colours)
+
+
+def test_other_whole_files_are_not_called_damaged(tmp_path, model):
+    columns, path = ply_columns(model), tmp_path / "a.ply"
+
+    def refused(message, path=path):
+        with pytest.raises(UserError, match=message) as caught:
+            load_model(path)
+        assert not any(word in str(caught.value) for word in ("damaged", "Compact", "point cloud"))
+
+    write_ply(path, without(columns, "f_") | {"feature_0": model.opacity_logits})
+    refused("in their place it has feature_0")
+    write_typed(path, columns | {"scale_0": np.zeros(len(model), "u1")})
+    refused("scale_0 as integer codes")
+    PlyData([ply_element("vertex_0", columns)]).write(path)
+    refused("Reduced 3DGS")
+    path.write_bytes(write_ply(path, columns).read_bytes().replace(b"float x", b"bfloat16 x"))
+    refused("type 'bfloat16'")
+    anchors = (model.means, torch.zeros(len(model), 10, 3), *[model.quats] * 6, {}, 1.0)
+    refused("Scaffold-GS", torch_save((anchors, 30000), tmp_path / "chkpnt30000.pth"))
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_rows_beyond_the_declared_count_get_a_warning(tmp_path, model, text, caplog):
+    path = write_ply(tmp_path / "a.ply", ply_columns(model), text=text)
+    path.write_bytes(path.read_bytes() + b"\r\n")
+    assert len(load_gaussians(path)) == 60 and not caplog.text
+    path.write_bytes(path.read_bytes().replace(b"vertex 60", b"vertex 45"))
+    assert_identical(load_gaussians(path), model.select(torch.arange(45)))
+    assert "room for 15 more rows" in caplog.text
+
+
+def test_a_deforming_model_gets_a_warning(tmp_path, model, caplog):
+    path = write_ply(tmp_path / "iteration_5" / "point_cloud.ply", ply_columns(model))
+    path.with_name("deformation.pth").touch()
+    assert_identical(load_gaussians(path), model)
+    assert "motion in deformation.pth" in caplog.text
