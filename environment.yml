@@ -1,5 +1,6 @@
 # conda env create -f environment.yml && conda activate splatmerge
 # pip installs the packages: its torch brings the CUDA libraries that the kernels need.
+# With an NVIDIA driver before 580, or on Windows, take the torch that docs/troubleshooting.md names.
 name: splatmerge
 channels:
   - conda-forge

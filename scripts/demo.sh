@@ -4,4 +4,5 @@ set -euo pipefail
 root=$(dirname "${BASH_SOURCE[0]}")/..
 
 bash "$root/scripts/setup.sh"
-exec "$root/.venv/bin/python" -m splatmerge demo "$@"
+[[ -d $root/.venv/Scripts ]] && bin=Scripts || bin=bin  # Scripts on Windows
+exec "$root/.venv/$bin/python" -m splatmerge demo "$@"

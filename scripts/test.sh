@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 bash scripts/setup.sh dev
-export PATH="$PWD/.venv/bin:$PATH"
+export PATH="$PWD/.venv/bin:$PWD/.venv/Scripts:$PATH"
 # The tests run in several processes, and threads that compete for a core spend their time spinning.
 export OMP_NUM_THREADS=1
 

@@ -23,13 +23,20 @@ def local_slots(options: SweepOptions) -> list[Slot]:
         return [{}]
     import torch  # here, so that a dry run or a Slurm login node does not wait for it
 
+    from splatmerge.utils.device import choose_device, gpu_fault, require_gpu
+
     count = torch.cuda.device_count()
-    if options.device == "auto" and not options.gpus and not count:
+    usable = [index for index in range(count) if gpu_fault(index) is None]
+    if options.device == "auto" and not options.gpus and not usable:
+        choose_device("auto")  # says why
         return [{}]
     if max(options.gpus, default=0) >= count:
         raise UserError(f"PyTorch finds {count} GPUs. --gpus counts from 0, and --device cpu needs none.")
+    chosen = dict.fromkeys(options.gpus or usable or [0])
+    for index in chosen:
+        require_gpu(index)
     names = os.environ[VISIBLE].split(",") if VISIBLE in os.environ else list(map(str, range(count)))
-    return [{VISIBLE: names[index].strip()} for index in dict.fromkeys(options.gpus or range(count))]
+    return [{VISIBLE: names[index].strip()} for index in chosen]
 
 
 def run_locally(jobs: Sequence[Job], slots: Sequence[Slot], stop: StopRequest) -> None:

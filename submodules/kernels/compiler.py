@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from splatmerge.submodules.kernels.source import Source
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
@@ -22,15 +24,16 @@ class CompileError(RuntimeError):
 
 @functools.cache
 def _nvrtc() -> Any:
+    """The bindings take a copy that is loaded already. On Windows, importing torch has loaded its own."""
     try:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()  # the shared library is loaded by the first call
     except (ImportError, OSError, RuntimeError) as error:
+        major = (torch.version.cuda or "13").partition(".")[0]
         raise UserError(
             f"The CUDA kernels need NVRTC and cuda-bindings, which could not be loaded ({error}). "
-            "Install a CUDA build of torch, or run `pip install 'cuda-bindings[all]'` "
-            "with the same major version as torch.version.cuda."
+            f'This installs both: pip install "cuda-bindings[all]=={major}.*"'
         ) from error
     return nvrtc
 
@@ -55,7 +58,7 @@ def target_for(capability: int) -> str:
     if capability < known[0]:
         raise UserError(
             f"This GPU (sm_{capability}) is older than the installed NVRTC supports (sm_{known[0]}). "
-            "Install a torch built for an older CUDA, or run on the CPU."
+            "--device cpu needs no GPU."
         )
     return f"compute_{max(architecture for architecture in known if architecture < capability)}"
 

@@ -8,6 +8,7 @@ import torch
 
 from splatmerge.submodules.kernels import compiler
 from splatmerge.submodules.kernels.source import Source
+from splatmerge.utils.device import require_gpu
 from splatmerge.utils.errors import UserError
 
 Dimensions = tuple[int, int, int]
@@ -15,6 +16,7 @@ Launcher = Callable[[Dimensions, Dimensions, int], None]  # grid, block, address
 
 
 def device_target(device_index: int) -> str:
+    require_gpu(device_index)
     major, minor = torch.cuda.get_device_capability(device_index)
     return compiler.target_for(10 * major + minor)
 

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from splatmerge.submodules.rasterizer.cpu_compile import compiled
 from splatmerge.submodules.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE, TILE
 
 # Columns of the float32 table [M,10] that describes the Gaussians, nearest first. See Projection.
@@ -29,8 +29,8 @@ _ENTRIES_PER_THREAD = 1000  # less work than this does not pay for starting a th
 _f32 = np.float32
 _ZERO, _ONE = _f32(0), _f32(1)
 # Sums over pixels may be reordered. The tests that pick the pixels may not: all passes must agree.
-_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
-_inline = njit(cache=True, forceinline=True, error_model="numpy", fastmath={"contract"})
+_kernel = compiled(nogil=True, fastmath={"contract", "reassoc", "nsz"})
+_inline = compiled(forceinline=True, fastmath={"contract"})
 
 
 class Bins(NamedTuple):

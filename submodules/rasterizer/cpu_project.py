@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
+from splatmerge.submodules.rasterizer.cpu_compile import compiled
 from splatmerge.submodules.rasterizer.interface import (
     DILATION,
     FOV_CLAMP,
@@ -29,8 +29,8 @@ from splatmerge.submodules.rasterizer.projection import (
 
 _LARGEST = float(np.finfo(np.float32).max)
 _LEAST_SQUARED_LENGTH = 1e-24  # of a quaternion; a zero one turns nothing
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
-_inline = njit(cache=True, forceinline=True, error_model="numpy")
+_kernel = compiled(nogil=True)
+_inline = compiled(forceinline=True)
 
 Vector = tuple[float, float, float]
 
