@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from splatmerge.submodules.rasterizer import Pinhole, Raster, Settings, Splats, rasterize
-from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.submodules.rasterizer.interface import DILATION, NEAR, near_of
 from splatmerge.utils.errors import UserError
 
 PACKAGE = "diff_gaussian_rasterization"
@@ -63,6 +63,8 @@ def _options(package: ModuleType, splats: Splats, camera: Pinhole, settings: Set
     """The package's settings tuple. Its matrices multiply row vectors."""
     tensor = splats.means.new_tensor
     stored_degree = 0 if splats.sh is None else round(splats.sh.shape[1] ** 0.5) - 1
+    pose = camera.world_to_camera.copy()
+    pose[:3] *= NEAR / near_of(camera)  # cancels in the projection, and moves the package's fixed near plane
     values = {
         "image_height": camera.height,
         "image_width": camera.width,
@@ -70,8 +72,8 @@ def _options(package: ModuleType, splats: Splats, camera: Pinhole, settings: Set
         "tanfovy": camera.height / (2 * camera.fy),
         "bg": tensor(settings.background),
         "scale_modifier": 1.0,
-        "viewmatrix": tensor(camera.world_to_camera.T.copy()),
-        "projmatrix": tensor((_camera_to_clip(camera) @ camera.world_to_camera).T.copy()),
+        "viewmatrix": tensor(pose.T.copy()),
+        "projmatrix": tensor((_camera_to_clip(camera) @ pose).T.copy()),
         "sh_degree": min(settings.sh_degree, stored_degree),
         "campos": tensor(camera.centre),
         "prefiltered": False,

@@ -1,14 +1,17 @@
-"""The reference's cameras.json, with optional `cx` and `cy` for an off-centre principal point."""
+"""The reference's cameras.json, with optional keys for the principal point and the near plane."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from splatmerge.scene.cameras import Camera
+from splatmerge.scene.datasets.near_plane import near_plane
 from splatmerge.scene.json_fields import array, image_side, invert_pose, number, positive, read_json
+from splatmerge.submodules.rasterizer.interface import NEAR
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
 
@@ -16,21 +19,30 @@ CAMERAS = "cameras.json"  # its name in a model folder
 MAX_PIXELS = 1 << 28  # 16384²: one float image of this size takes 3 GiB
 
 
-def read_cameras_json(path: Path) -> list[Camera]:
-    """The cameras in the order of the file."""
+def read_cameras_json(path: Path, points: Callable[[], np.ndarray] | None = None) -> list[Camera]:
+    """The cameras in the order of the file. Those without `near` get `near_plane(cameras, points)`."""
     entries = read_json(path)
     if not isinstance(entries, list) or not entries:
         raise UserError(
             f"{path} must hold a list of one or more cameras, each with width, height, position, "
             "rotation, fx and fy, like the cameras.json in a model folder."
         )
-    return [_camera(entry, index, f"{path}, camera {index}") for index, entry in enumerate(entries)]
+    cameras = [_camera(entry, index, f"{path}, camera {index}") for index, entry in enumerate(entries)]
+    near = near_plane(cameras, points)
+    return [
+        replace(camera, near=near) if entry.get("near") is None else camera
+        for camera, entry in zip(cameras, entries, strict=True)
+    ]
 
 
 def write_cameras_json(path: Path, cameras: Iterable[Camera]) -> None:
     """Write one camera a line, atomically."""
-    lines = (json.dumps(_entry(camera, index)) for index, camera in enumerate(cameras))
-    write_text(path, "[\n" + ",\n".join(lines) + "\n]\n")
+    cameras = list(cameras)
+    entries = [_entry(camera, index) for index, camera in enumerate(cameras)]
+    if cameras and all(entry["near"] == NEAR for entry in entries) and near_plane(cameras) == NEAR:
+        for entry in entries:
+            del entry["near"]
+    write_text(path, "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
 
 
 def _camera(entry: Any, index: int, where: str) -> Camera:
@@ -50,20 +62,23 @@ def _camera(entry: Any, index: int, where: str) -> Camera:
         cx=number(entry, "cx", where, default=width / 2),
         cy=number(entry, "cy", where, default=height / 2),
         world_to_camera=invert_pose(rotation, position, where),
+        near=NEAR if entry.get("near") is None else positive(entry, "near", where),
     )
 
 
 def _entry(camera: Camera, index: int) -> dict[str, Any]:
     turn = camera.world_to_camera[:3, :3]
+    scale = float(f"{np.cbrt(np.linalg.det(turn)):.13g}")  # exactly 1, except for a teacher's cameras
     return {
         "id": index,
         "img_name": camera.name,
         "width": int(camera.width),
         "height": int(camera.height),
         "position": camera.centre.tolist(),
-        "rotation": (turn.T / np.cbrt(np.linalg.det(turn))).tolist(),  # a teacher's cameras are scaled
+        "rotation": (turn.T / scale).tolist(),
         "fx": float(camera.fx),
         "fy": float(camera.fy),
         "cx": float(camera.cx),
         "cy": float(camera.cy),
+        "near": camera.near / scale,
     }

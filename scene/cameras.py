@@ -9,6 +9,8 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from splatmerge.submodules.rasterizer.interface import NEAR
+
 Origin = tuple[float, float, float]  # of a working frame in the user's, in double precision
 NO_SHIFT: Origin = (0.0, 0.0, 0.0)
 EXTENT_MARGIN = 1.1  # the reference's factor on the radius of the camera centres
@@ -31,6 +33,7 @@ class Camera:
     cx: float
     cy: float
     world_to_camera: np.ndarray  # [4,4] float64, rigid
+    near: float = NEAR  # Gaussians whose centres are no deeper than this are not drawn
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -89,10 +92,10 @@ def evenly(cameras: Sequence[Camera], most: int) -> list[Camera]:
 
 
 def camera_extent(cameras: Sequence[Camera]) -> float:
-    """The scene size that position learning rates scale with; 1 if the cameras share one place."""
+    """The scene size that position learning rates scale with; ordinarily 1 if they share one place."""
     centres = np.stack([camera.centre for camera in cameras])
     radius = float(np.linalg.norm(centres - centres.mean(0), axis=1).max())
-    return EXTENT_MARGIN * radius if radius > SAME_PLACE else 1.0
+    return EXTENT_MARGIN * radius if radius > SAME_PLACE else cameras[0].near / NEAR
 
 
 def working_origin(cameras: Sequence[Camera]) -> Origin:

@@ -86,6 +86,15 @@ def test_the_conventions_translate(monkeypatch, fields, kind, settings):
     assert_matches_ours(random_splats(**kind), random_camera(1), settings, 1e-3)
 
 
+def test_the_near_plane_translates(monkeypatch):
+    install(monkeypatch, OLD_FIELDS)
+    camera, splats = replace(random_camera(1), near=3.0), random_splats()
+    options = inria._options(sys.modules[inria.PACKAGE], splats, camera, GREY)
+    depths = splats.means @ options.viewmatrix[:3, 2] + options.viewmatrix[3, 2]
+    seen = rasterize(splats, replace(camera, near=0.2), GREY).radii > 0
+    assert torch.equal(seen & (depths > 0.2), rasterize(splats, camera, GREY).radii > 0)
+
+
 @pytest.mark.parametrize(
     ("fields", "gates", "antialiased", "message"),
     [

@@ -22,7 +22,7 @@ from splatmerge.utils.seeding import generator
 # The reference recipe's constants.
 SEED_OPACITY = 0.1
 SEED_NEIGHBOURS = 3
-MIN_SEED_VARIANCE = 1e-7
+MIN_SEED_VARIANCE = 1e-7  # in proportion less for seeds that spread over under one unit
 SH_REST_SLOWDOWN = 20
 STEPS_PER_SH_DEGREE = 1000
 
@@ -30,7 +30,8 @@ STEPS_PER_SH_DEGREE = 1000
 def initial_gaussians(xyz: Tensor, rgb: Tensor, sh_degree: int, antialiased: bool = False) -> Gaussians:
     """Round, faint Gaussians at points `xyz` [P,3] with colours `rgb` [P,3], as wide as their spacing."""
     distances = nearest_neighbours(xyz, SEED_NEIGHBOURS)[0]
-    variances = distances.mean(1).nan_to_num(0).clamp(min=MIN_SEED_VARIANCE)
+    spread = float((xyz - xyz.median(0).values).norm(dim=1).median())
+    variances = distances.mean(1).nan_to_num(0).clamp(min=MIN_SEED_VARIANCE * min(1, spread or 1) ** 2)
     return Gaussians(
         means=xyz.clone(),
         log_scales=0.5 * variances.log()[:, None].repeat(1, 3),

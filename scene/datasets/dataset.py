@@ -1,7 +1,9 @@
 """Recognising a scene's format, checking it, and splitting it into training and test views."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,14 @@ from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.capture import Capture, Shot, name_list
 from splatmerge.scene.datasets.colmap import find_models, read_colmap
 from splatmerge.scene.datasets.lenses import least_zoom
+from splatmerge.scene.datasets.near_plane import USUAL_SIZE, near_plane
 from splatmerge.scene.datasets.photos import Photos
 from splatmerge.scene.datasets.pixels import Photo, stored_size
 from splatmerge.scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
 from splatmerge.scene.datasets.sizes import AUTOMATIC, check_resolution, check_shape, training_size
 from splatmerge.scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
+from splatmerge.scene.json_fields import MAX_MAGNITUDE
+from splatmerge.submodules.rasterizer.interface import NEAR
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -48,13 +53,18 @@ class Dataset:
         if self._capture.read_points is not None:
             with _reading():
                 xyz, rgb = finite_points(self._capture.read_points(), self.origin)
-        if len(xyz) == 0 and self._capture.synthetic and not any(self.origin):
-            xyz, rgb = random_points(np.zeros(3), BLENDER_HALF_SIDE, self._seed)
-        elif len(xyz) == 0:
-            log.warning("The scene has no seed points, so training starts from random ones.")
-            cameras = [camera.relative_to(self.origin) for camera in self.train.cameras]
-            xyz, rgb = random_points(*viewed_cube(cameras), self._seed)
+        if len(xyz) == 0:
+            xyz, rgb = random_points(*self._seed_cube(), self._seed)
         return torch.from_numpy(xyz), torch.from_numpy(rgb)
+
+    def _seed_cube(self) -> tuple[np.ndarray, float]:
+        centre, reach = viewed_cube([camera.relative_to(self.origin) for camera in self.train.cameras])
+        if not self._capture.synthetic:
+            log.warning("The scene has no seed points, so training starts from random ones.")
+            return centre, reach
+        if self.train.cameras[0].near == NEAR and not any(self.origin):
+            return np.zeros(3), BLENDER_HALF_SIDE
+        return centre, BLENDER_HALF_SIDE * reach / USUAL_SIZE
 
 
 def load_dataset(
@@ -67,7 +77,7 @@ def load_dataset(
     data_device: torch.device | None = None,
     seed: int = 0,
 ) -> Dataset:
-    """Read a scene's cameras and check its photos' headers. No pixels or seed points are read.
+    """Read a scene's cameras and check its photos' headers. No pixels are read.
 
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
@@ -76,14 +86,27 @@ def load_dataset(
     with _reading():
         capture = _read_capture(source, images)
     shots = _present_shots(capture, source)
-    train = [shot for shot in shots if not (hold_out and shot.held_out)]
-    test = [shot for shot in shots if hold_out and shot.held_out]
+    train = [index for index, shot in enumerate(shots) if not (hold_out and shot.held_out)]
+    test = [index for index, shot in enumerate(shots) if hold_out and shot.held_out]
     if not train:
         raise UserError(f"Every photo of {source} is a test view. Add photos, or leave out --eval.")
     if hold_out and not test:
         log.warning("%s has no test photos, so --eval has nothing to score.", source)
     cache = PhotoCache(device, data_device if data_device and device.type != "cpu" else device)
-    return Dataset(_photos(train, resolution, cache), _photos(test, resolution, cache), capture, seed)
+    photos = [_photo(shot, resolution) for shot in shots]
+    cameras = list(map(_camera, shots, photos))
+    near = near_plane(cameras, partial(_subject, capture))
+    views = Photos((replace(camera, near=near) for camera in cameras), photos, cache)
+    return Dataset(views.subset(train), views.subset(test), capture, seed)
+
+
+def _subject(capture: Capture) -> np.ndarray:
+    """The scene's points [P,3], if it has any. Only training needs them, so it reports a damaged file."""
+    with suppress(UserError, OSError):
+        if capture.read_points is not None:
+            xyz = capture.read_points()[0]
+            return xyz[(abs(xyz) < MAX_MAGNITUDE).all(1)]
+    return np.empty((0, 3))
 
 
 @contextmanager
@@ -132,11 +155,6 @@ def _present_shots(capture: Capture, source: Path) -> list[Shot]:
             name_list(missing),
         )
     return [shot for shot in capture.shots if shot.photo is not None]
-
-
-def _photos(shots: Sequence[Shot], resolution: int, cache: PhotoCache) -> Photos:
-    photos = [_photo(shot, resolution) for shot in shots]
-    return Photos(map(_camera, shots, photos), photos, cache)
 
 
 def _photo(shot: Shot, resolution: int) -> Photo:

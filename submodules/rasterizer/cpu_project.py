@@ -13,11 +13,11 @@ from splatmerge.submodules.rasterizer.interface import (
     DILATION,
     FOV_CLAMP,
     MIN_COMPENSATION,
-    NEAR,
     TILE,
     Pinhole,
     Settings,
     Splats,
+    near_of,
 )
 from splatmerge.submodules.rasterizer.projection import (
     MAX_RADIUS,
@@ -89,7 +89,8 @@ def _onto_screen(splats: Splats, camera: Pinhole, dilation: float) -> _Screen:
     )
     lenses = np.array(((camera.width, camera.fx, camera.cx), (camera.height, camera.fy, camera.cy)), float)
     pose = np.array(camera.world_to_camera, np.float32, order="C")
-    _project(means, scales, quats, covariances, others.numpy(), pose, lenses, float(dilation), screen)
+    near = float(near_of(camera))
+    _project(means, scales, quats, covariances, others.numpy(), pose, lenses, float(dilation), near, screen)
     return screen
 
 
@@ -164,12 +165,13 @@ def _project(
     pose: np.ndarray,
     lenses: np.ndarray,
     dilation: float,
+    near: float,
     screen: _Screen,
 ) -> None:
     radii, depths, tiles, shapes = screen
     for i in range(len(means)):
         z = _coordinate(pose, 2, means, i)
-        if not z > np.float32(NEAR):
+        if not z > np.float32(near):
             continue
         u, du = _image_axis(pose, lenses, 0, _coordinate(pose, 0, means, i) / z, z)
         v, dv = _image_axis(pose, lenses, 1, _coordinate(pose, 1, means, i) / z, z)

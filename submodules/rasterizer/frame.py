@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splatmerge.submodules.kernels import Module
 from splatmerge.submodules.rasterizer import interface
-from splatmerge.submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings
+from splatmerge.submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings, near_of
 from splatmerge.utils.errors import UserError
 
 CHUNK = 2048  # list entries that one block sorts: eight to a thread, 18 KB of shared memory
@@ -23,12 +23,12 @@ MIN_CAPACITY = 1 << 12  # list entries to start with, beside one for each Gaussi
 HEADROOM = 1.3  # capacity over need when regrowing: views differ, and models grow
 
 _CONVENTIONS = (
-    *("TILE", "NEAR", "FOV_CLAMP", "MIN_COMPENSATION"),
+    *("TILE", "FOV_CLAMP", "MIN_COMPENSATION"),
     *("MIN_ALPHA", "MAX_ALPHA", "MIN_TRANSMITTANCE"),
 )
 DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS}
 
-VIEW, _CANVAS = struct.Struct("20f4i"), struct.Struct("3i3f")
+VIEW, _CANVAS = struct.Struct("21f4i"), struct.Struct("3i3f")
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
@@ -51,8 +51,8 @@ def pack_view(camera: Pinhole, settings: Settings, sh_stored: int) -> bytes:
     right, down, forward, _ = camera.world_to_camera.tolist()
     return VIEW.pack(
         *(*right[:3], *down[:3], *forward[:3], right[3], down[3], forward[3], *camera.centre.tolist()),
-        *(camera.fx, camera.fy, camera.cx, camera.cy, settings.dilation, camera.width, camera.height),
-        *(settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
+        *(camera.fx, camera.fy, camera.cx, camera.cy, settings.dilation, near_of(camera)),
+        *(camera.width, camera.height, settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
     )
 
 

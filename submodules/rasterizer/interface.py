@@ -8,7 +8,7 @@ from torch import Tensor
 
 # The reference rasteriser's conventions. The kernels receive these as macros.
 TILE = 16  # pixels on a side; a Gaussian reaches only the tiles that its 3σ square touches
-NEAR = 0.2  # centres no deeper than this are dropped
+NEAR = 0.2  # centres no deeper than this are dropped, unless the camera has a `near` of its own
 FOV_CLAMP = 1.3  # the Jacobian is taken at most this many half-images from the image's middle
 DILATION = 0.3  # px² added to each screen covariance by default, so that nothing is thinner than a pixel
 MIN_COMPENSATION = 2.5e-5  # floor on the determinant ratio in antialiased mode
@@ -39,6 +39,11 @@ class Pinhole(Protocol):
     def world_to_camera(self) -> np.ndarray: ...  # [4,4]
     @property
     def centre(self) -> np.ndarray: ...  # [3]
+
+
+def near_of(camera: Pinhole) -> float:
+    """The depth up to which `camera` drops centres."""
+    return getattr(camera, "near", NEAR)
 
 
 @dataclass(frozen=True)

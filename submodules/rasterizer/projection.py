@@ -9,12 +9,12 @@ from splatmerge.submodules.rasterizer.interface import (
     DILATION,
     FOV_CLAMP,
     MIN_COMPENSATION,
-    NEAR,
     SH_C0,
     TILE,
     Pinhole,
     Settings,
     Splats,
+    near_of,
 )
 from splatmerge.utils.geometry import quats_to_matrices, unpack_symmetric
 
@@ -139,7 +139,7 @@ def cull(splats: Splats, camera: Pinhole, dilation: float = DILATION) -> tuple[T
     for name, value in vars(splats).items():
         if value is not None and name != "screen_probe":
             total += value.unsqueeze(-1).flatten(1).sum(1)
-    visible = total.isfinite() & (ellipses.depth > NEAR) & (first < end).all(0)
+    visible = total.isfinite() & (ellipses.depth > near_of(camera)) & (first < end).all(0)
     rows = visible.nonzero()[:, 0]
     rows = rows[ellipses.depth[rows].argsort(stable=True)]
     return rows, torch.cat((first, end)).T[rows].int().contiguous(), radii.where(visible, 0).int()
