@@ -73,8 +73,8 @@ class Layout:
 
     def seen_by(self, camera: Camera) -> np.ndarray:
         """Which points [P] lie in the camera's field of view."""
-        x, y, z = camera.world_to_camera[:3, :3] @ (self.points - camera.centre).T
-        return (abs(x) * camera.fx < z * camera.width / 2) & (abs(y) * camera.fy < z * camera.height / 2)
+        pixels, depths = camera.project(self.points)
+        return (depths > 0) & ((pixels > 0) & (pixels < (camera.width, camera.height))).all(axis=1)
 
     def depth(self, camera: Camera) -> float:
         """The distance to what `camera` looks at: the median over the points in its view, if any are."""

@@ -40,6 +40,12 @@ class Camera:
         """The camera's position in the world [3]."""
         return -self.world_to_camera[:3, :3].T @ self.world_to_camera[:3, 3]
 
+    def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pixel positions [P,2] and depths [P] of world points [P,3]. Only positive depths are seen."""
+        local = (points - self.centre) @ self.world_to_camera[:3, :3].T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return local[:, :2] / local[:, 2:] * (self.fx, self.fy) + (self.cx, self.cy), local[:, 2]
+
     def resized(self, width: int, height: int) -> "Camera":
         """The same field of view at another image size."""
         x, y = width / self.width, height / self.height

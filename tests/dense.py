@@ -1,13 +1,41 @@
-"""The rasteriser's definition: every Gaussian at every pixel in float64, differentiated by autograd."""
+"""The rasteriser's definition: every Gaussian at every pixel in float64, differentiated by autograd.
+
+It states the reference's formulas and constants anew, and so imports nothing from the project.
+"""
 
 from dataclasses import replace
+from math import factorial, pi, sqrt
+from types import SimpleNamespace
 
 import torch
+from numpy.polynomial import Legendre, Polynomial
 
-from splatmerge.submodules.rasterizer import Raster
-from splatmerge.submodules.rasterizer import interface as rules
-from splatmerge.submodules.rasterizer.projection import sh_colours
-from splatmerge.utils.geometry import covariance_matrices, unpack_symmetric
+
+def _harmonics(directions, count):
+    """Real spherical harmonics [N,count] with the Condon–Shortley phase, from Legendre's polynomials."""
+    x, y, z = (directions / directions.norm(dim=1, keepdim=True)).T
+    terms = []
+    for degree in range(round(sqrt(count))):
+        for order in range(-degree, degree + 1):
+            m = abs(order)
+            weights = Legendre.basis(degree).convert(kind=Polynomial).deriv(m).coef
+            size = sqrt((2 * degree + 1) / (4 * pi) * factorial(degree - m) / factorial(degree + m))
+            cosine, sine = torch.ones_like(x), torch.zeros_like(x)
+            for _ in range(m):
+                cosine, sine = cosine * x - sine * y, cosine * y + sine * x
+            around = (sine if order < 0 else cosine) * (-1) ** m * (sqrt(2) if m else 1)
+            terms.append(size * around * sum(weight * z**power for power, weight in enumerate(weights)))
+    return torch.stack(terms, dim=1)
+
+
+def _covariances(splats):
+    """[N,3,3]. A unit quaternion (w, v) turns p into p + 2 v × (v × p + w p)."""
+    if splats.covariances is not None:
+        return splats.covariances[:, [0, 1, 2, 1, 3, 4, 2, 4, 5]].reshape(-1, 3, 3)
+    unit = (splats.quats / splats.quats.norm(dim=1, keepdim=True))[:, None]
+    w, v, axes = unit[..., :1], unit[..., 1:], splats.scales.diag_embed()
+    axes = axes + 2 * torch.linalg.cross(v, torch.linalg.cross(v, axes) + w * axes)
+    return axes.mT @ axes
 
 
 def _project(splats, camera):
@@ -19,14 +47,10 @@ def _project(splats, camera):
     points = splats.means @ pose[:3, :3].T + pose[:3, 3]
     depths = points[:, 2]
     pixels = focal * points[:, :2] / depths[:, None] + principal
-    clamped = pixels.clamp(size / 2 * (1 - rules.FOV_CLAMP), size / 2 * (1 + rules.FOV_CLAMP))
+    clamped = pixels.clamp(size / 2 * (1 - 1.3), size / 2 * (1 + 1.3))
     jacobians = torch.cat((focal.diag().expand(len(depths), 2, 2), (principal - clamped)[..., None]), dim=2)
     jacobians = jacobians / depths[:, None, None] @ pose[:3, :3]
-    if splats.covariances is None:
-        covariances = covariance_matrices(splats.scales, splats.quats)
-    else:
-        covariances = unpack_symmetric(splats.covariances)
-    return depths, pixels - 0.5, jacobians @ covariances @ jacobians.mT
+    return depths, pixels - 0.5, jacobians @ _covariances(splats) @ jacobians.mT
 
 
 def _layers(splats, camera, settings):
@@ -37,34 +61,35 @@ def _layers(splats, camera, settings):
     screen = thin + settings.dilation * torch.eye(2, dtype=thin.dtype)
     opacities = splats.opacities
     if settings.antialiased:
-        opacities = opacities * (thin.det() / screen.det()).clamp_min(rules.MIN_COMPENSATION).sqrt()
+        opacities = opacities * (thin.det() / screen.det()).clamp_min(2.5e-5).sqrt()
     colours = splats.colours
     if colours is None:
         sh = splats.sh[:, : (settings.sh_degree + 1) ** 2]
-        colours = sh_colours(sh, splats.means - torch.tensor(camera.centre))
+        eye = torch.tensor(camera.world_to_camera).inverse()[:3, 3]
+        colours = (0.5 + (_harmonics(splats.means - eye, sh.shape[1])[..., None] * sh).sum(1)).clamp_min(0)
 
     middle = (screen[:, 0, 0] + screen[:, 1, 1]) / 2
     radii = (3 * (middle + (middle**2 - screen.det()).clamp_min(0.1).sqrt()).sqrt()).ceil()
-    first = ((centres - radii[:, None]) / rules.TILE).trunc()[:, None, None]
-    end = ((centres + radii[:, None] + rules.TILE - 1) / rules.TILE).trunc()[:, None, None]
+    first = ((centres - radii[:, None]) / 16).trunc()[:, None, None]
+    end = ((centres + radii[:, None] + 15) / 16).trunc()[:, None, None]
     pixels = torch.stack(
         torch.meshgrid(torch.arange(camera.width), torch.arange(camera.height), indexing="xy"), -1
     )
-    tiles = pixels // rules.TILE
-    reached = ((first <= tiles) & (tiles < end)).all(-1) & (depths > rules.NEAR)[:, None, None]
+    tiles = pixels // 16
+    reached = ((first <= tiles) & (tiles < end)).all(-1) & (depths > 0.2)[:, None, None]
 
     offsets = pixels - centres[:, None, None]
     power = -0.5 * torch.einsum("nhwi,nij,nhwj->nhw", offsets, screen.inverse(), offsets)
     alphas = opacities[:, None, None] * power.exp()
-    alphas = alphas * (reached & (alphas >= rules.MIN_ALPHA))
+    alphas = alphas * (reached & (alphas >= 1 / 255))
     gates = 1 if splats.gates is None else splats.gates[:, None, None]
     # The cap changes the value but no gradient, not even the gate's.
-    alphas = gates * alphas - (gates * (alphas - rules.MAX_ALPHA).clamp_min(0)).detach()
+    alphas = gates * alphas - (gates * (alphas - 0.99).clamp_min(0)).detach()
     return alphas, opacities, colours, (radii * reached.flatten(1).any(1)).int(), depths.argsort(stable=True)
 
 
 def _before_stop(alphas):
-    return (1 - alphas).cumprod(0) >= rules.MIN_TRANSMITTANCE
+    return (1 - alphas).cumprod(0) >= 1e-4
 
 
 def _composite(alphas, colours, background):
@@ -79,7 +104,21 @@ def rasterize(splats, camera, settings):
     alphas, _, colours, radii, order = _layers(splats, camera, settings)
     alphas = alphas[order]
     image, clear = _composite(alphas * _before_stop(alphas), colours[order], settings.background)
-    return Raster(image, 1 - clear.detach(), radii)
+    return SimpleNamespace(image=image, alpha=1 - clear.detach(), radii=radii)
+
+
+def render(camera, model, background, antialiased=False, dilation=0.3):
+    """The same from a model's stored float64 values."""
+    splats = SimpleNamespace(
+        means=model.means,
+        scales=model.log_scales.exp(),
+        quats=model.quats,
+        opacities=1 / (1 + (-model.opacity_logits).exp()),
+        sh=model.sh,
+        **dict.fromkeys(("covariances", "colours", "gates", "screen_probe")),
+    )
+    settings = SimpleNamespace(background=background, antialiased=antialiased, dilation=dilation, sh_degree=3)
+    return rasterize(splats, camera, settings)
 
 
 def scores(splats, camera, settings):

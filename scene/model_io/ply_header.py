@@ -78,7 +78,7 @@ def _read_tables(
     file: BinaryIO, header: Header, elements: Sequence[Element], gaussians: int
 ) -> tuple[list[Table], bool]:
     """Those of `elements` that can travel with a model, and whether `file` now stands after the last."""
-    tables = []
+    tables: list[Table] = []
     for element in elements:
         if not element.count or not element.properties:
             continue
