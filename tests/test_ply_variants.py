@@ -9,7 +9,14 @@ from plyfile import PlyData, PlyElement
 
 from splatmerge.scene.model_io import load_gaussians, load_model, save_gaussians
 from splatmerge.utils.errors import UserError
-from tests.model_files import assert_identical, ply_columns, ply_element, torch_save, write_ply
+from tests.model_files import (
+    assert_identical,
+    ply_columns,
+    ply_element,
+    reference_checkpoint,
+    torch_save,
+    write_ply,
+)
 from tests.scenes import random_gaussians
 
 
@@ -125,6 +132,14 @@ def test_the_3d_filter_is_folded_in(tmp_path, model, stored, variance):
     assert loaded.antialiasing_recorded and folded.antialiased and folded.dilation == variance
     save_gaussians(folded, tmp_path / "b.ply")
     assert_identical(load_gaussians(tmp_path / "b.ply"), folded)
+
+
+def test_a_checkpoint_without_its_3d_filter_gets_a_warning(tmp_path, model, caplog):
+    path = torch_save(reference_checkpoint(model), tmp_path / "chkpnt7000.pth")
+    for settings, warned in (("eval=True", False), ("eval=True, kernel_size=0.1", True)):
+        (tmp_path / "cfg_args").write_text(f"Namespace({settings})")
+        assert_identical(load_gaussians(path), model)
+        assert ("leave out the 3D filter" in caplog.text) == warned
 
 
 def test_unread_properties_are_named(tmp_path, model, caplog):

@@ -1,6 +1,5 @@
 """A PLY file as a model: its rows, plain or compressed, and what its header says about them."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -14,8 +13,8 @@ from splatmerge.scene.model_io import (
     ply_columns,
     ply_container,
     ply_header,
+    trainers,
 )
-from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.ply_container import Header
 from splatmerge.submodules.rasterizer.interface import DILATION
@@ -34,7 +33,8 @@ def read(file: BinaryIO, path: Path) -> LoadedModel:
     metadata = ply_header.read_metadata(file, header, start, own)
     variance = DILATION if _is_early_export(header, gaussians) else ply_header.filter_variance(header)
     if mark is None and layout and "filter" in layout.groups:
-        mark, variance = True, _kernel_size(path)
+        stored = trainers.kernel_size(path)
+        mark, variance = True, ply_header.checked_variance(stored) if stored else MIP_VARIANCE
     iteration = folders.saved_iteration(path.absolute())
     if iteration is not None and path.with_name("deformation.pth").is_file():
         log.warning(f"{path} is a 4DGaussians model at rest: the motion in deformation.pth is not applied.")
@@ -58,16 +58,6 @@ def _is_early_export(header: Header, gaussians: Gaussians) -> bool:
     comments = header.comments[:-1] if field_files.find_mark(header) else header.comments
     ours = list(header.elements[0].properties) == ply.property_names(gaussians.sh_degree)
     return comments == [ply_container.MIP_MARK] and (ours or compressed_ply.matches(header))
-
-
-def _kernel_size(path: Path) -> float:
-    """The screen filter's px² that Mip-Splatting or one of its forks recorded, or else its default."""
-    folder = folders.find_model_folder(path)
-    if folder and (folder / "cfg_args").is_file():
-        with (folder / "cfg_args").open(encoding="utf-8", errors="replace") as file:
-            if found := re.search(r"\bkernel_size=([^,)]+)", file.read(MAX_HEADER_BYTES)):
-                return ply_header.checked_variance(found[1])
-    return MIP_VARIANCE
 
 
 def write(gaussians: Gaussians, file: BinaryIO) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from splatmerge.scene.gaussians import SH_C0, Gaussians
-from splatmerge.scene.model_io import checkpoint, foreign
+from splatmerge.scene.model_io import checkpoint, folders, foreign
 from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.sanitise import sanitise
@@ -39,6 +39,11 @@ def read(path: Path) -> LoadedModel:
         case [[int(), *_] as state, int(step)] if len(state) == _COMPACT_LENGTH:
             return LoadedModel(_compact(state), path, iteration=step, frame="dataset", colourless=True)
         case [tuple() | list() as state, int(step)]:
+            if kernel_size(path):
+                log.warning(
+                    f"{path} is of a Mip-Splatting run, whose checkpoints leave out the 3D filter, so it "
+                    "will look wrong. Give the run's point_cloud.ply instead."
+                )
             return LoadedModel(_reference(state), path, iteration=step, frame="dataset")
         case {"splats": dict(splats), "step": int(step)}:
             return _gsplat(splats, step, path)
@@ -103,6 +108,16 @@ def _setting(config: Path, key: str) -> str | None:
     with config.open(encoding="utf-8", errors="replace") as file:
         found = re.search(rf"^ *{key}: *(\w+)", file.read(MAX_HEADER_BYTES), re.MULTILINE)
     return found[1].lower() if found else None
+
+
+def kernel_size(path: Path) -> str | None:
+    """The screen filter's px² in the cfg_args of a model's folder, as Mip-Splatting and its forks save it."""
+    folder = folders.find_model_folder(path)
+    if folder is None or not (folder / "cfg_args").is_file():
+        return None
+    with (folder / "cfg_args").open(encoding="utf-8", errors="replace") as file:
+        found = re.search(r"\bkernel_size=([^,)]+)", file.read(MAX_HEADER_BYTES))
+    return found[1] if found else None
 
 
 def _beside(path: Path, name: str) -> Path:
