@@ -26,6 +26,11 @@ class ModelOptions:
         minimum=-1,
     )
     eval: bool = option(False, "hold out test views: every 8th photo, or a Blender scene's test set")
+    masks: str = option(
+        "exclude",
+        "masked pixels are left out of the loss and scores, count as background, or (none) are used as usual",
+        choices=("exclude", "background", "none"),
+    )
     white_background: bool = option(False, "render over white instead of black", short="-w")
     ignore_principal_point: bool = option(
         False, "put each camera's principal point in the middle of its image, as the reference code does"

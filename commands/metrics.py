@@ -13,7 +13,7 @@ from splatmerge.arguments.metrics import MetricsOptions
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.pipeline import DeviceOptions
 from splatmerge.evaluation import lpips
-from splatmerge.evaluation.quality import compare, to_floats
+from splatmerge.evaluation.quality import ALL_MASKED, MASK_FOLDER, compare, is_blank, to_floats
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -76,20 +76,29 @@ def _image_names(folder: Path) -> set[str]:
 
 @torch.no_grad()
 def _score(method: Path, names: list[str], distance: Distance | None, device: torch.device) -> PerView:
-    scores: PerView = {"SSIM": {}, "PSNR": {}, "LPIPS": dict.fromkeys(names)}
+    scores: PerView = {"SSIM": {}, "PSNR": {}, "LPIPS": {}}
     with progress_bar(method.name, len(names), unit="view") as bar:
         for name in names:
-            image, target = (_read_image(method / side / name, device) for side in ("renders", "gt"))
-            if image.shape != target.shape:
-                raise UserError(f"The two {name} under {method} differ in size. Run render.py again.")
-            scores["PSNR"][name], scores["SSIM"][name], _ = compare(image, target).tolist()
-            if distance is not None and min(image.shape[1:]) < lpips.MIN_SIDE:
-                log.warning(f"LPIPS is null for {method}: it needs {lpips.MIN_SIDE} pixels on each side.")
-                distance = None
-            if distance is not None:
-                scores["LPIPS"][name] = float(distance(image, target))
+            image, target, mask = _read_view(method, name, device)
+            if not is_blank(mask):
+                scores["PSNR"][name], scores["SSIM"][name], _ = compare(image, target, mask).tolist()
+                scores["LPIPS"][name] = lpips.measure(distance, image, target, mask) if distance else None
+                if scores["LPIPS"][name] is None:
+                    distance = None  # the mean is null now, whatever the other views score
             bar.update()
+    if not scores["PSNR"]:
+        raise UserError(f"{method}: {ALL_MASKED}")
     return scores
+
+
+def _read_view(method: Path, name: str, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The render and the photo [3,H,W], and the mask [H,W] if there is one."""
+    image, target = (_read_image(method / side / name, device) for side in ("renders", "gt"))
+    path = method / MASK_FOLDER / name
+    mask = _read_image(path, device).amax(0) > 0 if path.is_file() else None
+    if image.shape != target.shape or (mask is not None and mask.shape != image.shape[1:]):
+        raise UserError(f"The files called {name} under {method} differ in size. Run render.py again.")
+    return image, target, mask
 
 
 def _read_image(path: Path, device: torch.device) -> Tensor:

@@ -1,4 +1,7 @@
-"""Image quality by the reference's definitions: on 8-bit images, per view, then averaged."""
+"""Image quality by the reference's definitions: on 8-bit images, per view, then averaged.
+
+A mask, bool [H,W], keeps the pixels that count. A view in which none does is passed over.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,12 +10,15 @@ import torch
 from torch import Tensor
 
 from splatmerge.gaussian_renderer import render
-from splatmerge.scene.cameras import Camera, Views, composite
+from splatmerge.scene.cameras import Camera, Views, composite, mask_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.submodules.fused_loss import ssim
 from splatmerge.submodules.rasterizer import Colour
+from splatmerge.utils.errors import UserError
 
 MIN_SQUARED_ERROR = 1e-10  # identical images score 100 dB, since JSON has no infinity
+MASK_FOLDER = "masks"  # beside a split's renders/ and gt/
+ALL_MASKED = "The masks leave no pixel to score. Black leaves a pixel out; --masks none goes without masks."
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,25 @@ def target_bytes(photo: Tensor, background: Colour) -> Tensor:
     return photo if photo.shape[2] == 3 else to_bytes(composite(photo, background))
 
 
+def kept(image: Tensor, mask: Tensor | None) -> Tensor:
+    """The pixels [3,P] of an image [3,H,W] that count."""
+    return image.flatten(1) if mask is None else image[:, mask]
+
+
 def psnr(image: Tensor, target: Tensor) -> Tensor:
-    """From one mean squared error over all channels of two images [3,H,W]."""
+    """From one mean squared error over all channels of two images [3,H,W], or of their pixels [3,P]."""
     return -10 * (image - target).square().mean().clamp_min(MIN_SQUARED_ERROR).log10()
 
 
 @torch.no_grad()
-def compare(image: Tensor, target: Tensor) -> Tensor:
+def compare(image: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
     """PSNR, SSIM and L1 [3] of two images [3,H,W], left on their device."""
-    return torch.stack((psnr(image, target), ssim(image, target), (image - target).abs().mean()))
+    ours, theirs = kept(image, mask), kept(target, mask)
+    return torch.stack((psnr(ours, theirs), ssim(image, target, mask), (ours - theirs).abs().mean()))
+
+
+def is_blank(mask: Tensor | None) -> bool:
+    return mask is not None and not mask.any()
 
 
 def evaluate(gaussians: Gaussians, views: Views, background: Colour, rasterizer: str = "native") -> Quality:
@@ -65,7 +81,10 @@ def evaluate(gaussians: Gaussians, views: Views, background: Colour, rasterizer:
 def quality_of(renders: Iterable[Tensor], views: Views, background: Colour) -> Quality:
     """As `evaluate`, for one render, uint8 [H,W,3], of each view."""
     scores = [
-        compare(to_floats(pixels), to_floats(target_bytes(views.image(index), background)))
+        compare(to_floats(pixels), to_floats(target_bytes(views.image(index), background)), mask)
         for index, pixels in enumerate(renders)
+        if not is_blank(mask := mask_of(views, index))
     ]
+    if not scores:
+        raise UserError(ALL_MASKED)
     return Quality(*torch.stack(scores).cpu().double().mean(0).tolist())

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from splatmerge.merging.merged import MergedGaussians, logits_of_depths, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs
 from splatmerge.merging.round import replace_all_pairs
-from splatmerge.merging.score import mean_colours, pixel_size, score
+from splatmerge.merging.score import Masks, mean_colours, pixel_size, score
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
@@ -29,7 +29,12 @@ TINY = 1e-30
 
 @torch.no_grad()
 def merge_instantly(
-    rows: Rows, quota: int, cameras: Sequence[Camera], background: Colour, scores: Tensor | None = None
+    rows: Rows,
+    quota: int,
+    cameras: Sequence[Camera],
+    background: Colour,
+    scores: Tensor | None = None,
+    masks: Masks | None = None,
 ) -> None:
     """Remove `quota` rows, fewer than there are. Positive `scores` [N] are taken once, and merged too."""
     device, target = rows.gaussians.device.type, len(rows) - quota
@@ -37,7 +42,7 @@ def merge_instantly(
         cameras = evenly(cameras, MAX_CPU_VIEWS)
     pixel = pixel_size(rows.gaussians.means, cameras)
     if scores is None:
-        scores = score(rows.gaussians, cameras, background, "sensitivity")
+        scores = score(rows.gaussians, cameras, background, "sensitivity", masks)
         scores += PRIOR_SHARE * _prior(rows.gaussians, cameras, pixel)
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[device] * len(rows))))

@@ -1,6 +1,6 @@
 """How much the training views depend on each Gaussian."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,10 +17,16 @@ MAX_VIEWS = 256  # of a larger capture, evenly spaced ones see nearly everything
 COLOUR_VIEWS = 4  # a field's colours from these many cameras stand for the whole
 COLUMNS = {"sensitivity": 0, "removal": 1}  # of the rasteriser's scores
 
+Masks = Callable[[Camera], Tensor | None]  # the pixels that count in a camera's view, as bool [H,W]
+
 
 @torch.no_grad()
 def score(
-    gaussians: Gaussians, cameras: Sequence[Camera], background: Colour, kind: str = "removal"
+    gaussians: Gaussians,
+    cameras: Sequence[Camera],
+    background: Colour,
+    kind: str = "removal",
+    masks: Masks | None = None,
 ) -> Tensor:
     """Positive scores [N], with mean 1 unless no view sees anything."""
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
@@ -28,7 +34,7 @@ def score(
     for camera in evenly(cameras, MAX_VIEWS):
         if splats is None or gaussians.field:
             splats = activate(gaussians, camera)
-        add_scores(sums, splats, camera, settings)
+        add_scores(sums, splats, camera, settings, masks(camera) if masks else None)
     release_buffers()
     scores = sums[:, COLUMNS[kind]].nan_to_num(0, posinf=0)
     return (scores / scores.mean()).nan_to_num(0) + SCORE_FLOOR

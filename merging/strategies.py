@@ -19,7 +19,7 @@ from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
 from splatmerge.merging.round import MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, mean_colours, pixel_size, score
-from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.fused_step import MAX_LOGIT
 from splatmerge.submodules.rasterizer import Colour
@@ -47,7 +47,11 @@ class Request:
     seed: int
     options: MergeOptions
     row_limit: int  # rendered rows that a round should stay within, to bound its memory
-    views: Views | None = None  # the images of `cameras`, for a score of the user's
+    views: Views | None = None  # the images and masks of `cameras`
+
+    def mask(self, camera: Camera) -> Tensor | None:
+        """The pixels that count in the view of one of `cameras`, as bool [H,W]; None if they all do."""
+        return None if self.views is None else mask_of(self.views, self.cameras.index(camera))
 
 
 Strategy = Callable[[Rows, Request], MergeRound | None]
@@ -65,7 +69,7 @@ def _passes(rows: Rows, quota: int) -> list[int]:
 def _scores(rows: Rows, request: Request) -> Tensor:
     kind = request.options.merge_score
     if kind in COLUMNS:
-        return score(rows.gaussians, request.cameras, request.background, kind)
+        return score(rows.gaussians, request.cameras, request.background, kind, request.mask)
     return custom_scores(user_function(kind), rows.gaussians, request.views)
 
 
@@ -179,7 +183,7 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
 def instant(rows: Rows, request: Request) -> None:
     """Merge in closed form from one look at the model, with no training to make up for a poor merge."""
     scores = None if request.options.merge_score in COLUMNS else _scores(rows, request)
-    merge_instantly(rows, request.quota, request.cameras, request.background, scores)
+    merge_instantly(rows, request.quota, request.cameras, request.background, scores, request.mask)
 
 
 STRATEGIES: dict[str, Strategy] = {

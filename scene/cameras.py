@@ -72,7 +72,7 @@ class Camera:
 
 
 class Views(Protocol):
-    """Cameras with the images that a model should reproduce."""
+    """Cameras with the images that a model should reproduce. A method `mask` is optional: see `mask_of`."""
 
     @property
     def cameras(self) -> Sequence[Camera]: ...
@@ -80,6 +80,12 @@ class Views(Protocol):
     def image(self, index: int) -> Tensor:
         """uint8 [H,W,3], or [H,W,4] with straight alpha; contiguous, on the compute device."""
         ...
+
+
+def mask_of(views: Views, index: int) -> Tensor | None:
+    """bool [H,W] on the compute device, true for the pixels that count; None if they all do."""
+    mask = getattr(views, "mask", None)
+    return None if mask is None else mask(index)
 
 
 def composite(image: Tensor, background: tuple[float, float, float]) -> Tensor:

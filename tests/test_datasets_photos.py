@@ -32,10 +32,10 @@ PHOTO_BYTES = 24 * 16 * 3
 both_formats = pytest.mark.parametrize("write", [write_colmap, write_nerfstudio])
 
 
-def first_photo(root, image, resolution=-1, **options):
+def first_photo(root, image, resolution=-1, masks="exclude", **options):
     """`image` as the loader hands it out."""
     save(write_colmap(root) / "images/0000.png", image, **options)
-    return load(root, resolution=resolution).train.image(0)
+    return load(root, resolution=resolution, masks=masks).train.image(0)
 
 
 @both_formats
@@ -214,7 +214,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("encode", MASKS.values(), ids=MASKS)
-def test_masks_and_alpha_follow_one_rule(tmp_path, encode):
+def test_masks_as_background_and_alpha_follow_one_rule(tmp_path, encode):
     keep = pixels(9)[..., 0] > 100
     expected = np.dstack([pixels(0), keep * 255]).astype(np.uint8)
     save(write_colmap(tmp_path / "a") / "masks/0000.png.png", encode(keep))
@@ -223,7 +223,9 @@ def test_masks_and_alpha_follow_one_rule(tmp_path, encode):
     edit_json(tmp_path / "c/transforms.json", lambda scene: scene["frames"][0].update(mask_path="m.png"))
     save(write_colmap(tmp_path / "d") / "images/0000.png", expected)
     for scene in "abcd":
-        target = composite(load(tmp_path / scene).train.image(0), (1.0, 0.0, 1.0)).permute(1, 2, 0)
+        target = composite(
+            load(tmp_path / scene, masks="background").train.image(0), (1.0, 0.0, 1.0)
+        ).permute(1, 2, 0)
         np.testing.assert_allclose(target, np.where(keep[..., None], pixels(0) / 255, (1, 0, 1)), atol=1e-6)
 
 
@@ -231,7 +233,7 @@ def test_a_mask_is_resized_and_multiplies_alpha(tmp_path):
     mask = np.zeros((32, 48), np.uint8)
     mask[:, 24:] = 255
     save(tmp_path / "masks/0000.png", mask)
-    alpha = first_photo(tmp_path, pixels(0, channels=4))[..., 3]
+    alpha = first_photo(tmp_path, pixels(0, channels=4), masks="background")[..., 3]
     assert (alpha[:, :11] == 0).all()
     np.testing.assert_array_equal(alpha[:, 13:], pixels(0, channels=4)[:, 13:, 3])
     save(tmp_path / "masks/0000.png", mask.T)

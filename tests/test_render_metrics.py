@@ -145,6 +145,20 @@ def test_lpips_without_weights_is_null_with_the_reason(monkeypatch, caplog):
     assert "no route" in caplog.text
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("no room"), MemoryError()])
+def test_running_out_of_memory_in_lpips_keeps_the_other_scores(model, monkeypatch, capsys, error):
+    def distance(image, target):
+        raise error
+
+    assert call(render, "-m", model, "--skip_train") == call(metrics, "-m", model, "--skip_lpips") == 0
+    expected = read_json(model / "per_view.json")
+    (model / "per_view.json").unlink()
+    monkeypatch.setattr("splatmerge.evaluation.lpips.load_lpips", lambda device: distance)
+    assert call(metrics, "-m", model) == 0
+    assert read_json(model / "per_view.json") == expected
+    assert capsys.readouterr().err.count("If memory ran out") == 1
+
+
 def test_lpips_follows_the_reference_convention(monkeypatch):
     """On a VGG with random weights, against the formula: the real ones are a 528 MB download."""
     monkeypatch.delitem(sys.modules, LPIPS_MODULE)

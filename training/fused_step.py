@@ -27,7 +27,7 @@ from splatmerge.submodules.fused_step import (
 )
 from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
 from splatmerge.training.field_step import FieldOptimiser, FieldStage
-from splatmerge.training.step import Outcome, Step
+from splatmerge.training.step import Outcome, Step, without_masked
 from splatmerge.training.user_loss import loss_and_gradient
 
 _DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
@@ -124,12 +124,15 @@ class _Pipeline:
 
     def _differentiate(self, step: Step, loss: Tensor) -> None:
         """Add the image's loss to `loss`, and leave its gradient in `grad_image`."""
+        image, target = without_masked(self.image, step.target, step.mask)
         if step.loss is None:
-            self.loss.run(self.image, step.target, step.background, step.ssim_weight, loss, self.grad_image)
+            self.loss.run(image, target, step.background, step.ssim_weight, loss, self.grad_image)
         else:
-            value, gradient = loss_and_gradient(step.loss, self.image, step.target, step.background)
+            value, gradient = loss_and_gradient(step.loss, image, target, step.background)
             loss += value
             self.grad_image = gradient.contiguous()
+        if step.mask is not None:
+            self.grad_image *= step.mask
 
     def _update_field(self, field: FieldStage, step: Step, loss: Tensor) -> None:
         for group in self.groups:

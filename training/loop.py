@@ -9,7 +9,7 @@ import numpy as np
 
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.merging.round import MergeRound
-from splatmerge.scene.cameras import Views
+from splatmerge.scene.cameras import Views, mask_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
@@ -166,6 +166,7 @@ class Loop:
             gather_stats=self.plan.gathers_stats(number),
             beta2=options.adam_beta2,
             loss=self.setup.loss,
+            mask=mask_of(self.views, view),
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:

@@ -42,6 +42,7 @@ class Step:
     gather_stats: bool = False  # for densification; not inside a round
     beta2: float = BETA2  # of Adam; a colour field and its features always use BETA2
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
+    mask: Tensor | None = None  # bool [H,W], true for the pixels that count
 
 
 class Outcome(NamedTuple):
@@ -49,6 +50,19 @@ class Outcome(NamedTuple):
 
     losses: list[float]
     rejected_rows: int  # row updates refused for a non-finite gradient
+
+
+def without_masked(image: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A render [3,H,W] and its uint8 photo [H,W,3 or 4], both black where `mask` [H,W] is false.
+
+    SSIM pads with black, so a masked pixel is to the loss as one beyond the image's edge.
+    """
+    if mask is None:
+        return image, target
+    target = target * mask[..., None]
+    if target.shape[2] == 4:
+        target[..., 3].masked_fill_(~mask, 255)
+    return image.where(mask, 0), target
 
 
 def _leaves(gaussians: Gaussians) -> Gaussians:
@@ -129,10 +143,10 @@ class AutogradStepper:
             Settings(step.background, antialiased, step.sh_degree, dilation),
             self.rasterizer,
         )
-        image = raster.image
+        image, target = without_masked(raster.image, step.target, step.mask)
         if step.loss is None:
-            return photo_loss(image, step.target, step.background, step.ssim_weight), raster.radii
-        value, gradient = loss_and_gradient(step.loss, image, step.target, step.background)
+            return photo_loss(image, target, step.background, step.ssim_weight), raster.radii
+        value, gradient = loss_and_gradient(step.loss, image, target, step.background)
         return value + (gradient * (image - image.detach())).sum(), raster.radii  # adds the gradient alone
 
     def run(

@@ -1,10 +1,11 @@
-"""Decoded photos, kept within a byte budget on the GPU and another in host memory."""
+"""Decoded photos and masks, kept within a byte budget on the GPU and another in host memory."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from splatmerge.scene.datasets.masks import Mask, decode_mask
 from splatmerge.scene.datasets.pixels import Photo, decode
 
 GPU_BYTES = 4 << 30  # 800 photos at the default width of 1600 px
@@ -26,24 +27,24 @@ class PhotoCache:
 
     def __init__(self, device: torch.device, data_device: torch.device) -> None:
         self._device = device
-        self._kept: dict[Photo, Tensor] = {}
+        self._kept: dict[Photo | Mask, Tensor] = {}
         self._tiers = [_Tier(torch.device("cpu"), HOST_BYTES)]
         if data_device.type != "cpu":
             self._tiers.insert(0, _Tier(data_device, _gpu_budget(data_device)))
 
-    def __contains__(self, photo: Photo) -> bool:
+    def __contains__(self, photo: Photo | Mask) -> bool:
         return photo in self._kept
 
-    def get(self, photo: Photo) -> Tensor:
+    def get(self, photo: Photo | Mask) -> Tensor:
         """The pixels on the compute device."""
         pixels = self._kept.get(photo)
         if pixels is None:
-            pixels = decode(photo)
+            pixels = decode_mask(photo) if isinstance(photo, Mask) else decode(photo)
             if self.keep(photo, pixels):
                 pixels = self._kept[photo]
         return pixels.to(self._device)
 
-    def keep(self, photo: Photo, pixels: Tensor) -> bool:
+    def keep(self, photo: Photo | Mask, pixels: Tensor) -> bool:
         """Store the pixels in the first tier with room; False if none has any."""
         for tier in self._tiers:
             if pixels.nbytes <= tier.free_bytes:

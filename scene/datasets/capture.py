@@ -26,6 +26,7 @@ class Shot:
     photo: Path | None  # None if missing
     mask: Path | None = None
     held_out: bool = False  # a test view under --eval
+    inverted_mask: bool = False  # black keeps a pixel, as in Instant-NGP
 
 
 @dataclass(frozen=True, eq=False)

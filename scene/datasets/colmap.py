@@ -66,10 +66,8 @@ def _below_photo_folder(names: Sequence[str], finder: Finder) -> Sequence[str]:
 def _find_masks(folder: Path, names: Sequence[str]) -> list[Path | None]:
     """The mask of a.jpg is a.jpg.png, as in COLMAP, or an image named a."""
     masks = Finder(folder).find_all(names)
-    if found := sum(mask is not None for mask in masks):
-        log.warning(
-            "%d of %d photos have a mask in %s; masked pixels count as background.", found, len(names), folder
-        )
+    if folder.is_dir() and not any(masks):
+        log.warning("No file in %s is used: the mask of %r would be %r.", folder, names[0], f"{names[0]}.png")
     return masks
 
 

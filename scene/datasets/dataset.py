@@ -15,6 +15,7 @@ from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.capture import Capture, Shot, name_list
 from splatmerge.scene.datasets.colmap import find_models, read_colmap
 from splatmerge.scene.datasets.lenses import least_zoom
+from splatmerge.scene.datasets.masks import BACKGROUND, EXCLUDE, NO_MASKS, Mask
 from splatmerge.scene.datasets.near_plane import USUAL_SIZE, near_plane
 from splatmerge.scene.datasets.photos import Photos
 from splatmerge.scene.datasets.pixels import Photo, stored_size
@@ -28,6 +29,11 @@ from splatmerge.utils.log import log
 
 NERFSTUDIO_FILE = "transforms.json"
 BLENDER_FILE = "transforms_train.json"
+MASK_MEANINGS = {
+    EXCLUDE: "Masked pixels are left out of training and scores; --masks background cuts an object out.",
+    BACKGROUND: "Masked pixels count as background.",
+    NO_MASKS: "",
+}
 
 
 class Dataset:
@@ -76,16 +82,18 @@ def load_dataset(
     device: torch.device,
     data_device: torch.device | None = None,
     seed: int = 0,
+    masks: str = EXCLUDE,
 ) -> Dataset:
     """Read a scene's cameras and check its photos' headers. No pixels are read.
 
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
+    `masks` is --masks.
     """
     check_resolution(resolution)
     with _reading():
         capture = _read_capture(source, images)
-    shots = _present_shots(capture, source)
+    shots = _with_masks_in_use(_present_shots(capture, source), masks)
     train = [index for index, shot in enumerate(shots) if not (hold_out and shot.held_out)]
     test = [index for index, shot in enumerate(shots) if hold_out and shot.held_out]
     if not train:
@@ -93,10 +101,15 @@ def load_dataset(
     if hold_out and not test:
         log.warning("%s has no test photos, so --eval has nothing to score.", source)
     cache = PhotoCache(device, data_device if data_device and device.type != "cpu" else device)
-    photos = [_photo(shot, resolution) for shot in shots]
+    photos = [_photo(shot, resolution, masks) for shot in shots]
     cameras = list(map(_camera, shots, photos))
     near = near_plane(cameras, partial(_subject, capture))
-    views = Photos((replace(camera, near=near) for camera in cameras), photos, cache)
+    excluded = {
+        photo: Mask(shot.mask, photo.lens, photo.zoom, shot.inverted_mask)
+        for shot, photo in zip(shots, photos, strict=True)
+        if shot.mask is not None and masks == EXCLUDE
+    }
+    views = Photos((replace(camera, near=near) for camera in cameras), photos, cache, excluded)
     return Dataset(views.subset(train), views.subset(test), capture, seed)
 
 
@@ -157,7 +170,17 @@ def _present_shots(capture: Capture, source: Path) -> list[Shot]:
     return [shot for shot in capture.shots if shot.photo is not None]
 
 
-def _photo(shot: Shot, resolution: int) -> Photo:
+def _with_masks_in_use(shots: list[Shot], masks: str) -> list[Shot]:
+    if masks not in MASK_MEANINGS:
+        raise UserError(f"--masks is {masks!r}. Give one of {', '.join(MASK_MEANINGS)}.")
+    if masks != EXCLUDE:  # an inverted mask marks what moves, which is never background
+        shots = [replace(s, mask=None) if masks == NO_MASKS or s.inverted_mask else s for s in shots]
+    if found := sum(shot.mask is not None for shot in shots):
+        log.info("%d of %d photos have a mask. %s", found, len(shots), MASK_MEANINGS[masks])
+    return shots
+
+
+def _photo(shot: Shot, resolution: int, masks: str) -> Photo:
     assert shot.photo is not None and shot.lens is not None
     size = stored_size(shot.photo)
     check_shape(shot.photo, size, (shot.lens.width, shot.lens.height), "its camera")
@@ -169,7 +192,8 @@ def _photo(shot: Shot, resolution: int) -> Photo:
             f"The lens distortion of {shot.name!r} is too strong to remove, so its calibration has probably "
             "diverged. Reconstruct with a simpler or shared camera model, or remove this photo."
         )
-    return Photo(shot.photo, shot.mask, shot.lens.resized(*training_size(*size, resolution)), zoom)
+    lens = shot.lens.resized(*training_size(*size, resolution))
+    return Photo(shot.photo, shot.mask if masks == BACKGROUND else None, lens, zoom)
 
 
 def _camera(shot: Shot, photo: Photo) -> Camera:

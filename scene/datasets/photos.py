@@ -1,14 +1,16 @@
 """A list of cameras with their photos, decoded on demand."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.datasets.cache import PhotoCache
+from splatmerge.scene.datasets.masks import Mask, decode_mask
 from splatmerge.scene.datasets.pixels import Photo, decode
+from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 MAX_THREADS = 8  # each holds a file open and a full-size photo in memory
@@ -18,10 +20,17 @@ PHOTOS_PER_BATCH = 32  # bounds the decoded photos that wait to be stored
 class Photos:
     """Implements `scene.cameras.Views`. Sets derived from one dataset share its cache."""
 
-    def __init__(self, cameras: Iterable[Camera], photos: Iterable[Photo], cache: PhotoCache) -> None:
+    def __init__(
+        self,
+        cameras: Iterable[Camera],
+        photos: Iterable[Photo],
+        cache: PhotoCache,
+        masks: Mapping[Photo, Mask] | None = None,
+    ) -> None:
         self._cameras = tuple(cameras)
         self._photos = tuple(photos)
         self._cache = cache
+        self._masks = masks or {}
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -35,18 +44,35 @@ class Photos:
         """uint8 [H,W,3], or [H,W,4] with straight alpha, on the compute device. Shared: do not modify."""
         return self._cache.get(self._photos[index])
 
+    def mask(self, index: int) -> Tensor | None:
+        """bool [H,W], true for the pixels that count, on the compute device; None if the photo has none."""
+        mask = self._masks.get(self._photos[index])
+        return None if mask is None else self._cache.get(mask)
+
     def preload(self) -> None:
-        """Decode photos in threads until all are cached or the cache is full."""
-        waiting = [photo for photo in dict.fromkeys(self._photos) if photo not in self._cache]
+        """Decode photos and masks in threads until all are cached or the cache is full."""
+        masks = [self._masks[photo] for photo in self._photos if photo in self._masks]
+        self._decode_all([*masks, *self._photos])
+        if masks and len(masks) == len(self) and not any(self._cache.get(mask).any() for mask in masks):
+            raise UserError(
+                f"The masks of {len(masks)} photos, such as {masks[0].path}, leave no pixel to use. Black "
+                "leaves a pixel out and white keeps it. Correct them, or give --masks none."
+            )
+
+    def _decode_all(self, files: Sequence[Photo | Mask]) -> None:
+        def read(file: Photo | Mask) -> Tensor:
+            return decode_mask(file) if isinstance(file, Mask) else decode(file)
+
+        waiting = [file for file in dict.fromkeys(files) if file not in self._cache]
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             for start in range(0, len(waiting), PHOTOS_PER_BATCH):
                 batch = waiting[start : start + PHOTOS_PER_BATCH]
-                for offset, pixels in enumerate(pool.map(decode, batch)):
+                for offset, pixels in enumerate(pool.map(read, batch)):
                     if not self._cache.keep(batch[offset], pixels):
                         log.warning(
                             "%d of %d photos do not fit the photo cache and are decoded at each use, which "
                             "is slow. Smaller photos (--resolution or --images) would fit.",
-                            len(waiting) - start - offset,
+                            sum(isinstance(file, Photo) for file in waiting[start + offset :]),
                             len(self),
                         )
                         return
@@ -54,11 +80,13 @@ class Photos:
     def subset(self, indices: Iterable[int]) -> "Photos":
         """These views, in the order given."""
         chosen = list(indices)
-        return Photos((self._cameras[i] for i in chosen), (self._photos[i] for i in chosen), self._cache)
+        return Photos(
+            (self._cameras[i] for i in chosen), (self._photos[i] for i in chosen), self._cache, self._masks
+        )
 
     def with_cameras(self, cameras: Iterable[Camera]) -> "Photos":
         """The same photos under other cameras of the same sizes."""
         others = tuple(cameras)
         if [(c.width, c.height) for c in others] != [(c.width, c.height) for c in self._cameras]:
             raise ValueError("with_cameras needs one camera for each photo, of that photo's size")
-        return Photos(others, self._photos, self._cache)
+        return Photos(others, self._photos, self._cache, self._masks)

@@ -38,14 +38,14 @@ class Photo:
     """An image file and how to prepare it."""
 
     path: Path
-    mask: Path | None
+    mask: Path | None  # multiplies alpha
     lens: Lens  # at the training size
     zoom: float  # of the pinhole camera that replaces the lens
 
 
 def stored_size(path: Path) -> tuple[int, int]:
     """Width and height from the header, before any EXIF rotation: poses refer to stored pixels."""
-    with _opened(path) as image:
+    with opened(path) as image:
         if image.mode == "F":
             raise UserError(f"{path} has floating-point pixels. Convert it to 8 or 16 bits.")
         width, height = image.size
@@ -61,16 +61,15 @@ def decode(photo: Photo) -> Tensor:
     image = image.resize((photo.lens.width, photo.lens.height), Image.Resampling.BICUBIC)
     pixels = torch.from_numpy(np.array(image))
     if photo.lens.distortion:
-        with _map_lock:  # so that threads wait for one map rather than each building it
-            grid = _sampling_map(photo.lens, photo.zoom)
-        pixels = _resample(pixels, grid)
+        pixels = _resample(pixels, photo)
     if pixels.shape[2] == 4 and pixels[..., 3].min() == 255:
         pixels = pixels[..., :3]
     return pixels.contiguous()
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
+    """The image file, with its faults as UserErrors."""
     try:
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             yield image
@@ -90,17 +89,23 @@ def _tiff_orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "TIFF" else 1
 
 
+def as_stored(image: Image.Image) -> Image.Image:
+    """An image that has just been opened, without the turn that Pillow gives a TIFF."""
+    turn = _TO_STORED.get(_tiff_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
 def _read(path: Path) -> Image.Image:
     """The stored pixels as 8-bit RGB, or RGBA if any is not opaque."""
-    with _opened(path) as image:
-        turn = _TO_STORED.get(_tiff_orientation(image))
+    with opened(path) as image:
+        image = as_stored(image)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
             levels = np.asarray(image).clip(0, 65535) / 257
             image = Image.fromarray(levels.round().astype(np.uint8))
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:
         image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image
 
 
 def _masked(image: Image.Image, mask: Image.Image) -> Image.Image:
@@ -122,15 +127,22 @@ def _sampling_map(lens: Lens, zoom: float) -> Tensor:
     return torch.from_numpy(np.stack((u * (2 / lens.width) - 1, v * (2 / lens.height) - 1), axis=-1))[None]
 
 
-def _resample(pixels: Tensor, grid: Tensor) -> Tensor:
-    """Bicubic samples of uint8 [H,W,3 or 4]. Bilinear ones would blur the photo by up to half a pixel."""
+def undistorted(values: Tensor, lens: Lens, zoom: float) -> Tensor:
+    """Bicubic samples of float [C,H,W]. Bilinear ones would blur a photo by up to half a pixel."""
+    with _map_lock:  # so that threads wait for one map rather than each building it
+        grid = _sampling_map(lens, zoom)
+    return torch.nn.functional.grid_sample(
+        values[None], grid, mode="bicubic", padding_mode="border", align_corners=False
+    )[0]
+
+
+def _resample(pixels: Tensor, photo: Photo) -> Tensor:
+    """Undistort uint8 [H,W,3 or 4]."""
     values = pixels.permute(2, 0, 1).float()
     has_alpha = len(values) == 4
     if has_alpha:
         values[:3] *= values[3:] / 255
-    values = torch.nn.functional.grid_sample(
-        values[None], grid, mode="bicubic", padding_mode="border", align_corners=False
-    )[0]
+    values = undistorted(values, photo.lens, photo.zoom)
     if has_alpha:
         values[:3] *= 255 / values[3:].clamp(min=0.5)  # an alpha below 0.5 rounds to 0 and hides its colour
     return values.round_().clamp_(0, 255).to(torch.uint8).permute(1, 2, 0)

@@ -1,7 +1,7 @@
 """SSIM and the training loss in plain torch: the metric, and the twin of loss.cu."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,26 @@ C1 = 0.01**2
 C2 = 0.03**2
 
 
-def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """Mean SSIM of two float images [3, H, W] with values in [0, 1]. Differentiable."""
+def ssim(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Mean SSIM of two float images [3, H, W] with values in [0, 1]. Differentiable.
+
+    With a bool `mask` [H, W], both the windows and the mean take in only the pixels that it keeps.
+    """
     if a.ndim != 3 or a.shape != b.shape:
         raise ValueError(f"SSIM needs two [3, H, W] images, not {list(a.shape)} and {list(b.shape)}.")
-    mean_a, mean_b = _Blur.apply(a), _Blur.apply(b)
+    blur = _Blur.apply if mask is None else _masked_blur(mask, a.dtype)
+    mean_a, mean_b = blur(a), blur(b)
     product, squares = mean_a * mean_b, mean_a.square() + mean_b.square()
-    covariance = _Blur.apply(a * b) - product
-    variances = _Blur.apply(a.square() + b.square()) - squares
-    return ((2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))).mean()
+    covariance = blur(a * b) - product
+    variances = blur(a.square() + b.square()) - squares
+    similarity = (2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))
+    return (similarity if mask is None else similarity[:, mask]).mean()
+
+
+def _masked_blur(mask: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A window without its masked pixels. Painting them alike in both images would raise the score."""
+    weight = (1 - _Blur.apply((~mask).to(dtype)[None])).where(mask, 1)
+    return lambda images: _Blur.apply(images * mask) / weight
 
 
 def plain_photo_loss(

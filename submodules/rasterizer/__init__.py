@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from splatmerge.submodules.kernels import runs_kernels
@@ -49,11 +50,15 @@ def release_buffers() -> None:
     cuda.spare_frames.clear()
 
 
-def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:
+def add_scores(
+    scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings, mask: Tensor | None = None
+) -> None:
     """Add to `scores` [N,2] how much this view depends on each Gaussian. Gates are ignored.
 
-    Both columns sum over the pixels that the Gaussian is blended into:
+    Both columns sum over the pixels that the Gaussian is blended into, and that `mask` (bool [H,W]) keeps:
     0, sensitivity: (opacity · ∂(r+g+b)/∂α)², with the opacity after antialiasing;
     1, removal error: the squared change of r, g and b if it were deleted, Σ (α · ∂channel/∂α)².
     """
-    _back_end(splats).add_scores(scores, splats, camera, settings)
+    if mask is not None and (mask.shape, mask.dtype) != ((camera.height, camera.width), torch.bool):
+        raise ValueError(f"mask must be bool [{camera.height},{camera.width}]")
+    _back_end(splats).add_scores(scores, splats, camera, settings, mask)

@@ -23,13 +23,16 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
 
 
 @torch.no_grad()
-def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:
+def add_scores(
+    scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings, mask: Tensor | None = None
+) -> None:
     """Add this view's sensitivity and removal error to `scores` [N,2]."""
     projection = project(replace(splats, gates=None), camera, settings)
     table = _table(projection, None)
     bins, threads = _bins(table, projection, camera), torch.get_num_threads()
     image, _ = cpu_blend.blend(table.numpy(), bins, _background(settings), threads)
-    scores[projection.rows] += torch.from_numpy(cpu_blend.scores(table.numpy(), bins, image, threads))
+    kept = None if mask is None else mask.contiguous().numpy()
+    scores[projection.rows] += torch.from_numpy(cpu_blend.scores(table.numpy(), bins, image, threads, kept))
 
 
 @torch.no_grad()

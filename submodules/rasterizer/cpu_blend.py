@@ -69,10 +69,13 @@ def gradients(
     return _sum_entries(entries, bins.gaussians, len(table))
 
 
-def scores(table: np.ndarray, bins: Bins, image: np.ndarray, threads: int) -> np.ndarray:
-    """Sensitivity and removal error [M,2], given the blended image [3,H,W]."""
+def scores(
+    table: np.ndarray, bins: Bins, image: np.ndarray, threads: int, mask: np.ndarray | None = None
+) -> np.ndarray:
+    """Sensitivity and removal error [M,2] over the pixels of `mask` [H,W], given the image [3,H,W]."""
+    mask = np.ones(image.shape[1:], bool) if mask is None else mask
     entries = np.zeros((len(bins.gaussians), 2), np.float32)
-    _over_tiles(_scores, threads, table, bins, image, entries)
+    _over_tiles(_scores, threads, table, bins, image, mask, entries)
     return _sum_entries(entries, bins.gaussians, len(table))
 
 
@@ -291,10 +294,15 @@ def _gradients(
 
 
 @_kernel
-def _scores(share: np.ndarray, table: np.ndarray, bins: Bins, image: np.ndarray, out: np.ndarray) -> None:
+def _scores(
+    share: np.ndarray, table: np.ndarray, bins: Bins, image: np.ndarray, mask: np.ndarray, out: np.ndarray
+) -> None:
     work = np.empty((_BEHIND + 1, _PIXELS), np.float32)
     for tile in share:
         _start_tile(tile, bins, work)
+        for pixel in range(_PIXELS):
+            if work[_T, pixel] > 0 and not mask[int(work[_Y, pixel]), int(work[_X, pixel])]:
+                work[_T, pixel] = -1
         _load_colours(image, work)
         for entry in range(bins.starts[tile], bins.starts[tile + 1]):
             if _tile_has_stopped(entry, work):

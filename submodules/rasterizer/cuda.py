@@ -126,14 +126,16 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
 
 
 @torch.no_grad()
-def add_scores(scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings) -> None:
+def add_scores(
+    scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings, mask: Tensor | None = None
+) -> None:
     means = splats.means
     if (scores.shape, scores.dtype, scores.device) != ((len(means), 2), torch.float32, means.device):
         raise ValueError(f"scores must be float32 [{len(means)},2] on {means.device}")
     inputs = tuple(None if name == "gates" else v for name, v in zip(_NAMES, _prepared(splats), strict=True))
     frame, raster = _draw(inputs, camera, settings)
     sums = scores.contiguous()
-    frame.add_scores(raster.image, sums)
+    frame.add_scores(raster.image, sums, None if mask is None else mask.to(means.device).contiguous())
     scores.copy_(sums)  # does nothing unless `scores` is strided
     spare_frames[means.device] = frame
 

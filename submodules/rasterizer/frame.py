@@ -141,7 +141,7 @@ class Frame:
         )
         self._forward = _blend.bind("blend_forward", *blending, self.paints, None)
         self._backward = _blend.bind("blend_backward", *blending, self.paints, None, None, None)
-        self._scores = _blend.bind("blend_scores", *blending, self.paints, None)
+        self._scores = _blend.bind("blend_scores", *blending, self.paints, None, None)
 
     def build_lists(self, camera: Pinhole, background: Colour) -> None:
         """Sort the projected Gaussians into their tiles."""
@@ -163,6 +163,6 @@ class Frame:
             canvas=self._canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
         )
 
-    def add_scores(self, image: Tensor, scores: Tensor) -> None:
-        """Add the view's scores to `scores` [N,2]."""
-        self._scores(canvas=self._canvas, image=image, scores=scores)
+    def add_scores(self, image: Tensor, scores: Tensor, mask: Tensor | None = None) -> None:
+        """Add the view's scores, over the pixels that the bool `mask` [H,W] keeps, to `scores` [N,2]."""
+        self._scores(canvas=self._canvas, image=image, scores=scores, mask=pack_pointers(mask))
