@@ -2,144 +2,145 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.render import RenderOptions
 from splatmerge.arguments.rerender import RerenderOptions
-from splatmerge.commands.input_model import (
-    INHERITED,
-    as_configured,
-    stored_options,
-    with_model_settings,
-)
+from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import rendered_bytes, target_bytes
+from splatmerge.library.models import as_path, model_of, stored_options
+from splatmerge.library.resolving import resolve
+from splatmerge.library.scenes import Scene
+from splatmerge.library.task import Task, as_configured, with_photos
 from splatmerge.runs.view_pairs import write_png, write_strided
 from splatmerge.scene.camera_json import read_cameras_json
-from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians, method_of
-from splatmerge.scene.model_io import LoadedModel, load_model, to_dataset_frame
-from splatmerge.scene.views import Split, open_dataset
+from splatmerge.scene.model_io import LoadedModel, load_model
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.progress import progress_bar
 
-# Where and how the model was trained (device, rasteriser, depths) does not bind its rendering.
-STORED = (*INHERITED, "source_path", "eval", "train_test_exp")
+SCENE_RECORDS = ("source_path", "eval", "train_test_exp")  # of a model's folder: which views are its own
+MODEL_SUFFIXES = (".ply", ".spz", ".splat", ".sog", ".glb", ".pth", ".pt", ".ckpt")
 WRITERS = 4  # encoding a PNG takes far longer than rendering it on a GPU
 
 
 def render_model(config: Configuration) -> None:
     """Render the scene's splits, or the cameras of a file."""
-    options, path = config[RenderOptions], config[ModelOptions].model_path
+    options, path = config[RenderOptions], config.values["model_path"]
     if not path:
         raise UserError("Name the model with -m: a model folder, or a model file.")
-    device = choose_device(config[PipelineOptions].device)
+    device = choose_device(config.values["device"])
     cameras = read_cameras_json(Path(options.cameras)) if options.cameras else None
-    model = load_model(Path(path), options.iteration)
-    config = _with_stored(config, model)
+    file = load_model(as_path(path), options.iteration)
     if cameras is None:
-        _render_splits(model, config, device)
-    else:
-        folder = Path(options.output_dir or _home(model) / "cameras" / _method(model) / "renders")
-        if config[ModelOptions].ignore_principal_point and "ignore_principal_point" in config.given:
-            cameras = [camera.centred() for camera in cameras]
-        _write_renders(folder, cameras, as_configured(model.gaussians, config).to(device), config)
+        _render_splits(
+            in_its_scene(config, file), options, Path(options.output_dir or _home(file, path)), file
+        )
+        return
+    model = model_of(file)
+    settings = resolve(config.command, config.chosen, model, photos=True)
+    cameras = [camera.relative_to(model.origin) for camera in cameras]
+    if config.chosen.get("ignore_principal_point"):
+        cameras = [camera.centred() for camera in cameras]
+    folder = Path(options.output_dir or _home(file) / "cameras" / method_folder(file) / "renders")
+    _write_renders(folder, cameras, as_configured(model, settings).to(device), settings)
 
 
 def rerender(config: Configuration) -> None:
     """Render every few test views beside their photos, and score them."""
     options = config[RerenderOptions]
-    path = options.checkpoint_dir or config[ModelOptions].model_path
+    path = options.checkpoint_dir or config.values["model_path"]
     if not path:
         raise UserError("Name the run folder with --checkpoint_dir.")
-    device = choose_device(config[PipelineOptions].device)
-    model = load_model(Path(path), options.iteration)
-    method = method_of(model.gaussians)
+    file = load_model(as_path(path), options.iteration)
+    method = method_of(file.gaussians)
     if options.method not in (None, method):
-        raise UserError(f"{model.path} has method {method}, not {options.method}. Leave out --method.")
-    config = _with_stored(config, model)
-    split, scene = _open_split(config, device), config[ModelOptions]
-    if not split.test.cameras:
+        raise UserError(f"{file.path} has method {method}, not {options.method}. Leave out --method.")
+    task = in_its_scene(config, file)
+    if not task.split.test.cameras:
         raise UserError(
             "There are no test views: the model was trained without --eval. Add --eval here to render the "
             "views that it would have held out."
         )
-    gaussians = as_configured(to_dataset_frame(model, Path(scene.source_path)).gaussians, config).to(device)
-    root = Path(path) if Path(path).is_dir() else _home(model)
-    folder = Path(options.output_dir or root / f"rerender_stride_{options.stride}")
-    mean = write_strided(folder, gaussians, split.test, options.stride, config, model.iteration)
+    folder = Path(
+        options.output_dir or _home(file, path) / f"rerender_stride_{options.stride}{_own_name(file)}"
+    )
+    mean = write_strided(
+        folder, task.gaussians, task.split.test, options.stride, task.settings, file.iteration
+    )
     log.info(
-        f"Rendered {model.path} (method {method}) to {folder}\n"
+        f"Rendered {file.path} (method {method}) to {folder}\n"
         f"PSNR {mean.psnr:.3f}  SSIM {mean.ssim:.4f}  L1 {mean.l1:.5f}"
     )
 
 
-def _with_stored(config: Configuration, model: LoadedModel) -> Configuration:
-    stored = stored_options(model)
-    return with_model_settings(config, model, {name: stored[name] for name in STORED if name in stored})
-
-
-def _home(model: LoadedModel) -> Path:
-    return model.folder or model.path.parent
-
-
-def _method(model: LoadedModel) -> str:
-    return f"ours_{model.iteration or 0}"
-
-
-def _render_splits(model: LoadedModel, config: Configuration, device: torch.device) -> None:
-    options, scene, given = config[RenderOptions], config[ModelOptions], Path(config[ModelOptions].model_path)
-    split = _open_split(config, device)
-    if not split.test.cameras and not options.skip_test:
-        problem = (
-            "There are no test views for metrics.py to score: a model has them if it is trained with --eval."
+def in_its_scene(config: Configuration, file: LoadedModel) -> Task:
+    """The model as it is to be drawn, with the scene of -s or else the one that its folder records."""
+    stored = stored_options(file)
+    config = config.with_stored({name: stored[name] for name in SCENE_RECORDS if name in stored}, _home(file))
+    source = config.values["source_path"]
+    if not source or ("source_path" not in config.given and not Path(source).exists()):
+        recorded = (
+            f"The model's scene, {source}, is not here." if source else "The model does not record its scene."
         )
+        raise UserError(f"{recorded} Name it with -s, or render without it by --cameras FILE.json.")
+    # Each photo is used once, so none is kept on the GPU.
+    given = config.chosen | {"source_path": source, "eval": config.values["eval"], "data_device": "cpu"}
+    task = with_photos(config.command, given, model_of(file), Scene())
+    task.gaussians = as_configured(task.gaussians, task.settings)
+    return task
+
+
+def method_folder(file: LoadedModel) -> str:
+    """The name under test/ and train/ of a model's renders, and so of its scores."""
+    return f"ours_{file.iteration or 0}{_own_name(file)}"
+
+
+def _own_name(file: LoadedModel) -> str:
+    """What tells a model from the others beside it, where its step does not."""
+    if file.iteration is not None and (
+        file.path.name == "point_cloud.ply" or file.path.suffix in MODEL_SUFFIXES[-3:]
+    ):
+        return ""
+    others = (
+        p for p in file.path.parent.iterdir() if p.suffix.lower() in MODEL_SUFFIXES or p.name == "point_cloud"
+    )
+    return f"_{file.path.name}" if set(others) - {file.path, *file.parts} else ""
+
+
+def _home(file: LoadedModel, given: str | None = None) -> Path:
+    return as_path(given) if given and as_path(given).is_dir() else file.folder or file.path.parent
+
+
+def _render_splits(task: Task, options: RenderOptions, root: Path, file: LoadedModel) -> None:
+    split, background = task.split, task.settings.scene.background
+    if not split.test.cameras and not options.skip_test:
+        problem = "There are no test views to score: a model has them if it is trained with --eval."
         if options.skip_train:
             raise UserError(f"{problem} Leave out --skip_train to render the training views.")
         log.warning(problem)
-    gaussians = as_configured(to_dataset_frame(model, Path(scene.source_path)).gaussians, config).to(device)
-    root = Path(options.output_dir or (given if given.is_dir() else _home(model)))
     wanted = (("train", split.train, options.skip_train), ("test", split.test, options.skip_test))
     for name, views, skipped in wanted:
         if views.cameras and not skipped:
-            folder = root / name / _method(model)
-            _write_renders(folder / "renders", views.cameras, gaussians, config)
-            _write_images(folder / "gt", _targets(views, scene), len(views.cameras))
+            folder, count = root / name / method_folder(file), len(views.cameras)
+            _write_renders(folder / "renders", views.cameras, task.gaussians, task.settings)
+            _write_images(
+                folder / "gt", (target_bytes(views.image(i), background) for i in range(count)), count
+            )
             for side in ("renders", "gt"):
-                _remove_surplus(folder / side, len(views.cameras))
+                _remove_surplus(folder / side, count)
 
 
-def _open_split(config: Configuration, device: torch.device) -> Split:
-    scene = config[ModelOptions]
-    if "source_path" not in config.given and not (scene.source_path and Path(scene.source_path).exists()):
-        recorded = (
-            f"The model's scene, {scene.source_path}, is not here."
-            if scene.source_path
-            else "The model does not record its scene."
-        )
-        raise UserError(f"{recorded} Name it with -s, or render without it: render.py --cameras FILE.json.")
-    # Each photo is used once, so none is kept on the GPU.
-    dataset = open_dataset(config.with_values(data_device="cpu"), device)
-    return Split(dataset.train, dataset.test).as_seen_with(scene)
-
-
-def _targets(views: Views, scene: ModelOptions) -> Iterator[Tensor]:
-    return (target_bytes(views.image(index), scene.background) for index in range(len(views.cameras)))
-
-
-def _write_renders(
-    folder: Path, cameras: Sequence[Camera], gaussians: Gaussians, config: Configuration
-) -> None:
-    background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
+def _write_renders(folder: Path, cameras: Sequence[Camera], gaussians: Gaussians, settings: Settings) -> None:
+    background, rasterizer = settings.scene.background, settings.pipeline.rasterizer
     _write_images(
         folder, (rendered_bytes(c, gaussians, background, rasterizer) for c in cameras), len(cameras)
     )

@@ -1,17 +1,18 @@
 """Checking that a model and a scene belong together, and finding out how the model was trained."""
 
 import itertools
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.evaluation.quality import evaluate, psnr, target_bytes, to_floats
+from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import centred, spread
+from splatmerge.submodules.rasterizer import Colour
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -28,55 +29,67 @@ SETTINGS = {
 }
 
 
-def settle(
-    gaussians: Gaussians, train: Views, config: Configuration, allow_mismatch: bool, hint: str = ""
-) -> Configuration:
-    """Try each setting that the user left open on a few training views, and keep the best.
+def find_settings(
+    gaussians: Gaussians,
+    train: Views,
+    values: Mapping[str, Any],
+    fixed: Collection[str],
+    allow_mismatch: bool,
+    hint: str = "",
+) -> dict[str, bool]:
+    """Try each of SETTINGS that is not `fixed` on a few training views. Returns the `values` to change.
 
     Raises UserError if even the best does not look like the photos; `hint` is added to that message.
     """
-    views = spread(train, TRIAL_VIEWS)
-    open_names = [name for name in SETTINGS if name not in config.given]
+    views, start = spread(train, TRIAL_VIEWS), {name: bool(values[name]) for name in SETTINGS}
+    open_names = [name for name in SETTINGS if name not in fixed]
     if "ignore_principal_point" in open_names and not _off_centre(train):
         open_names.remove("ignore_principal_point")
     trials = []
     for count in range(len(open_names) + 1):
-        for changed in itertools.combinations(open_names, count):
-            trial = config.with_values(**{name: not config.values[name] for name in changed})
-            trials.append((_trial_psnr(gaussians, views, trial), changed, trial))
-    score, changed, best = max(trials, key=lambda trial: trial[0] - CHANGE_MARGIN_DB * len(trial[1]))
-    flat = _flat_psnr(views, best[ModelOptions])
+        for names in itertools.combinations(open_names, count):
+            changes = {name: not start[name] for name in names}
+            trials.append((_trial_psnr(gaussians, views, **start | changes), changes))
+    score, changes = max(trials, key=lambda trial: trial[0] - CHANGE_MARGIN_DB * len(trial[1]))
+    flat = _flat_psnr(views, WHITE if (start | changes)["white_background"] else BLACK)
     if score < min(flat + FLAT_MARGIN_DB, GOOD_DB):
-        _report_mismatch(score, flat, config, allow_mismatch, hint)
-        return config  # among bad fits the best one means nothing
-    if changed:
-        found = " and ".join(SETTINGS[name][best.values[name]] for name in changed)
-        flags = ", ".join(f"--{name} or --no_{name}" for name in changed)
+        _report_mismatch(score, flat, fixed, allow_mismatch, hint)
+        return {}  # among bad fits the best one means nothing
+    if changes:
+        found = " and ".join(SETTINGS[name][value] for name, value in changes.items())
+        flags = ", ".join(f"--{name} or --no_{name}" for name in changes)
         log.info(
             f"The model fits the training views best with {found} ({score:.2f} dB against "
             f"{trials[0][0]:.2f} dB), so the run uses that. To decide yourself, give {flags}."
         )
-    return best
+    return changes
 
 
 def _off_centre(views: Views) -> bool:
     return any(max(abs(c.cx - c.width / 2), abs(c.cy - c.height / 2)) > CENTRED_PIXELS for c in views.cameras)
 
 
-def _trial_psnr(gaussians: Gaussians, views: Views, config: Configuration) -> float:
-    model, pipeline = config[ModelOptions], config[PipelineOptions]
-    views = centred(views) if model.ignore_principal_point else views
-    return evaluate(replace(gaussians, antialiased=pipeline.antialiasing), views, model.background).psnr
+def _trial_psnr(
+    gaussians: Gaussians,
+    views: Views,
+    white_background: bool,
+    antialiasing: bool,
+    ignore_principal_point: bool,
+) -> float:
+    views = centred(views) if ignore_principal_point else views
+    return evaluate(
+        replace(gaussians, antialiased=antialiasing), views, WHITE if white_background else BLACK
+    ).psnr
 
 
-def _flat_psnr(views: Views, options: ModelOptions) -> float:
+def _flat_psnr(views: Views, background: Colour) -> float:
     """The score of painting each view in its own mean colour."""
-    targets = (to_floats(target_bytes(views.image(i), options.background)) for i in range(len(views.cameras)))
+    targets = (to_floats(target_bytes(views.image(i), background)) for i in range(len(views.cameras)))
     return float(torch.stack([psnr(target.mean((1, 2), keepdim=True), target) for target in targets]).mean())
 
 
 def _report_mismatch(
-    score: float, flat: float, config: Configuration, allow_mismatch: bool, hint: str
+    score: float, flat: float, fixed: Collection[str], allow_mismatch: bool, hint: str
 ) -> None:
     finding = (
         f"The model does not look like the photos: it scores {score:.1f} dB on training views, where one "
@@ -90,8 +103,8 @@ def _report_mismatch(
         "the model was moved, turned or scaled by its trainer (nerfstudio, gsplat), an editor or a converter",
         "the model was cropped, or trained with masks that this scene lacks",
     ]
-    if fixed := [name for name in SETTINGS if name in config.given]:
-        causes.append(f"the value given for {' or '.join(fixed)}, by you or by the model's files, is wrong")
+    if given := [name for name in SETTINGS if name in fixed]:
+        causes.append(f"the value given for {' or '.join(given)}, by you or by the model's files, is wrong")
     listed = "".join(f"\n  - {cause}" for cause in causes)
     hint = hint or "To merge without photos, on the model's own renders, leave out -s."
     raise UserError(f"{finding} Likely causes:{listed}\n{hint}\nTo merge all the same, add --allow_mismatch.")

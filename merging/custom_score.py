@@ -1,12 +1,13 @@
 """Scores from a function of the user's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from splatmerge.merging.score import SCORE_FLOOR
-from splatmerge.scene.cameras import Views
+from splatmerge.scene.cameras import NO_SHIFT, Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.utils.errors import UserError
 
@@ -17,7 +18,7 @@ def custom_scores(function: Score, gaussians: Gaussians, views: Views | None) ->
     """`function`'s scores [N] in the same order, made positive with mean 1, as pair costs need them."""
     assert views is not None
     with torch.enable_grad():  # it may score by gradients, and gets tensors of its own to ask them of
-        scores = function(gaussians.map(torch.detach), views)
+        scores = function(replace(gaussians.map(torch.detach), origin=NO_SHIFT), views)
     count = len(gaussians)
     if (shape := getattr(scores, "shape", None)) not in ((count,), (count, 1)):
         found = f"a {type(scores).__name__}" if shape is None else f"the shape {list(shape)}"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.train import MERGE
 from splatmerge.merging.custom_score import custom_scores
 from splatmerge.merging.decision import START_SPREAD
 from splatmerge.merging.instant import merge_instantly
@@ -198,5 +199,7 @@ MERGING = (learned, closed_form, instant, legacy)  # what any other strategy rem
 
 def strategy_of(options: MergeOptions, steps: int) -> Strategy:
     """The strategy of a run of `steps` steps. With none, there is nothing to learn."""
+    if isinstance(options.strategy, str) and options.strategy not in STRATEGIES:
+        MERGE.options["strategy"].convert(options.strategy)  # refuses what is no function's name either
     strategy = STRATEGIES.get(options.strategy) or user_function(options.strategy)
     return instant if strategy is learned and not steps else strategy

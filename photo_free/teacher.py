@@ -5,21 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.optimization import OptimizationOptions
-from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.run import PhotoFreeOptions
+from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.score import pixel_size
 from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
 from splatmerge.scene.camera_json import CAMERAS, read_cameras_json
 from splatmerge.scene.camera_placement import Layout, near_cameras, with_near_plane
-from splatmerge.scene.cameras import Camera, Views, camera_extent
+from splatmerge.scene.cameras import Camera, Origin, Views, camera_extent
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import Split
 from splatmerge.utils.errors import UserError
@@ -50,90 +48,98 @@ TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1
 INSTANT = {"cuda": Effort(256, 640, 32), "cpu": Effort(8, 320, 2)}
 
 
-def with_teacher_defaults(config: Configuration, folder: Path | None, device: torch.device) -> Configuration:
-    """`config` with all that the teacher depends on filled in, so that a resumed run finds the same one.
+class Placed(NamedTuple):
+    """The cameras that a run chose, in the model's frame."""
 
-    `folder` is the input model's, where a cameras.json may lie.
-    """
-    effort = _effort(config, device)
-    defaults = {
-        name: value
-        for name, value in vars(effort).items()
-        if name in config.values
-        and value is not None
-        and (name not in config.given or config.values[name] is None)
+    train: Sequence[Camera]
+    test: Sequence[Camera]
+
+
+def placed_among(cameras: Sequence[Camera], origin: Origin) -> Placed:
+    """From a run's record of its cameras, for a model with this `origin`."""
+    moved = [camera.relative_to(origin) for camera in cameras]
+    return Placed(*([c for c in moved if c.name.startswith(NAME_PREFIX + kind)] for kind in Placed._fields))
+
+
+def has_real_cameras(folder: Path) -> bool:
+    """Whether `folder` has a cameras.json that holds anything but cameras which a run has placed."""
+    try:
+        return not all(camera.name.startswith(NAME_PREFIX) for camera in read_cameras_json(folder / CAMERAS))
+    except UserError:
+        return (folder / CAMERAS).is_file()
+
+
+def teacher_defaults(settings: Settings, folder: Path | None, device: torch.device) -> dict[str, Any]:
+    """Values for all that the teacher depends on. A cameras.json may lie in the input model's `folder`."""
+    effort = {name: value for name, value in vars(_effort(settings, device)).items() if value is not None}
+    del effort["test_views"]
+    path = _cameras_path(settings.photo_free, folder)
+    return effort | {
+        "random_background": True,  # over one colour, a model could paint its holes
+        "cameras": None if path is None else str(path),
+        "place_cameras": path is None,
     }
-    if device.type == "cpu" and defaults:
-        flags = " ".join(f"--{name} {value}" for name, value in defaults.items())
-        log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
-    if "random_background" not in config.given:
-        defaults["random_background"] = True  # over one colour, a model could paint its holes
-    path = _cameras_path(config[PhotoFreeOptions], folder)
-    return config.with_values(
-        **defaults, cameras=None if path is None else str(path), place_cameras=path is None
-    )
 
 
-def teacher_views(gaussians: Gaussians, config: Configuration) -> Split:
-    """Training and test views of the model as it is now. `config` comes from `with_teacher_defaults`."""
-    options, layout = config[PhotoFreeOptions], layout_of(gaussians)
+def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | None = None) -> Split:
+    """Training and test views of the model as it is now; from new cameras, unless they are `placed`."""
+    options, layout = settings.photo_free, layout_of(gaussians)
     assert options.teacher_views is not None and options.teacher_size is not None
-    rng = np.random.default_rng(derive(config[PipelineOptions].seed, "teacher", 0))
+    rng = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0))
     digest = hashlib.sha256(gaussians.means[:: -(-len(gaussians) // DIGEST_ROWS)].cpu().numpy().tobytes())
     if options.cameras:
-        known = _known_cameras(Path(options.cameras), layout, options.teacher_size)
+        known = _known_cameras(Path(options.cameras), gaussians.origin, layout, options.teacher_size)
         digest.update(np.stack([camera.world_to_camera for camera in known]).round(6).tobytes())
-        place, where = (
-            partial(near_cameras, known, layout),
-            f"near the {len(known)} cameras of {options.cameras}",
+    if placed is None:
+        if options.cameras:
+            place, where = (
+                partial(near_cameras, known, layout),
+                f"near the {len(known)} cameras of {options.cameras}",
+            )
+        else:
+            found = find_viewpoints(gaussians, layout, options.teacher_views, options.teacher_size, rng)
+            place, where = partial(found.cameras), found.description
+        log.info(
+            f"No photos (-s): learning from {options.teacher_views} renders of the input model, {where}. "
+            "PSNR and SSIM measure agreement with the input."
         )
-    else:
-        found = find_viewpoints(gaussians, layout, options.teacher_views, options.teacher_size, rng)
-        place, where = partial(found.cameras), found.description
-    log.info(
-        f"No photos (-s): learning from {options.teacher_views} renders of the input model, {where}. "
-        "PSNR and SSIM measure agreement with the input."
-    )
-    frozen = gaussians.map(torch.clone)  # the loop changes the model in place
-    if field := gaussians.field:
-        frozen = replace(frozen, field=replace(field, grid=field.grid.clone(), mlp=field.mlp.clone()))
-    store = torch.device("cpu") if config[ModelOptions].data_device == "cpu" else gaussians.device
-    train = Renders(frozen, _finished(place(options.teacher_views, rng), layout, "train"), store)
-    test_count = _effort(config, gaussians.device).test_views
-    test = Renders(frozen, _finished(place(test_count, rng), layout, "test"), store)
-    return Split(train, test, digest.hexdigest())
+        test_count = _effort(settings, gaussians.device).test_views
+        placed = Placed(place(options.teacher_views, rng), place(test_count, rng))
+    frozen = gaussians.copy()  # the loop changes the model in place
+    store = torch.device("cpu") if settings.scene.data_device == "cpu" else gaussians.device
+    train, test = (Renders(frozen, _finished(c, layout, kind), store) for kind, c in placed._asdict().items())
+    return Split(train, test, digest.hexdigest(), gaussians.origin)
 
 
-def with_position_rates(config: Configuration, gaussians: Gaussians, train: Views) -> Configuration:
-    """Position rates in pixels, unless given: the extent of placed cameras says nothing about the model."""
+def position_rates(gaussians: Gaussians, train: Views) -> dict[str, float]:
+    """Position rates in pixels: the extent of placed cameras says nothing about the model."""
     rate = POSITION_RATE_PIXELS * pixel_size(gaussians.means, train.cameras) / camera_extent(train.cameras)
-    rates = {
+    return {
         "position_lr_init": rate,
         "position_lr_final": rate * POSITION_RATE_DECAY,
         "position_lr_by_size": POSITION_RATE_BY_SIZE,
     }
-    return config.with_values(**{name: value for name, value in rates.items() if name not in config.given})
 
 
-def _effort(config: Configuration, device: torch.device) -> Effort:
-    return (TRAINED if config[OptimizationOptions].iterations else INSTANT)[device.type]
+def _effort(settings: Settings, device: torch.device) -> Effort:
+    return (TRAINED if settings.optimization.iterations else INSTANT)[device.type]
 
 
 def _cameras_path(options: PhotoFreeOptions, folder: Path | None) -> Path | None:
     if options.cameras:
         return Path(options.cameras).resolve()
-    if options.place_cameras or folder is None or not (folder / CAMERAS).is_file():
+    if options.place_cameras or folder is None or not has_real_cameras(folder):
         return None
     try:
-        cameras = read_cameras_json(folder / CAMERAS)
+        read_cameras_json(folder / CAMERAS)
     except UserError as error:
         raise UserError(f"{error} To do without that file, add --place_cameras.") from error
-    return None if all(camera.name.startswith(NAME_PREFIX) for camera in cameras) else folder / CAMERAS
+    return folder / CAMERAS
 
 
-def _known_cameras(path: Path, layout: Layout, size: int) -> list[Camera]:
+def _known_cameras(path: Path, origin: Origin, layout: Layout, size: int) -> list[Camera]:
     """The file's cameras, made no larger than `size`."""
-    cameras = read_cameras_json(path)
+    cameras = [camera.relative_to(origin) for camera in read_cameras_json(path)]
     if np.mean([layout.seen_by(camera).any() for camera in cameras]) < MIN_SEEN_SHARE:
         raise UserError(
             f"Most cameras in {path} do not face the model: they belong to another one, or the model has "

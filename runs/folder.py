@@ -1,8 +1,9 @@
 """A run's folder: its file names, its lock, and what may be removed from it."""
 
+import itertools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from splatmerge.arguments.stored import CFG_ARGS, CONFIG, stored_command
+from splatmerge.library.models import SUMMARY as SUMMARY
 from splatmerge.runs.report import BEFORE_VIEWS, REPORT
 from splatmerge.runs.tensorboard_log import remove_events
 from splatmerge.scene.camera_json import CAMERAS
@@ -18,7 +20,6 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 LOCK = ".lock"
-SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
 SCORES = ("results.json", "per_view.json")
@@ -99,6 +100,14 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         remove_events(self.path)
 
+    def set_aside(self, spared: Container[str]) -> None:
+        """Give another name to each file of another program's that a run would replace."""
+        for name in self._foreign_files():
+            if name in (CONFIG, CFG_ARGS, CAMERAS) and name not in spared:
+                names = (self.path / f"{name}.old{number or ''}" for number in itertools.count())
+                kept = (self.path / name).rename(next(path for path in names if not path.exists()))
+                log.info(f"The {name} that was there is now {kept}.")
+
     def remove_partial_files(self) -> None:
         """Remove what a killed run was in the middle of writing."""
         for place in ("", "point_cloud/*/", f"{PROGRESS_VIEWS}/", f"{FINAL_VIEWS}/"):
@@ -135,6 +144,9 @@ class RunFolder:
         return [output for pattern in _STEP_PATTERNS for output in self._matching(pattern)]
 
     def _matching(self, pattern: str) -> list[tuple[int, Path]]:
-        numbered = re.compile(pattern.rpartition("/")[2].replace("*", "([0-9]+)"))
+        name = pattern.rpartition("/")[2].replace(
+            "ours_*", "ours_*(?:_.+)?"
+        )  # an export's renders bear its name
+        numbered = re.compile(name.replace("*", "([0-9]+)"))
         paths = sorted(self.path.glob(pattern))
         return [(int(found[1]), path) for path in paths if (found := numbered.fullmatch(path.name))]

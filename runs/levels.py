@@ -3,17 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from splatmerge.arguments.parser import Configuration
-from splatmerge.utils.errors import UserError
-
-
-def check_levels(config: Configuration) -> None:
-    if len(set(config.values.get("keep") or ())) > 1 and not config.values["iterations"]:
-        raise UserError(
-            "Each --keep level is saved under its last step, so several need --iterations above 0. "
-            "For no steps, make one run for each level."
-        )
-
 
 def levels_table(levels: Sequence[Mapping[str, Any]]) -> str:
     """One line for each entry of the summary's `levels`."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.stored import CONFIG, read_yaml, stored_command
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.gaussians import Gaussians
@@ -42,7 +43,7 @@ class Checkpoint:
     state: dict[str, Any]
 
 
-def fixed_options(config: Configuration) -> dict[str, Any]:
+def fixed_options(config: Configuration | Settings) -> dict[str, Any]:
     """The options that decide a run's result."""
     names = (name for name, option in config.command.options.items() if not option.ignored)
     return {name: config.values[name] for name in names if name not in MAY_CHANGE}
@@ -54,6 +55,7 @@ def resumed_config(config: Configuration, folder: RunFolder) -> Configuration:
     if command != config.command.name:
         raise UserError(f"{folder.path} holds a run of {command}. Resume it with that command.")
     values = IMPLIED | read_yaml(source)
+    config.command.refuse_stored_code(values, config.given, source)
     stored = replace(config, given=frozenset()).with_stored(values, source)
     asked = {name: value for name, value in fixed_options(config).items() if name in config.given}
     start, stored_start = asked.get("start_checkpoint"), stored.values["start_checkpoint"]

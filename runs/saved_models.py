@@ -1,15 +1,13 @@
 """The models that a run writes: saved, read back, scored and exported."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
-from splatmerge.evaluation.quality import evaluate
+from splatmerge.arguments.settings import Settings
+from splatmerge.library.task import score as score
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
@@ -20,6 +18,7 @@ from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import bake_and_compare
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.stopwatch import Stopwatch
 
 PREVIEW_VIEWS = 16  # cameras behind the one colour that a field model's PLY has for each Gaussian
 
@@ -31,16 +30,10 @@ class Result(NamedTuple):
     problems: list[str]  # with the exports that could not be written
 
 
-def score(gaussians: Gaussians, split: Split, config: Configuration) -> dict[str, Any]:
-    """A model's count and quality, as the logs and the summary give them."""
-    background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
-    return {"points": len(gaussians)} | asdict(evaluate(gaussians, split.scored, background, rasterizer))
-
-
 class SavedModels:
     """Everything under a run's point_cloud/, and the fields that go with it."""
 
-    def __init__(self, config: Configuration, folder: RunFolder, split: Split) -> None:
+    def __init__(self, config: Settings, folder: RunFolder, split: Split) -> None:
         self._config, self._folder, self._split = config, folder, split
 
     def save(self, gaussians: Gaussians, step: int) -> None:
@@ -52,10 +45,10 @@ class SavedModels:
             save_field_model(gaussians, preview, path, step)
         log.debug(f"Saved {path}.")
 
-    def deliver(self, step: int, device: torch.device) -> Result:
+    def deliver(self, step: int, device: torch.device, stopwatch: Stopwatch | None = None) -> Result:
         """Read the model of `step` back to `device`, score it, and write its exports."""
         model = load_model(self._folder.model(step))
-        saved = exported = model.gaussians.to(device)
+        saved = exported = model.gaussians.rebased(self._split.origin).to(device)
         figures = score(saved, self._split, self._config) | {"bytes": model.size}
         files: dict[str, Any] = {"model": self._relative(model.path), "exports": {}}
         suffixes = dict.fromkeys(self._config.values.get("export", ()))

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from splatmerge.scene.views import AGREEMENT
+import torch
+
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.settings import Settings
+from splatmerge.merging.strategies import STRATEGIES, strategy_of
+from splatmerge.runs.checkpoints import History
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.views import AGREEMENT, Split
+from splatmerge.utils.version import VERSION, commit
 
 SUMMARY_VERSION = 1
 
@@ -22,6 +30,36 @@ _ROWS = (
 )
 
 
+def summary_of(
+    settings: Settings, split: Split, history: History, step: int, model: Gaussians, after: dict[str, Any]
+) -> dict[str, Any]:
+    """For a job that has ended at `step` with `model`, whose figures are `after`."""
+    on_gpu = model.device.type == "cuda"
+    summary = {
+        "format_version": SUMMARY_VERSION,
+        "version": VERSION,
+        "commit": commit(),
+        "command": settings.command.name,
+        "before": history.before,
+        "after": after,
+        "antialiased": model.antialiased,
+        "views": split.scored_name,
+        "view_count": len(split.scored.cameras),
+        "input_saw_test_views": history.input_saw_test_views,
+        "steps": step - history.first_step,
+        "seconds": sum(history.phase_seconds.values()),
+        "phase_seconds": history.phase_seconds,
+        "peak_gpu_bytes": history.peak_gpu_bytes if on_gpu else None,
+        "device": torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
+    }
+    if "strategy" in settings.values:
+        ran = strategy_of(settings[MergeOptions], settings.values["iterations"])
+        summary["strategy"] = next(
+            (n for n, s in STRATEGIES.items() if s is ran), settings.values["strategy"]
+        )
+    return summary
+
+
 def closing_table(summary: Mapping[str, Any]) -> str:
     before, after = summary["before"], summary["after"]
     lines = [f"{'':<10}{'before':>17}{'after':>17}{'change':>17}"]
@@ -34,6 +72,10 @@ def closing_table(summary: Mapping[str, Any]) -> str:
     lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
+    if summary.get("antialiased"):
+        lines.append(
+            "The model needs a viewer with antialiasing on: in others its small Gaussians look too thick."
+        )
     return "\n".join(lines)
 
 

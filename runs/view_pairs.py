@@ -7,12 +7,13 @@ from PIL import Image
 from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import Quality, compare, rendered_bytes, target_bytes, to_floats
-from splatmerge.runs.folder import PAIR_METRICS
+from splatmerge.runs.folder import PAIR_METRICS, PROGRESS_VIEWS, RunFolder
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians, method_of
+from splatmerge.scene.views import Split
 from splatmerge.utils.atomic import atomic_write, write_text
 
 
@@ -23,7 +24,7 @@ def write_png(path: Path, pixels: Tensor) -> None:
 
 
 def write_pair(
-    render_path: Path, photo_path: Path, gaussians: Gaussians, views: Views, index: int, config: Configuration
+    render_path: Path, photo_path: Path, gaussians: Gaussians, views: Views, index: int, config: Settings
 ) -> Quality:
     """Write one view's render and photo, and score the one against the other."""
     background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
@@ -34,8 +35,15 @@ def write_pair(
     return Quality(*compare(to_floats(image), to_floats(target)).tolist())
 
 
+def write_progress_view(
+    run: RunFolder, gaussians: Gaussians, split: Split, settings: Settings, step: int
+) -> None:
+    folder = run.path / PROGRESS_VIEWS
+    write_pair(folder / f"{step}.png", folder / f"{step}_gt.png", gaussians, split.scored, 0, settings)
+
+
 def write_strided(
-    folder: Path, gaussians: Gaussians, views: Views, stride: int, config: Configuration, step: int | None
+    folder: Path, gaussians: Gaussians, views: Views, stride: int, config: Settings, step: int | None
 ) -> Quality:
     """Write every `stride`-th view under its index, and metrics.txt. Returns the mean scores."""
     scores = {

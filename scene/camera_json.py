@@ -21,7 +21,11 @@ MAX_PIXELS = 1 << 28  # 16384²: one float image of this size takes 3 GiB
 
 def read_cameras_json(path: Path, points: Callable[[], np.ndarray] | None = None) -> list[Camera]:
     """The cameras in the order of the file. Those without `near` get `near_plane(cameras, points)`."""
-    entries = read_json(path)
+    return cameras_of(read_json(path), path, points)
+
+
+def cameras_of(entries: Any, path: Path | str, points: Callable[[], np.ndarray] | None = None) -> list[Camera]:
+    """Likewise, from the file's content."""
     if not isinstance(entries, list) or not entries:
         raise UserError(
             f"{path} must hold a list of one or more cameras, each with width, height, position, "
@@ -35,10 +39,14 @@ def read_cameras_json(path: Path, points: Callable[[], np.ndarray] | None = None
     ]
 
 
+def camera_entries(cameras: Iterable[Camera]) -> list[dict[str, Any]]:
+    return [_entry(camera, index) for index, camera in enumerate(cameras)]
+
+
 def write_cameras_json(path: Path, cameras: Iterable[Camera]) -> None:
     """Write one camera a line, atomically."""
     cameras = list(cameras)
-    entries = [_entry(camera, index) for index, camera in enumerate(cameras)]
+    entries = camera_entries(cameras)
     if cameras and all(entry["near"] == NEAR for entry in entries) and near_plane(cameras) == NEAR:
         for entry in entries:
             del entry["near"]

@@ -3,18 +3,13 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
-from splatmerge.scene.cameras import Camera, Views
-from splatmerge.scene.datasets import Dataset, load_dataset
+from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views
 
 AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
 SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
@@ -39,6 +34,7 @@ class Split:
     train: Views
     test: Views
     teacher: str = ""  # a digest of the model whose renders the images are; empty for photos
+    origin: Origin = NO_SHIFT  # of the cameras' frame, in the user's
 
     @property
     def scored_name(self) -> str:
@@ -53,6 +49,12 @@ class Split:
             return self.test
         return spread(self.train, -(-len(self.train.cameras) // SAMPLE_STRIDE))
 
+    @property
+    def user_cameras(self) -> list[Camera]:
+        """The test cameras and then the training cameras, in the user's frame, as cameras.json lists them."""
+        x, y, z = self.origin
+        return [camera.relative_to((-x, -y, -z)) for camera in (*self.test.cameras, *self.train.cameras)]
+
     def fingerprint(self) -> str:
         """A digest of the training views' names and sizes, which a resumed run must find unchanged."""
         views = [(camera.name, int(camera.width), int(camera.height)) for camera in self.train.cameras]
@@ -61,7 +63,18 @@ class Split:
     def as_seen_with(self, options: ModelOptions) -> "Split":
         if self.teacher or not options.ignore_principal_point:  # a render fits its camera as it is
             return self
-        return Split(centred(self.train), centred(self.test))
+        return replace(self, train=centred(self.train), test=centred(self.test))
+
+    def relative_to(self, origin: Origin) -> "Split":
+        """The same views in the frame of a model whose `origin` this is."""
+        if origin == self.origin:
+            return self
+        x, y, z = np.subtract(origin, self.origin)
+        train, test = (
+            Selection(views, range(len(views.cameras)), [c.relative_to((x, y, z)) for c in views.cameras])
+            for views in (self.train, self.test)
+        )
+        return replace(self, train=train, test=test, origin=origin)
 
 
 def spread(views: Views, count: int) -> Views:
@@ -74,24 +87,3 @@ def spread(views: Views, count: int) -> Views:
 def centred(views: Views) -> Views:
     """The same images with every principal point in the middle."""
     return Selection(views, range(len(views.cameras)), [camera.centred() for camera in views.cameras])
-
-
-def open_dataset(config: Configuration, device: torch.device) -> Dataset:
-    """The scene at --source_path, checked but with no pixels read yet."""
-    options = config[ModelOptions]
-    return load_dataset(
-        Path(options.source_path),
-        images=options.images,
-        resolution=options.resolution,
-        hold_out=options.eval,
-        device=device,
-        data_device=torch.device("cpu") if options.data_device == "cpu" else device,
-        seed=config[PipelineOptions].seed,
-    )
-
-
-def load_photos(dataset: Dataset) -> Split:
-    """Decode the photos now, so that a broken one is found before the slow work."""
-    dataset.train.preload()
-    dataset.test.preload()
-    return Split(dataset.train, dataset.test)

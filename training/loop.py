@@ -46,6 +46,10 @@ class Progress(NamedTuple):
     count: int  # type: ignore[assignment]  # hides tuple.count
     records: list[Record]
 
+    @property
+    def loss_record(self) -> Record:
+        return {"kind": "loss", "step": self.step, "loss": self.loss, "count": self.count}
+
 
 class Plan(Protocol):
     """What happens between steps, and the settings of each. Steps are numbered from 1."""

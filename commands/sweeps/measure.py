@@ -2,46 +2,36 @@
 
 import json
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.parser import Configuration
-from splatmerge.arguments.pipeline import PipelineOptions
-from splatmerge.commands.input_model import as_configured, stored_options, with_model_settings
-from splatmerge.commands.render import STORED
+from splatmerge.commands.render import in_its_scene, method_folder
 from splatmerge.commands.sweeps.job import read_record
 from splatmerge.gaussian_renderer import render
+from splatmerge.library.task import Task
 from splatmerge.runs.folder import SUMMARY
-from splatmerge.scene.cameras import Camera
-from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import load_model, to_dataset_frame
-from splatmerge.scene.views import open_dataset
-from splatmerge.utils.device import choose_device
+from splatmerge.scene.model_io import load_model
 
 TIMING_SECONDS = 0.25  # at least: hundreds of frames on a GPU
 
 
 def measure(config: Configuration, folder: Path) -> dict[str, Any]:
     """`config` is that of the render.py command whose images, with their scores, are in `folder`."""
-    device = choose_device(config[PipelineOptions].device)
-    model = load_model(Path(config[ModelOptions].model_path))
-    stored = stored_options(model)
-    config = with_model_settings(config, model, {name: stored[name] for name in STORED if name in stored})
-    gaussians = to_dataset_frame(model, Path(config[ModelOptions].source_path)).gaussians
-    cameras = open_dataset(config, device).test.cameras
-    scores = json.loads((folder / "results.json").read_bytes())[f"ours_{model.iteration or 0}"]
+    model = load_model(Path(config.values["model_path"]))
+    task = in_its_scene(config, model)
+    device = task.gaussians.device
+    scores = json.loads((folder / "results.json").read_bytes())[method_folder(model)]
     summary = _summary(model.folder, model.path)
     return {
-        "points": len(gaussians),
+        "points": len(task.gaussians),
         "psnr": scores["PSNR"],
         "ssim": scores["SSIM"],
         "lpips": scores["LPIPS"],
         "bytes": model.size,
-        "fps": _render_rate(as_configured(gaussians, config).to(device), cameras, config),
+        "fps": _render_rate(task),
         "seconds": summary["seconds"] if summary else None,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
     }
@@ -54,9 +44,10 @@ def _summary(folder: Path | None, file: Path) -> dict[str, Any] | None:
 
 
 @torch.no_grad()
-def _render_rate(gaussians: Gaussians, cameras: Sequence[Camera], config: Configuration) -> float:
-    """Frames a second over whole passes through `cameras`, after one pass to warm up."""
-    background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
+def _render_rate(task: Task) -> float:
+    """Frames a second over whole passes through the test cameras, after one pass to warm up."""
+    gaussians, cameras = task.gaussians, task.split.test.cameras
+    background, rasterizer = task.settings.scene.background, task.settings.pipeline.rasterizer
 
     def one_pass() -> float:
         start = time.perf_counter()

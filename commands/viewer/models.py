@@ -9,8 +9,8 @@ import torch
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.stored import read_stored, stored_command
 from splatmerge.arguments.view import ViewModels, ViewOptions
-from splatmerge.commands.input_model import stored_options
 from splatmerge.gaussian_renderer import BLACK, WHITE
+from splatmerge.library.models import stored_options
 from splatmerge.runs.folder import CAMERAS
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.camera_placement import Layout

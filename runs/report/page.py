@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.settings import Settings
 from splatmerge.runs.report.charts import histogram, line_chart
 from splatmerge.runs.report.pictures import ERROR_COLOURS, FULL_ERROR, Comparison, data_uri, error_map
 
@@ -19,7 +19,7 @@ Record = Mapping[str, Any]
 
 
 def page(
-    config: Configuration, summary: Record, records: Sequence[Record], comparisons: Sequence[Comparison]
+    config: Settings, summary: Record, records: Sequence[Record], comparisons: Sequence[Comparison]
 ) -> str:
     """`summary` and `records` are those of summary.json and metrics.jsonl."""
     values = config.values
@@ -29,7 +29,7 @@ def page(
         title=escape(Path(values["model_path"]).name),
         scene=escape(Path(values["source_path"]).name or "none (no photos)"),
         run=escape(
-            f"{values['strategy']}, {summary['steps']:,} steps, "
+            f"{summary.get('strategy', values['strategy'])}, {summary['steps']:,} steps, "
             f"{summary['seconds']:.1f} s on {summary['device']}"
         ),
         warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in _warnings(summary, rounds)),
@@ -159,11 +159,12 @@ def _rounds(rounds: Sequence[Record]) -> str:
     return f'{_table(header, rows, "rounds")}<p class="note">{note}</p>'
 
 
-def _options(config: Configuration) -> str:
+def _options(config: Settings) -> str:
     rows = [
         (escape(option.flag), escape(_shown(config.values[name])))
         for name, option in config.command.options.items()
-        if config.values[name] != option.default and name not in ("resume", "overwrite", "quiet")
+        if config.values.get(name, option.default) != option.default
+        and name not in ("resume", "overwrite", "quiet")
     ]
     return _table(("Option", "Value"), rows, "options")
 

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import quality_of, rendered_bytes, target_bytes
 from splatmerge.runs.report.page import page
 from splatmerge.runs.report.pictures import Comparison
@@ -33,7 +33,7 @@ class Report:
     A method that takes `renders` draws them itself unless given what `renders(gaussians)` returned.
     """
 
-    def __init__(self, folder: Path, views: Views, config: Configuration) -> None:
+    def __init__(self, folder: Path, views: Views, config: Settings) -> None:
         self._folder, self._views, self._config = folder, spread(views, VIEWS), config
         self._rendering = config[ModelOptions].background, config[PipelineOptions].rasterizer
 

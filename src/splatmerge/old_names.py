@@ -10,7 +10,7 @@ MOVED = {
     "training.evaluation": "evaluation.quality",
     "training.image_scores": "commands.metrics",
     "training.input_check": "evaluation.input_check",
-    "training.input_model": "commands.input_model",
+    "training.input_model": "commands.released",
     "training.launch": "commands.launch",
     "training.levels": "runs.levels",
     "training.lpips": "evaluation.lpips",
@@ -38,13 +38,24 @@ MOVED = {
 # alone, or `module:old=new`.
 RENAMED = {
     "merging.pairs": ("merging.pairs:likest_pairs=most_similar_pairs",),
-    "training.input_model": ("commands.input_model", "scene.gaussians:method_of"),
+    "training.input_check": ("evaluation.input_check", "commands.released:settle"),
+    "training.input_model": (
+        "commands.released",
+        "library.models",
+        "library.task",
+        "scene.gaussians:method_of",
+    ),
+    "training.launch": ("commands.released", "commands.launch"),
+    "training.levels": ("runs.levels", "library.resolving:check_levels"),
+    "training.renders": ("commands.render", "commands.released:STORED"),
+    "training.run": ("runs.run", "runs.journal", "runs.ending"),
     "training.survey": (
         "photo_free.viewpoints:Survey=Viewpoints",
         "photo_free.viewpoints:survey=find_viewpoints",
         "photo_free.viewpoints",
     ),
-    "training.teacher": ("photo_free.teacher", "evaluation.renders"),
+    "training.teacher": ("commands.released", "photo_free.teacher", "evaluation.renders"),
+    "training.views": ("scene.views", "library.scenes:open_dataset", "commands.released:load_photos"),
     "training.viewer.exhibits": (
         "commands.viewer.models:Exhibit=ShownModel",
         "commands.viewer.models:load_exhibits=load_models",

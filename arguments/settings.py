@@ -1,0 +1,49 @@
+"""The final values of a job's options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, get_type_hints
+
+from splatmerge.arguments.field import FieldOptions
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.option import options_of
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
+
+Group = TypeVar("Group")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `library.resolving.resolve` returns. A group that `command` does not take has its defaults."""
+
+    command: Command
+    scene: ModelOptions
+    pipeline: PipelineOptions
+    colours: FieldOptions
+    optimization: OptimizationOptions
+    merge: MergeOptions
+    photo_free: PhotoFreeOptions
+    run: RunOptions
+    merge_run: MergeRunOptions
+
+    @classmethod
+    def of(cls, command: Command, values: Mapping[str, Any]) -> "Settings":
+        """Each group checks its own values."""
+        _, *groups = get_type_hints(cls).values()
+        names = ([option.name for option in options_of(group) if option.name in values] for group in groups)
+        return cls(command, *(g(**{n: values[n] for n in own}) for g, own in zip(groups, names, strict=True)))
+
+    def __getitem__(self, group: type[Group]) -> Group:
+        return next(value for value in vars(self).values() if isinstance(value, group))
+
+    @cached_property
+    def values(self) -> Mapping[str, Any]:
+        """The command's options by name."""
+        _, *groups = (getattr(self, name) for name in self.__dataclass_fields__)
+        flat = {name: value for group in groups for name, value in vars(group).items()}
+        return {name: flat[name] for name in self.command.options if name in flat}

@@ -1,0 +1,79 @@
+"""What a checkpoint keeps of its views, and the check that a resumed run has the same ones."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from splatmerge.runs.folder import RunFolder
+from splatmerge.scene.camera_json import CAMERAS, camera_entries, cameras_of, read_cameras_json
+from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.views import Split
+from splatmerge.utils.errors import UserError
+
+# In radians, scene extents and focal lengths: a tenth of a pixel at 1,000 px, above a text file's rounding.
+CAMERA_TOLERANCE = 1e-4
+COLOUR_TOLERANCE = 2.0  # of 255, in a photo's mean: decoders and recompression differ by less
+PIXEL_STRIDE = 8  # between the pixels that the mean is taken over
+
+
+def describe_views(split: Split) -> dict[str, Any]:
+    """Entries for a checkpoint's state."""
+    state = {"views": split.fingerprint(), "cameras": camera_entries(split.user_cameras)}
+    return state if split.teacher else state | {"photo_means": _photo_means(split)}
+
+
+def stored_cameras(state: Mapping[str, Any], folder: RunFolder) -> list[Camera]:
+    """The run's cameras in the user's frame. Early checkpoints have none, and leave them to cameras.json."""
+    if "cameras" in state:
+        return cameras_of(state["cameras"], "The checkpoint")
+    with suppress(UserError):
+        return read_cameras_json(folder.path / CAMERAS)
+    return []
+
+
+def moved_camera(cameras: Sequence[Camera], stored: Sequence[Camera]) -> str | None:
+    """The name of a camera that has another pose or lens than its namesake among `stored`."""
+    extent = camera_extent(cameras)
+    if [camera.name for camera in cameras] != [camera.name for camera in stored]:
+        by_name = {camera.name: camera for camera in stored}
+        stored = [by_name.get(camera.name, camera) for camera in cameras]
+    for new, old in zip(camera_entries(cameras), camera_entries(stored), strict=True):
+        units = {"position": extent, "rotation": 1} | dict.fromkeys(("fx", "fy", "cx", "cy"), old["fx"])
+        if any(
+            np.abs(np.subtract(new[k], old[k])).max() > CAMERA_TOLERANCE * unit for k, unit in units.items()
+        ):
+            return new["img_name"]
+    return None
+
+
+def require_same_views(split: Split, state: Mapping[str, Any], folder: RunFolder, source: str) -> None:
+    change = ""
+    if split.fingerprint() != state["views"]:
+        change = "photos were added, removed or resized"
+    elif split.teacher:
+        return
+    elif name := moved_camera(split.user_cameras, stored_cameras(state, folder)):
+        change = f"the pose or the lens of {name} has changed"
+    elif "photo_means" in state:
+        changes = (_photo_means(split) - state["photo_means"]).abs().amax(1)
+        if changes.max() > COLOUR_TOLERANCE:
+            change = f"{split.train.cameras[int(changes.argmax())].name} is another picture"
+    if change and split.teacher:
+        raise UserError(
+            "The input model or the cameras file is not the one that this run began with. "
+            "Restore it, or start a new run."
+        )
+    if change:
+        raise UserError(
+            f"The views of {source} are not those that this run began with: {change}. "
+            "Give the original scene with -s, or start a new run."
+        )
+
+
+def _photo_means(split: Split) -> torch.Tensor:
+    """The mean colour [V,3] of each training view."""
+    images = map(split.train.image, range(len(split.train.cameras)))
+    return torch.stack([i[::PIXEL_STRIDE, ::PIXEL_STRIDE, :3].float().mean((0, 1)) for i in images]).cpu()

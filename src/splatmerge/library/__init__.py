@@ -1,0 +1,1 @@
+"""What `import splatmerge` offers, and the steps of it that the commands share."""

@@ -1,0 +1,155 @@
+"""Models in and out: files and plain tensors."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splatmerge.arguments.stored import read_stored, stored_command
+from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
+from splatmerge.scene.model_io import LoadedModel, load_model, save_gaussians
+from splatmerge.scene.model_io.sanitise import usable_rows
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+
+PathLike = str | os.PathLike[str]
+SUMMARY = "summary.json"
+# How a model saw its scene. The scene's path and the split are the new job's own.
+INHERITED = ("images", "resolution", "white_background", "antialiasing", "ignore_principal_point")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a model's files, or the job that made it, say about it."""
+
+    file: LoadedModel | None = None  # with no rows
+    size: int = 0  # bytes in its files
+    settings: Mapping[str, Any] = field(default_factory=dict)  # some of INHERITED, unchecked
+    certain: frozenset[str] = frozenset()  # the settings that need no trial on the photos
+    saw_test_views: bool | None = None  # None if nothing says
+
+
+@dataclass(eq=False)
+class Model(Gaussians):
+    """Gaussians that remember where they came from, so that they are drawn as they were trained."""
+
+    provenance: Provenance = Provenance()
+
+    @classmethod
+    def of(cls, gaussians: Gaussians, provenance: Provenance) -> "Model":
+        return cls(**{f.name: getattr(gaussians, f.name) for f in fields(Gaussians)}, provenance=provenance)
+
+
+def provenance_of(model: Gaussians | None) -> Provenance:
+    return model.provenance if isinstance(model, Model) else Provenance()
+
+
+def as_path(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def load(
+    path: PathLike, *, iteration: int = -1, device: str | torch.device = "auto", need_colours: bool = True
+) -> Model:
+    """Read a model file of any format, or a model folder's `iteration` (−1: the highest)."""
+    place = choose_device(str(device))
+    return model_of(load_model(as_path(path), iteration, need_colours=need_colours)).to(place)  # type: ignore[return-value]
+
+
+def model_of(file: LoadedModel) -> Model:
+    """The file's Gaussians with what their folder records. The file outranks the folder."""
+    stored, gaussians = stored_options(file), file.gaussians
+    settings = {name: stored[name] for name in INHERITED if name in stored}
+    # On smaller photos than its own any model scores higher with antialiasing, so a record of it stands.
+    certain = settings.keys() & {"antialiasing"}
+    if (
+        stored.get("source_path")
+        and file.iteration is not None
+        and file.folder
+        and stored_command(file.folder)
+    ):
+        certain = set(settings)  # a run of ours has made the model with these very values
+    if settings.pop("antialiasing", False) and not file.antialiasing_recorded:
+        gaussians = replace(gaussians, antialiased=True)
+    if file.colourless:  # as Compact-3DGS trains; once new colours are fitted, no trial can tell
+        settings = {"ignore_principal_point": True} | settings
+    bare = replace(file, gaussians=gaussians.map(lambda value: value[:0].clone()))
+    return Model.of(
+        gaussians, Provenance(bare, file.size, settings, frozenset(certain), _saw_test_views(file))
+    )
+
+
+def stored_options(model: LoadedModel) -> dict[str, Any]:
+    return {} if model.folder is None else read_stored(model.folder)
+
+
+def _saw_test_views(model: LoadedModel) -> bool | None:
+    stored = stored_options(model)
+    if model.folder is None or "eval" not in stored:
+        return None
+    if not stored["eval"] or stored.get("train_test_exp"):
+        return True
+    try:
+        summary = json.loads((model.folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return False
+    # The model that it was made from may have seen them.
+    seen = summary.get("input_saw_test_views", False) if isinstance(summary, dict) else False
+    return None if seen is None else bool(seen)
+
+
+def save(model: Gaussians, path: PathLike, **options: Any) -> int:
+    """Write atomically, in the format that the suffix names, and return the file's size in bytes.
+
+    The options are export's `clip`, `spz_version` and `sog_version`.
+    """
+    save_gaussians(model, as_path(path), **options)
+    return as_path(path).stat().st_size
+
+
+def from_tensors(
+    means: Tensor,
+    log_scales: Tensor,
+    quats: Tensor,
+    opacity_logits: Tensor,
+    sh: Tensor,
+    *,
+    antialiased: bool = False,
+) -> Model:
+    """A model from copies of a trainer's stored values, on their device.
+
+    They are means [N,3], log_scales [N,3], quats [N,4] as w, x, y, z, opacity_logits [N] or [N,1], and
+    sh [N,K,3] with the constant term first.
+    """
+    given = (means, log_scales, quats, opacity_logits, sh)
+    values = [torch.as_tensor(value).detach() for value in given]
+    values[3] = values[3].squeeze(1) if values[3].ndim == 2 else values[3]
+    try:
+        model = Gaussians(values[0], values[1], values[2], values[3], values[4], antialiased)
+    except (ValueError, IndexError, TypeError) as error:
+        raise UserError(f"These tensors are not a model: {error}.") from error
+    model = model.map(lambda value: value.to(values[0].device, torch.float32, copy=True).contiguous())
+    return Model.of(checked(model), Provenance(certain=frozenset({"antialiasing"})))
+
+
+def to_tensors(model: Gaussians) -> dict[str, Tensor]:
+    """Copies of the stored values, under the names that `from_tensors` takes."""
+    if model.field is not None:
+        raise UserError("A colour field has no harmonics to hand out. Bake it first: merge with method='sh'.")
+    return {name: value.detach().clone() for name, value in model.tensors().items()}
+
+
+def checked(model: Gaussians) -> Gaussians:
+    """`model`, if it can be worked on. No row is dropped, as the caller may hold data that goes with it."""
+    if not isinstance(model, Gaussians):
+        raise UserError(f"A model comes from load or from_tensors, and is not a {type(model).__name__}.")
+    if not len(model) or model.sh_degree > MAX_SH_DEGREE:
+        raise UserError(f"A model needs at least one Gaussian, and an SH degree of at most {MAX_SH_DEGREE}.")
+    if bad := int((~usable_rows(model)).sum()):
+        raise UserError(f"{bad:,} of the {len(model):,} Gaussians have NaN, infinity or a zero quaternion.")
+    return model

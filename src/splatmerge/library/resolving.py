@@ -1,0 +1,112 @@
+"""The one place where the user's options, the model's records and the device's defaults meet."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from splatmerge.arguments.field import FIELD_SHAPE
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.settings import Settings
+from splatmerge.library.models import provenance_of
+from splatmerge.photo_free.teacher import teacher_defaults
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.training.loop import Setup
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.user_code import user_function
+
+Values = Mapping[str, Any]
+
+
+def resolve(
+    command: Command, given: Values, model: Gaussians | None, photos: bool, measured: Values | None = None
+) -> Settings:
+    """Each option's value, from the last of these that has one:
+
+    its default, the device, the `model`'s records, what was `measured` on the views, and what is `given`.
+    """
+    options = command.options
+    given = {name: value for name, value in given.items() if value is not None}
+    values = {name: option.default for name, option in options.items()}
+    if "merge_rounds" in options and given.get("iterations") == 0:
+        values["merge_rounds"] = 1  # nothing is learned between rounds
+    if not photos and "teacher_views" in options:
+        file, device = provenance_of(model).file, choose_device(given.get("device", "auto"))
+        values |= teacher_defaults(
+            Settings.of(command, values | given), file.folder if file else None, device
+        )
+    if model is not None:
+        values |= recorded(command, given, model)
+    settings = Settings.of(command, {**values, **(measured or {}), **given})
+    _check_together(settings, given, photos)
+    return settings
+
+
+def setup_of(settings: Settings) -> Setup:
+    """How the loop draws and steps."""
+    pipeline, loss = settings.pipeline, settings.optimization.loss
+    own = user_function(loss) if _names_code(settings, "loss") else None
+    return Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, own)
+
+
+def _names_code(settings: Settings, name: str) -> bool:
+    return name in settings.values and settings.command.options[name].names_code(settings.values[name])
+
+
+def recorded(command: Command, given: Values, model: Gaussians) -> dict[str, Any]:
+    """The values that the model and its folder give."""
+    provenance, options = provenance_of(model), command.options
+    file = provenance.file
+    source = (file.folder or file.path) if file else None
+    values = {name: options[name].convert(value, source) for name, value in provenance.settings.items()}
+    if not (given.get("source_path") and Path(given["source_path"], values.get("images", "")).is_dir()):
+        values.pop("images", None)  # another copy of the scene, or none
+    values["antialiasing"] = model.antialiased
+    if model.field is None and not (file and (file.colourless or file.field_mark)):
+        values["sh_degree"] = model.sh_degree
+    return values | _colour_model(given, model, str(file.path) if file else "The model")
+
+
+def _colour_model(given: Values, model: Gaussians, name: str) -> dict[str, Any]:
+    """The model's own. The user may ask for harmonics instead, or for a new field."""
+    field, refit = model.field, given.get("fit_field")
+    own = {key: getattr(field.config, key) for key in FIELD_SHAPE} if field else {"method": "sh"}
+    if refit:
+        own = own | {"cat_coarse2fine": False} if field else {"method": "baseline"}
+    if given.get("method", own["method"]) == "sh":
+        if refit:
+            raise UserError("--fit_field fits a field, not harmonics. Give --method baseline, add or cat.")
+    elif not refit and (key := next((key for key in own if given.get(key, own[key]) != own[key]), None)):
+        raise UserError(
+            f"{name} has {key} {own[key]}, not {given[key]}. Leave out --{key}, or add --fit_field to "
+            "replace its colours by a new field."
+        )
+    return own
+
+
+def check_early(command: Command, given: Values, photos: bool) -> None:
+    """Refuse what can be refused before any model or photo is read."""
+    defaults = {name: option.default for name, option in command.options.items()}
+    _check_together(Settings.of(command, {**defaults, **given}), given, photos)
+
+
+def _check_together(settings: Settings, given: Values, photos: bool) -> None:
+    if photos and (chosen := [name for name in vars(settings.photo_free) if given.get(name)]):
+        raise UserError(f"--{chosen[0]} is for merging without photos. Leave out either it or -s.")
+    if not photos and settings.merge.max_psnr_drop is not None:
+        raise UserError(
+            "--max_psnr_drop needs photos (-s), as the input agrees perfectly with its own renders. "
+            "Give one or more sizes with --keep, and compare their agreement."
+        )
+    check_levels(settings)
+    for name, value in settings.values.items():
+        if _names_code(settings, name):
+            user_function(value)
+
+
+def check_levels(config: Settings) -> None:
+    if len(set(config.values.get("keep") or ())) > 1 and not config.values["iterations"]:
+        raise UserError(
+            "Each --keep level is saved under its last step, so several need --iterations above 0. "
+            "For no steps, make one run for each level."
+        )

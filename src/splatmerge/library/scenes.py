@@ -1,0 +1,150 @@
+"""Posed photos: a scene's folder, or cameras and images that the caller holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.train import TRAIN
+from splatmerge.evaluation.quality import to_bytes
+from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
+from splatmerge.library.models import PathLike, as_path
+from splatmerge.library.resolving import resolve
+from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.datasets import Dataset, load_dataset
+from splatmerge.scene.views import Split
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+
+MAX_FLOAT_PIXEL = 16.0  # a render may overshoot 1, but an image that reaches this is on a scale of 255
+
+
+def open_dataset(config: Settings, device: torch.device) -> Dataset:
+    """The scene at `source_path`, checked but with no pixels read yet."""
+    return load_dataset(**_reading(config, device))
+
+
+def _reading(settings: Settings, device: torch.device) -> dict[str, Any]:
+    options = settings[ModelOptions]
+    return {
+        "source": Path(options.source_path),
+        "images": options.images,
+        "resolution": options.resolution,
+        "hold_out": options.eval,
+        "device": device,
+        "data_device": torch.device("cpu") if options.data_device == "cpu" else device,
+        "seed": settings[PipelineOptions].seed,
+    }
+
+
+class Scene:
+    """Training and test views. What `options` leave open, such as the resolution, comes from each model."""
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = dict(options or {})
+        self._opened: tuple[dict[str, Any], Dataset] | None = None
+
+    @property
+    def train(self) -> Views:
+        """`cameras`, and `image(index)` as uint8 [H,W,3], or [H,W,4] with alpha."""
+        return self._own_split().train
+
+    @property
+    def test(self) -> Views:
+        """Likewise; there are none without `eval`."""
+        return self._own_split().test
+
+    def _own_split(self) -> Split:
+        settings = resolve(TRAIN, self.options, None, photos=True)
+        return self.split(settings, choose_device(settings.pipeline.device))
+
+    def dataset(self, settings: Settings, device: torch.device) -> Dataset:
+        """Photos that have been decoded are kept, until other settings are asked for."""
+        if self._opened is None or self._opened[0] != _reading(settings, device):
+            self._opened = _reading(settings, device), open_dataset(settings, device)
+        return self._opened[1]
+
+    def split(self, settings: Settings, device: torch.device, preload: bool = False) -> Split:
+        """The views in the user's frame. To `preload` finds a broken photo before the slow work."""
+        dataset = self.dataset(settings, device)
+        if preload:
+            dataset.train.preload()
+            dataset.test.preload()
+        return Split(dataset.train, dataset.test)
+
+
+def load_scene(path: PathLike, **options: Any) -> Scene:
+    """Open a COLMAP, nerfstudio or Blender scene. Photos are decoded when they are first needed.
+
+    The options are the commands' own: `eval`, `resolution`, `images`, `white_background` and so on.
+    """
+    given = checked_keywords(TRAIN, options, "load_scene", only=SCENE_KEYWORDS)
+    scene = Scene(given | {"source_path": str(as_path(path).absolute())})
+    scene._own_split()
+    return scene
+
+
+@dataclass(frozen=True)
+class _Images:
+    cameras: Sequence[Camera]
+    pixels: Sequence[Tensor]
+    device: torch.device
+
+    def image(self, index: int) -> Tensor:
+        return self.pixels[index].to(self.device)
+
+
+class _HeldScene(Scene):
+    def __init__(self, options: Mapping[str, Any], train: _Images, test: _Images) -> None:
+        super().__init__(options)
+        self._views = train, test
+
+    def dataset(self, settings: Settings, device: torch.device) -> Dataset:
+        raise UserError("A scene made of tensors has no seed points. Give train a model to start from.")
+
+    def split(self, settings: Settings, device: torch.device, preload: bool = False) -> Split:
+        train, test = (_Images(views.cameras, views.pixels, device) for views in self._views)
+        return Split(train, test)
+
+
+def scene_from_tensors(
+    cameras: Sequence[Camera],
+    images: Sequence[Tensor],
+    test_cameras: Sequence[Camera] = (),
+    test_images: Sequence[Tensor] = (),
+    *,
+    white_background: bool = False,
+) -> Scene:
+    """A scene from a trainer's own views. Each image is float [3,H,W] in [0,1], or uint8 [H,W,3 or 4]."""
+    if not len(cameras):
+        raise UserError("A scene needs at least one camera.")
+    options = {
+        "white_background": white_background,
+        "ignore_principal_point": False,
+        "eval": bool(test_cameras),
+    }
+    return _HeldScene(options, _images(cameras, images), _images(test_cameras, test_images))
+
+
+def _images(cameras: Sequence[Camera], images: Sequence[Tensor]) -> _Images:
+    if len(cameras) != len(images):
+        raise UserError(f"There are {len(cameras)} cameras for {len(images)} images.")
+    pixels = []
+    for camera, image in zip(cameras, map(torch.as_tensor, images), strict=True):
+        size = (camera.height, camera.width)
+        if image.dtype == torch.uint8 and image.shape in ((*size, 3), (*size, 4)):
+            pixels.append(image.contiguous())
+        elif image.is_floating_point() and image.shape == (3, *size) and image.max() < MAX_FLOAT_PIXEL:
+            pixels.append(to_bytes(image.detach().float()))
+        else:
+            raise UserError(
+                f"The image of {camera.name!r} must be float [3, {size[0]}, {size[1]}] from 0 to 1, or uint8 "
+                f"[{size[0]}, {size[1]}, 3 or 4]. It is {image.dtype} {list(image.shape)}."
+            )
+    return _Images(list(cameras), pixels, torch.device("cpu"))

@@ -1,0 +1,204 @@
+"""A model, its views and its settings, made ready to score, train or merge."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.settings import Settings
+from splatmerge.evaluation.input_check import SETTINGS, find_settings
+from splatmerge.evaluation.quality import Quality, evaluate
+from splatmerge.evaluation.renders import Renders
+from splatmerge.library.models import INHERITED, Provenance, provenance_of
+from splatmerge.library.resolving import Values, resolve, setup_of
+from splatmerge.library.scenes import Scene
+from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import to_dataset_frame
+from splatmerge.scene.views import Split
+from splatmerge.training.colour_model import bake_and_compare, fit_field, with_new_field
+from splatmerge.training.loop import Loop
+from splatmerge.training.merge_plan import start_merging
+from splatmerge.training.recipe import initial_gaussians, start_training
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+from splatmerge.utils.stopwatch import Stopwatch
+
+EFFORT = ("teacher_views", "teacher_size", "iterations", "merge_rounds")
+
+
+def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
+    """The one way in which a job scores a model: on the split's scored views, drawn as `settings` say."""
+    background, rasterizer = settings[ModelOptions].background, settings[PipelineOptions].rasterizer
+    return evaluate(gaussians.rebased(split.origin), split.scored, background, rasterizer)
+
+
+def score(gaussians: Gaussians, split: Split, config: Settings) -> dict[str, Any]:
+    """A model's count and `quality`, as the logs and the summary give them."""
+    return {"points": len(gaussians)} | asdict(quality(gaussians, split, config))
+
+
+def as_configured(gaussians: Gaussians, config: Settings) -> Gaussians:
+    """The model at the configured SH degree and antialiasing mode."""
+    degree = config[ModelOptions].sh_degree
+    gaussians = gaussians if degree == gaussians.sh_degree else gaussians.with_sh_degree(degree)
+    return replace(gaussians, antialiased=config[PipelineOptions].antialiasing)
+
+
+@dataclass
+class Task:
+    """Until a loop is started, `gaussians` are the input as it was given. The loop then takes them over."""
+
+    settings: Settings
+    gaussians: Gaussians  # a copy, on the job's device
+    split: Split  # in the frame of `gaussians`
+    provenance: Provenance = field(default_factory=Provenance)  # of the input
+    recoloured: bool = False  # the colour model is the one that the settings ask for
+
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch(self.gaussians.device, {})
+
+    def score_input(self) -> dict[str, Any]:
+        with self.stopwatch.phase("evaluation"):
+            return score(self.gaussians, self.split, self.settings) | {"bytes": self.provenance.size}
+
+    def start_training(self, first_step: int = 0) -> Loop:
+        self.recolour()
+        settings = self.settings
+        with self.stopwatch.phase("optimisation"):
+            return start_training(
+                self.gaussians, self.split.train, settings.optimization, setup_of(settings), first_step
+            )
+
+    def start_merging(self) -> Loop:
+        self.recolour()
+        settings, views = self.settings, self.split.train
+        with self.stopwatch.phase("optimisation"):
+            if isinstance(views, Renders) and settings.optimization.iterations:
+                views.preload()
+            return start_merging(
+                self.gaussians, views, settings.merge, settings.optimization, setup_of(settings)
+            )
+
+    def recolour(self) -> None:
+        """Cut or add bands, fit a new field, or bake a field to harmonics, as the settings ask."""
+        if self.recoloured:
+            return
+        settings, views, options = self.settings, self.split.train, self.settings.colours
+        model = as_configured(self.gaussians, settings)
+        if options.fit_field:
+            with self.stopwatch.phase("fitting the field"):
+                model = with_new_field(model, options, views.cameras, settings.pipeline.seed)
+                model = fit_field(
+                    model, views, options.fit_iterations, settings.optimization, setup_of(settings)
+                )
+        elif options.method == "sh" and model.field is not None:
+            with self.stopwatch.phase("baking"):
+                model, _ = bake_and_compare(model, views.cameras, settings.scene.sh_degree, steps=0)
+        self.gaussians, self.recoloured = model, True
+
+
+def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
+    """A new model of `data`."""
+    settings = resolve(command, {**data.options, **given}, None, photos=True)
+    if settings.colours.fit_field:
+        raise UserError(
+            "--fit_field is for a model given as --start_checkpoint. For a new one, give --method."
+        )
+    device, pipeline = choose_device(settings.pipeline.device), settings.pipeline
+    dataset = data.dataset(settings, device)
+    xyz, rgb = dataset.seed_points()
+    gaussians = initial_gaussians(
+        xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing
+    )
+    gaussians = replace(gaussians, origin=dataset.origin)
+    split = (
+        data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
+    )
+    if settings.colours.method != "sh":
+        gaussians = with_new_field(gaussians, settings.colours, split.train.cameras, pipeline.seed)
+    return Task(settings, gaussians, split, Provenance(saw_test_views=False), recoloured=True)
+
+
+def with_photos(command: Command, given: Values, model: Gaussians, data: Scene) -> Task:
+    """`model` in the scene's frame, under the settings with which it fits the training photos best."""
+    given, provenance = {**data.options, **given}, provenance_of(model)
+    settings = resolve(command, given, model, photos=True)
+    _log_inherited(settings, given)
+    device, learns = choose_device(settings.pipeline.device), "iterations" in command.options
+    split, file = data.split(settings, device, preload=learns), provenance.file
+    gaussians = model
+    if file is not None and settings.scene.source_path:
+        gaussians = to_dataset_frame(
+            replace(file, gaussians=model), Path(settings.scene.source_path)
+        ).gaussians
+    gaussians = gaussians.copy(device)  # loops work in place
+    split = split.relative_to(gaussians.origin)
+    task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance)
+    if file is not None and file.colourless:
+        task.recolour()  # the trial needs colours
+
+    fixed = given.keys() | provenance.certain | ({"antialiasing"} if model.antialiased else set())
+    strict = "allow_mismatch" in command.options and not settings.merge_run.allow_mismatch
+    if strict or learns or SETTINGS.keys() - fixed:
+        with task.stopwatch.phase("input check"):
+            hint = file.frame_hint if file else ""
+            found = find_settings(task.gaussians, split.train, settings.values, fixed, not strict, hint)
+        task.settings = resolve(command, given, model, photos=True, measured=found)
+    task.gaussians = replace(task.gaussians, antialiased=task.settings.pipeline.antialiasing)
+    task.split = split.as_seen_with(task.settings.scene)
+    if learns:
+        warn_of_seen_test_views(provenance.saw_test_views, settings)
+    return task
+
+
+def without_photos(command: Command, given: Values, model: Gaussians, placed: Placed | None = None) -> Task:
+    """`model` with its own renders as views: from `placed` cameras, if they have been chosen already."""
+    provenance = provenance_of(model)
+    if provenance.file is not None and provenance.file.colourless:
+        raise UserError(
+            f"{provenance.file.path} has no colours, so only photos can give it some. Name the scene with -s."
+        )
+    settings = resolve(command, given, model, photos=False)
+    _log_inherited(settings, given)
+    device = choose_device(settings.pipeline.device)
+    if device.type == "cpu" and (open_names := [n for n in EFFORT if given.get(n) is None]):
+        flags = " ".join(f"--{name} {settings.values[name]}" for name in open_names)
+        log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
+    gaussians = replace(model.copy(device), antialiased=settings.pipeline.antialiasing)
+    split = teacher_views(gaussians, settings, placed)
+    settings = resolve(command, given, model, photos=False, measured=position_rates(gaussians, split.train))
+    return Task(settings, gaussians, split, replace(provenance, saw_test_views=None))
+
+
+def resumed(settings: Settings, gaussians: Gaussians, split: Split) -> Task:
+    """A job that goes on with `gaussians`. Its settings were resolved when it began."""
+    split = split.relative_to(gaussians.origin).as_seen_with(settings.scene)
+    return Task(settings, gaussians.to(choose_device(settings.pipeline.device)), split, recoloured=True)
+
+
+def prepare(command: Command, given: Values, model: Gaussians, data: Scene | None) -> Task:
+    return without_photos(command, given, model) if data is None else with_photos(command, given, model, data)
+
+
+def warn_of_seen_test_views(seen: bool | None, settings: Settings) -> None:
+    if settings.scene.eval and seen:
+        log.warning(
+            "The input model has seen the test views, so its scores on them, and those of models made from "
+            "it, are too high. For figures to report, start from a model that was trained with --eval."
+        )
+    elif settings.scene.eval and seen is None:
+        log.info(
+            "Nothing records whether the input model has seen the test views. If so, its scores are too high."
+        )
+
+
+def _log_inherited(settings: Settings, given: Mapping[str, Any]) -> None:
+    options, values = settings.command.options, settings.values
+    taken = [f"{n} {values[n]}" for n in INHERITED if n not in given and values[n] != options[n].default]
+    if taken:
+        log.info(f"As for the input model: {', '.join(taken)}.")
