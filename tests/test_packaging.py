@@ -77,6 +77,60 @@ def test_importing_leaves_the_path_alone(site):
     assert python(site, "-c", code).stdout.split() == ["True"]
 
 
+IN_A_FORK = """
+import sys
+for name in sys.argv[1:]:
+    __import__(name)
+import scene, utils.general_utils, splatmerge, torch
+
+count = 20
+model = splatmerge.from_tensors(
+    torch.randn(count, 3), torch.full((count, 3), -2.0), torch.randn(count, 4), torch.ones(count), torch.ones(count, 1, 3)
+)
+splatmerge.save(model, "scan.ply")
+result = splatmerge.merge(splatmerge.load("scan.ply"), keep=0.5, iterations=0, teacher_size=16, device="cpu")
+print(len(result.model), scene.OWNER, utils.general_utils.OWNER, splatmerge.UserError.__module__)
+"""
+
+
+@pytest.fixture
+def fork(tmp_path):
+    """Another 3DGS fork, with a folder of each name that we have."""
+    for name in [*(f"{name}/__init__.py" for name in PACKAGES if name != "utils"), "utils/general_utils.py"]:
+        (tmp_path / "fork" / name).parent.mkdir(parents=True)
+        (tmp_path / "fork" / name).write_text("OWNER = 'fork'")
+    return tmp_path / "fork"
+
+
+@pytest.mark.parametrize(("install", "first"), [("wheel", "scene"), ("editable", "splatmerge.library.public")])
+def test_the_library_works_inside_another_fork(site, fork, install, first):
+    if install == "wheel":  # compiling the CPU's kernels again would take most of a minute
+        for cache in ROOT.glob("submodules/*/__pycache__"):
+            for source in cache.parent.glob("*.py"):
+                shutil.copystat(source, site / "splatmerge" / source.relative_to(ROOT))
+            shutil.copytree(cache, site / "splatmerge" / cache.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pyc"))
+    result = python(site if install == "wheel" else ROOT / "src", "-c", IN_A_FORK, first, cwd=fork)
+    assert result.stdout.split() == ["10", "fork", "fork", "splatmerge.utils.errors"], result.stderr
+
+
+def test_a_command_is_ours_inside_another_fork(site, fork):
+    assert "--keep" in python(site, "-m", "splatmerge", "merge", "--help", cwd=fork).stdout
+
+
+def test_a_file_is_one_module_under_every_name():
+    code = (
+        "import scene.gaussians, splatmerge, training.evaluation, splatmerge.evaluation.quality as new;"
+        "print(scene.gaussians.Gaussians is splatmerge.Gaussians, training.evaluation is new,"
+        " callable(splatmerge.evaluate))"
+    )
+    assert python(ROOT / "src", "-c", code, cwd=ROOT).stdout.split() == ["True"] * 3
+
+
+def test_the_citation_names_this_version_and_licence():
+    citation = yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))
+    assert (citation["version"], citation["license"]) == (VERSION, PROJECT["project"]["license"])
+
+
 def test_every_package_is_under_the_import_rule_and_has_its_link():
     layers = " | ".join(PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]).split(" | ")
     folders = set(PACKAGES) - {"scripts"}
