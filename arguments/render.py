@@ -25,6 +25,12 @@ class RenderOptions:
         metavar="DIR",
     )
 
+    detect_settings: bool = option(
+        False,
+        "draw the model with the background, antialiasing and principal point that fit the training photos "
+        "best, as a merge does; otherwise the run only says if they differ",
+    )
+
     def __post_init__(self) -> None:
         if self.skip_train and self.skip_test and self.cameras is None:
             raise UserError("--skip_train with --skip_test leaves nothing to render. Leave one of them out.")

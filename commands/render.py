@@ -22,6 +22,7 @@ from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.model_io import LoadedModel, load_model
+from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -38,15 +39,15 @@ def render_model(config: Configuration) -> None:
     if not path:
         raise UserError("Name the model with -m: a model folder, or a model file.")
     device = choose_device(config.values["device"])
-    cameras = read_cameras_json(Path(options.cameras)) if options.cameras else None
     file = load_model(as_path(path), options.iteration)
-    if cameras is None:
+    if not options.cameras:
         _render_splits(
             in_its_scene(config, file), options, Path(options.output_dir or _home(file, path)), file
         )
         return
     model = model_of(file)
     settings = resolve(config.command, config.chosen, model, photos=True)
+    cameras = read_cameras_json(Path(options.cameras), lambda: user_positions(model))
     cameras = [camera.relative_to(model.origin) for camera in cameras]
     if config.chosen.get("ignore_principal_point"):
         cameras = [camera.centred() for camera in cameras]
@@ -94,7 +95,7 @@ def in_its_scene(config: Configuration, file: LoadedModel) -> Task:
         raise UserError(f"{recorded} Name it with -s, or render without it by --cameras FILE.json.")
     # Each photo is used once, so none is kept on the GPU.
     given = config.chosen | {"source_path": source, "eval": config.values["eval"], "data_device": "cpu"}
-    task = with_photos(config.command, given, model_of(file), Scene())
+    task = with_photos(config.command, given, model_of(file), Scene(), config.values.get("detect_settings", False))
     task.gaussians = as_configured(task.gaussians, task.settings)
     return task
 

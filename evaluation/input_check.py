@@ -36,10 +36,12 @@ def find_settings(
     fixed: Collection[str],
     allow_mismatch: bool,
     hint: str = "",
+    apply: bool = True,
 ) -> dict[str, bool]:
     """Try each of SETTINGS that is not `fixed` on a few training views. Returns the `values` to change.
 
     Raises UserError if even the best does not look like the photos; `hint` is added to that message.
+    Unless it is to `apply` what it finds, it only warns.
     """
     views, start = spread(train, TRIAL_VIEWS), {name: bool(values[name]) for name in SETTINGS}
     open_names = [name for name in SETTINGS if name not in fixed]
@@ -57,6 +59,13 @@ def find_settings(
         return {}  # among bad fits the best one means nothing
     if changes:
         found = " and ".join(SETTINGS[name][value] for name, value in changes.items())
+        if not apply:
+            flags = " ".join(f"--{'' if value else 'no_'}{name}" for name, value in changes.items())
+            log.warning(
+                f"The model fits the training views better with {found} ({score:.2f} dB against "
+                f"{trials[0][0]:.2f} dB), and a merge scores it so. To draw it so, add {flags}."
+            )
+            return {}
         flags = ", ".join(f"--{name} or --no_{name}" for name in changes)
         log.info(
             f"The model fits the training views best with {found} ({score:.2f} dB against "

@@ -34,11 +34,14 @@ def merged(source, out, *flags):
     return read_json(out / "summary.json")
 
 
-def test_render_and_metrics_find_the_settings_that_a_merge_finds(shiny, tmp_path):
+def test_render_and_metrics_find_the_settings_that_a_merge_finds(shiny, tmp_path, capsys):
     scene = write_scene(tmp_path / "scene", shiny, background=WHITE, stated_shift=3)
     model = write_model(tmp_path / "model", shiny)
     before = merged(model, tmp_path / "out", "-s", scene, "--eval")["before"]["psnr"]
-    assert call(render, "-m", model, "-s", scene, "--skip_train") == call(metrics, "-m", model) == 0
+    assert call(render, "-m", model, "-s", scene, "--skip_train") == 0
+    assert "add --white_background --ignore_principal_point" in capsys.readouterr().err
+    assert call(render, "-m", model, "-s", scene, "--skip_train", "--detect_settings") == 0
+    assert call(metrics, "-m", model) == 0
     assert before > 50
     assert read_json(model / "results.json")["ours_30"]["PSNR"] == pytest.approx(before, abs=1e-3)
     assert splatmerge.evaluate(splatmerge.load(model, device="cpu"), splatmerge.load_scene(scene, eval=True)).psnr > 50

@@ -13,6 +13,7 @@ from torch import Tensor
 from splatmerge.arguments.stored import read_stored, stored_command
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import LoadedModel, load_model, save_gaussians
+from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import usable_rows
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -134,6 +135,9 @@ def from_tensors(
     except (ValueError, IndexError, TypeError) as error:
         raise UserError(f"These tensors are not a model: {error}.") from error
     model = model.map(lambda value: value.to(values[0].device, torch.float32, copy=True).contiguous())
+    if values[0].dtype == torch.float64:
+        means, origin = split_origin(values[0].cpu().numpy(), model.log_scales, FAR_FOR_DOUBLES)
+        model = replace(model, means=means.to(model.device), origin=origin)
     return Model.of(checked(model), Provenance(certain=frozenset({"antialiasing"})))
 
 
@@ -141,7 +145,10 @@ def to_tensors(model: Gaussians) -> dict[str, Tensor]:
     """Copies of the stored values, under the names that `from_tensors` takes."""
     if model.field is not None:
         raise UserError("A colour field has no harmonics to hand out. Bake it first: merge with method='sh'.")
-    return {name: value.detach().clone() for name, value in model.tensors().items()}
+    values = {name: value.detach().clone() for name, value in model.tensors().items()}
+    if any(model.origin):
+        values["means"] = torch.from_numpy(user_positions(model)).to(model.device, torch.float64)
+    return values
 
 
 def checked(model: Gaussians) -> Gaussians:
