@@ -95,7 +95,9 @@ def in_its_scene(config: Configuration, file: LoadedModel) -> Task:
         raise UserError(f"{recorded} Name it with -s, or render without it by --cameras FILE.json.")
     # Each photo is used once, so none is kept on the GPU.
     given = config.chosen | {"source_path": source, "eval": config.values["eval"], "data_device": "cpu"}
-    task = with_photos(config.command, given, model_of(file), Scene(), config.values.get("detect_settings", False))
+    task = with_photos(
+        config.command, given, model_of(file), Scene(), config.values.get("detect_settings", False)
+    )
     task.gaussians = as_configured(task.gaussians, task.settings)
     return task
 

@@ -24,7 +24,9 @@ def read_cameras_json(path: Path, points: Callable[[], np.ndarray] | None = None
     return cameras_of(read_json(path), path, points)
 
 
-def cameras_of(entries: Any, path: Path | str, points: Callable[[], np.ndarray] | None = None) -> list[Camera]:
+def cameras_of(
+    entries: Any, path: Path | str, points: Callable[[], np.ndarray] | None = None
+) -> list[Camera]:
     """Likewise, from the file's content."""
     if not isinstance(entries, list) or not entries:
         raise UserError(

@@ -12,6 +12,7 @@ from splatmerge import UserError
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.scene.model_io import load_gaussians
 from splatmerge.training.merge_plan import start_merging
+from tests import small_scene
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 
 MINE = """
@@ -52,18 +53,29 @@ def heights(gaussians):
     return gaussians.means[:, 1].sort().values
 
 
-def test_the_manuals_examples_run(home, monkeypatch):
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    for name in ("WIDTH", "HEIGHT", "FOCAL"):
+        monkeypatch.setattr(small_scene, name, 4 * getattr(small_scene, name))
+    write_scene(tmp_path / "DATA", small_model())
+    splatmerge.save(small_model(), tmp_path / "scan.ply")
     page = (Path(__file__).parents[1] / "docs" / "library.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(home)
+    monkeypatch.chdir(tmp_path)
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example, names)
-    assert len(load_gaussians(home / "small.spz")) == len(names["result"].model) == len(names["pruned"].model) == 20
+    assert (
+        len(load_gaussians(tmp_path / "small.spz"))
+        == len(names["result"].model)
+        == len(names["pruned"].model)
+        == 20
+    )
     assert (names["seen"][-1].done, names["seen"][-1].count) == (10, 50)
-    assert len(names["further"]) == 100 and names["image"].shape == (3, 6, 8)
+    assert len(names["further"]) == 100 and names["image"].shape == (3, 24, 32)
 
 
-def test_a_merge_is_silent_leaves_its_input_and_equals_the_commands(home, model, data, tmp_path, monkeypatch, capfd):
+def test_a_merge_is_silent_leaves_its_input_and_equals_the_commands(
+    home, model, data, tmp_path, monkeypatch, capfd
+):
     monkeypatch.chdir(tmp_path)
     given = splatmerge.to_tensors(model)
     result = splatmerge.merge(model, data, keep=0.25, iterations=12, **CPU)
@@ -111,7 +123,8 @@ def test_a_score_may_use_gradients(model, data):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--strategy", "mine.py:highest"), ("--strategy", "prune", "--merge_score", "mine.py:by_height")]
+    "flags",
+    [("--strategy", "mine.py:highest"), ("--strategy", "prune", "--merge_score", "mine.py:by_height")],
 )
 def test_flags_name_code_and_stored_files_cannot(home, model, tmp_path, monkeypatch, capsys, flags):
     monkeypatch.chdir(tmp_path)
@@ -127,7 +140,17 @@ def test_flags_name_code_and_stored_files_cannot(home, model, tmp_path, monkeypa
     for stored in (["--resume", "-m", "out"], ["--yaml", "out/config.yaml", "-m", "other"]):
         assert call(train_merge, *stored) == 2
         assert "only when the command line names it" in capsys.readouterr().err
-    assert len(splatmerge.merge(splatmerge.load("out"), splatmerge.load_scene(home / "DATA"), iterations=0).model) == 5
+    assert (
+        len(
+            splatmerge.merge(
+                splatmerge.load("out"),
+                splatmerge.load_scene(home / "DATA"),
+                iterations=0,
+                allow_mismatch=True,
+            ).model
+        )
+        == 5
+    )
     assert not (tmp_path / "ran").exists()
     assert call(train_merge, "--resume", "-m", "out", *flags) == 0
 
@@ -143,7 +166,7 @@ def test_flags_name_code_and_stored_files_cannot(home, model, tmp_path, monkeypa
         ({"opacity_reset_interval": 5}, "never resets"),
         ({"score": lambda gaussians, views: torch.ones(3)}, r"\[200\]"),
         ({"score": lambda gaussians, views: torch.full((200,), torch.nan)}, "NaN"),
-        ({"loss": lambda image, target: image - target}, "scalar"),
+        ({"loss": lambda image, target: image - target}, "one float"),
     ],
 )
 def test_bad_options_are_named(model, data, options, message):
@@ -182,4 +205,3 @@ def test_training_counts_on_from_a_model(data, tmp_path):
     assert (seen[0].done, seen[-1].done) == (35, 40) and result.after.psnr > result.before.psnr
     with pytest.raises(UserError, match="at step 30 already"):
         splatmerge.train(data, saved, iterations=30, **CPU)
-

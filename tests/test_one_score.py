@@ -44,13 +44,20 @@ def test_render_and_metrics_find_the_settings_that_a_merge_finds(shiny, tmp_path
     assert call(metrics, "-m", model) == 0
     assert before > 50
     assert read_json(model / "results.json")["ours_30"]["PSNR"] == pytest.approx(before, abs=1e-3)
-    assert splatmerge.evaluate(splatmerge.load(model, device="cpu"), splatmerge.load_scene(scene, eval=True)).psnr > 50
+    assert (
+        splatmerge.evaluate(
+            splatmerge.load(model, device="cpu"), splatmerge.load_scene(scene, eval=True)
+        ).psnr
+        > 50
+    )
 
 
 @pytest.mark.parametrize("photos", [True, False])
 def test_fewer_bands_count_as_a_loss(shiny, scene, tmp_path, photos):
     flags = ["-s", scene] if photos else TEACHER
-    summary = merged(write_model(tmp_path / "in", shiny), tmp_path / "out", "--keep", 1, "--sh_degree", 0, *flags)
+    summary = merged(
+        write_model(tmp_path / "in", shiny), tmp_path / "out", "--keep", 1, "--sh_degree", 0, *flags
+    )
     assert load_gaussians(tmp_path / "out").sh_degree == 0
     assert summary["before"]["psnr"] > 50 and summary["after"]["psnr"] < 35
 
@@ -67,7 +74,9 @@ def test_the_working_directory_is_not_taken_for_the_scene(shiny, tmp_path, monke
     names |= {"means": shiny.means, "features_dc": shiny.sh[:, 0], "features_rest": shiny.sh[:, 1:]}
     checkpoint = tmp_path / "run" / "nerfstudio_models" / "step-000000030.ckpt"
     checkpoint.parent.mkdir(parents=True)
-    torch.save({"step": 30, "pipeline": {f"_model.gauss_params.{k}": v for k, v in names.items()}}, checkpoint)
+    torch.save(
+        {"step": 30, "pipeline": {f"_model.gauss_params.{k}": v for k, v in names.items()}}, checkpoint
+    )
     turn = [[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0]]
     (tmp_path / "run" / "dataparser_transforms.json").write_text(json.dumps({"transform": turn, "scale": 1}))
     (tmp_path / "transforms.json").write_text(json.dumps({"applied_transform": turn, "frames": []}))

@@ -85,7 +85,7 @@ import scene, utils.general_utils, splatmerge, torch
 
 count = 20
 model = splatmerge.from_tensors(
-    torch.randn(count, 3), torch.full((count, 3), -2.0), torch.randn(count, 4), torch.ones(count), torch.ones(count, 1, 3)
+    *(torch.rand(count, *shape) for shape in ((3,), (3,), (4,), (), (1, 3)))
 )
 splatmerge.save(model, "scan.ply")
 result = splatmerge.merge(splatmerge.load("scan.ply"), keep=0.5, iterations=0, teacher_size=16, device="cpu")
@@ -102,13 +102,17 @@ def fork(tmp_path):
     return tmp_path / "fork"
 
 
-@pytest.mark.parametrize(("install", "first"), [("wheel", "scene"), ("editable", "splatmerge.library.public")])
+@pytest.mark.parametrize(
+    ("install", "first"), [("wheel", "scene"), ("editable", "splatmerge.library.public")]
+)
 def test_the_library_works_inside_another_fork(site, fork, install, first):
     if install == "wheel":  # compiling the CPU's kernels again would take most of a minute
         for cache in ROOT.glob("submodules/*/__pycache__"):
             for source in cache.parent.glob("*.py"):
                 shutil.copystat(source, site / "splatmerge" / source.relative_to(ROOT))
-            shutil.copytree(cache, site / "splatmerge" / cache.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pyc"))
+            shutil.copytree(
+                cache, site / "splatmerge" / cache.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pyc")
+            )
     result = python(site if install == "wheel" else ROOT / "src", "-c", IN_A_FORK, first, cwd=fork)
     assert result.stdout.split() == ["10", "fork", "fork", "splatmerge.utils.errors"], result.stderr
 

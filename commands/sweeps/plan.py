@@ -103,7 +103,7 @@ class _ScenePlan:
         elsewhere = {} if values["model_path"] == folder else {"output_dir": folder}
         device = ["--device", values["device"]] if "device" in values else []
         return {
-            "render": flags(RENDER, values | elsewhere | {"skip_train": True}),
+            "render": flags(RENDER, values | elsewhere | {"skip_train": True, "detect_settings": True}),
             "metrics": ["-m", str(folder), *device, *["--skip_lpips"] * self.options.skip_lpips],
         }
 

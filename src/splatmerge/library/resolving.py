@@ -91,7 +91,11 @@ def check_early(command: Command, given: Values, photos: bool) -> None:
 
 
 def _check_together(settings: Settings, given: Values, photos: bool) -> None:
-    if photos and "teacher_views" in settings.values and (chosen := [name for name in vars(settings.photo_free) if given.get(name)]):
+    if (
+        photos
+        and "teacher_views" in settings.values
+        and (chosen := [name for name in vars(settings.photo_free) if given.get(name)])
+    ):
         raise UserError(f"--{chosen[0]} is for merging without photos. Leave out either it or -s.")
     if not photos and settings.merge.max_psnr_drop is not None:
         raise UserError(

@@ -125,7 +125,7 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
 
 
 def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, detect: bool = True) -> Task:
-    """`model` in the scene's frame, and if asked to `detect` them, under the settings that fit the photos best."""
+    """`model` in the scene's frame, under the settings that fit the photos best if it is to `detect` them."""
     given, provenance = {**data.options, **given}, provenance_of(model)
     settings = resolve(command, given, model, photos=True)
     _log_inherited(settings, given)
@@ -147,7 +147,9 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
     if strict or learns or SETTINGS.keys() - fixed:
         with task.stopwatch.phase("input check"):
             hint = file.frame_hint if file else ""
-            found = find_settings(task.gaussians, split.train, settings.values, fixed, not strict, hint, detect)
+            found = find_settings(
+                task.gaussians, split.train, settings.values, fixed, not strict, hint, detect
+            )
         task.settings = resolve(command, given, model, photos=True, measured=found)
     task.gaussians = replace(task.gaussians, antialiased=task.settings.pipeline.antialiasing)
     task.split = split.as_seen_with(task.settings.scene)
