@@ -11,8 +11,10 @@ from splatmerge.arguments.parser import Command
 class ExportPaths:
     """The two positional arguments."""
 
-    source: str = option("", "a model folder, PLY, compressed PLY, .splat, SPZ or checkpoint", metavar="IN")
-    target: str = option("", "the file to write: .ply, .compressed.ply, .splat or .spz", metavar="OUT")
+    source: str = option("", "a model folder, PLY, SOG, SPZ, .glb, .splat or checkpoint", metavar="IN")
+    target: str = option(
+        "", "the file to write: .ply, .compressed.ply, .sog, .spz, .glb or .splat", metavar="OUT"
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ExportOptions:
     )
     clip: bool = option(False, "write a model that the format cannot hold, as closely as it can")
     spz_version: int = option(3, "3 is gzip, which older viewers read too; 4 is zstd", choices=(3, 4))
+    sog_version: int = option(2, "the most viewers read 2; 3 is the newest", choices=(2, 3))
     cameras: str | None = option(
         None,
         "bake a colour field for the views in this cameras.json; by default the model folder's",

@@ -50,9 +50,9 @@ class MergeRunOptions:
     )
     export: tuple[str, ...] = option(
         (),
-        "also write the result, beside its PLY, in these formats: compressed.ply, splat, spz",
+        "also write the result, beside its PLY, in these formats: compressed.ply, glb, sog, splat, spz",
         metavar="FORMAT",
-        choices=("compressed.ply", "ply", "splat", "spz"),
+        choices=("compressed.ply", "glb", "ply", "sog", "splat", "spz"),
     )
 
 

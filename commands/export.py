@@ -34,7 +34,9 @@ def convert(paths: ExportPaths, options: ExportOptions) -> None:
     if options.sh_degree is not None:
         gaussians = gaussians.with_sh_degree(options.sh_degree)
     gaussians = transform_gaussians(gaussians, matrix)
-    save_gaussians(gaussians, target, clip=options.clip, spz_version=options.spz_version)
+    save_gaussians(
+        gaussians, target, clip=options.clip, spz_version=options.spz_version, sog_version=options.sog_version
+    )
     log.info(f"Wrote {len(gaussians):,} Gaussians to {target} ({target.stat().st_size:,} bytes).")
 
 

@@ -158,6 +158,16 @@ def rounding(suffix, model):
         ),
         "splat": (0, 0, 3 / 128, 1 / 255, 1 / 255, 0),
         "spz": (1 / 4096, 1 / 16, 3 / (511 * 2**0.5), 1 / 255, SH_C0 / 0.15 / 255, 4 / 128),
+        # Positions are rounded on a logarithmic scale, and a codebook's levels are sparser in its tails.
+        "sog": (
+            span["means"] * (1 + float(model.means.abs().max())) / 65535,
+            span["log_scales"] / 40,
+            3 * 2**0.5 / 255,
+            2 / 204,
+            SH_C0 * span["sh"] / 40,
+            span["sh"] / 40,
+        ),
+        "glb": (0, 0, 0, 0, 0, 0),
     }[suffix]
     names = ("position", "log_scale", "quat", "opacity", "colour", "rest")
     return {name: step / 2 + 2e-6 for name, step in zip(names, steps, strict=True)}

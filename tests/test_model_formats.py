@@ -31,7 +31,7 @@ from splatmerge.utils.geometry import covariance_matrices
 from tests.model_files import assert_identical, assert_within_rounding, errors, in_range, ply_element
 from tests.scenes import random_camera, random_gaussians
 
-COMPACT = ["compressed.ply", "splat", "spz"]
+COMPACT = ["compressed.ply", "splat", "spz", "sog", "glb"]
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_spz_version_2_of_degree_4_byte_by_byte(tmp_path):
     position = b"".join(value.to_bytes(3, "little", signed=True) for value in (384, -1, -(2**23)))
     body = bytes([51, 255, 0, 204, 160, 0, 176, 204, 127, 128, *range(100, 172)])
     (tmp_path / "a.spz").write_bytes(gzip.compress(header + position + body))
-    loaded = load_gaussians(tmp_path / "a.spz")
+    loaded = load_gaussians(tmp_path / "a.spz").rebased((0, 0, 0))
     assert loaded.antialiased and loaded.means.tolist() == [[1.5, -1 / 256, -32768]]
     assert loaded.log_scales.tolist() == [[0, -10, 1]]
     assert loaded.opacity_logits.sigmoid().item() == pytest.approx(0.2)
@@ -219,7 +219,7 @@ def test_export_converts_a_folder_by_suffix(tmp_path, model, suffix, capsys):
     ("arguments", "message"),
     [
         (["a.ply"], "OUT"),
-        (["absent.ply", "b.glb"], ".compressed.ply"),
+        (["absent.ply", "b.obj"], ".compressed.ply"),
         (["absent.ply", "b.ply"], "Cannot read absent.ply"),
         (["a.ply", "a.ply", "--sh_degree", "0"], "--overwrite"),
         (["a.ply", "b.ply", "--sh_degree", "4"], "at most 3"),

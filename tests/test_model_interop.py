@@ -7,16 +7,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import FORMATS, load_gaussians, save_gaussians
 from tests.model_files import assert_within_rounding, errors, in_range
 from tests.scenes import random_gaussians
+from tests.web_files import write_sog_1
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("splat-transform"),
     reason="needs splat-transform: npm install -g @playcanvas/splat-transform",
 )
 
-VARIANTS = [*((suffix, 3) for suffix in FORMATS), ("spz", 4)]
+VARIANTS = [*((suffix, 3) for suffix in FORMATS), ("spz", 4), ("sog", 2)]
 SAMPLES = [
     "biker.compressed.ply",
     "biker.spz",
@@ -26,9 +28,8 @@ SAMPLES = [
 
 
 def transform(source, target, *options):
-    subprocess.run(
-        ["splat-transform", "-g", "cpu", *options, source, target], check=True, capture_output=True
-    )
+    command = ["splat-transform", "-g", "cpu", "--max-workers", "0", *options, source, target]
+    subprocess.run(command, check=True, capture_output=True)
     return load_gaussians(target)
 
 
@@ -39,20 +40,33 @@ def model(request):
 
 @pytest.mark.parametrize(("suffix", "version"), VARIANTS)
 def test_it_reads_what_we_write(tmp_path, model, suffix, version):
-    save_gaussians(model, tmp_path / f"ours.{suffix}", spz_version=version)
+    save_gaussians(model, tmp_path / f"ours.{suffix}", spz_version=version, sog_version=version)
     theirs = transform(tmp_path / f"ours.{suffix}", tmp_path / "theirs.ply")
     assert_within_rounding(theirs, model, suffix)
-    assert theirs.antialiased == (model.antialiased and suffix != "splat")
+    assert theirs.antialiased == (model.antialiased and suffix not in ("splat", "glb"))
 
 
-@pytest.mark.parametrize(
-    ("suffix", "version"), [v for v in VARIANTS if v[0] != "splat"]
-)  # it writes no .splat
+@pytest.mark.parametrize(("suffix", "version"), [v for v in VARIANTS if v[0] not in ("splat", "sog")])
 def test_we_read_what_it_writes(tmp_path, model, suffix, version):
     save_gaussians(model, tmp_path / "ours.ply")
     theirs = transform(tmp_path / "ours.ply", tmp_path / f"theirs.{suffix}", "--spz-version", str(version))
     assert_within_rounding(theirs, model, suffix, ours=False)
-    assert theirs.antialiased == model.antialiased
+    assert theirs.antialiased == (model.antialiased and suffix != "glb")
+
+
+@pytest.mark.parametrize(("name", "version"), [("a.sog", "2"), ("a.sog", "3"), ("meta.json", "3")])
+def test_we_both_read_its_sog_alike(tmp_path, model, name, version):
+    save_gaussians(replace(model, metadata=Metadata(("epsg 32633",))), tmp_path / "ours.ply")
+    options = ["--sog-version", version, "--sh-palette-size", "300", "--sh-iterations", "1"]
+    ours = transform(tmp_path / "ours.ply", tmp_path / name, *options)
+    assert max(errors(ours, transform(tmp_path / name, tmp_path / "theirs.ply")).values()) < 1e-6
+    assert ours.antialiased == model.antialiased
+    assert ours.metadata.comments == (("epsg 32633",) if version == "3" else ())
+
+
+def test_we_both_read_sog_version_1_alike(tmp_path, model):
+    path = write_sog_1(tmp_path, model.sh_degree)[0]
+    assert max(errors(load_gaussians(path), transform(path, tmp_path / "theirs.ply")).values()) < 1e-6
 
 
 def test_a_far_out_spz_keeps_its_positions(tmp_path):

@@ -1,9 +1,9 @@
-"""Model files: PLY, compressed PLY, .splat, SPZ and checkpoints. docs/formats.md describes them."""
+"""Model files: PLY, SOG, SPZ, glTF, .splat and checkpoints. docs/formats.md describes them."""
 
 from splatmerge.scene.model_io.checkpoint import read_checkpoint, safe_load, write_checkpoint
-from splatmerge.scene.model_io.load import load_gaussians, load_model
+from splatmerge.scene.model_io.load import decode, load_gaussians, load_model
 from splatmerge.scene.model_io.model import LoadedModel
-from splatmerge.scene.model_io.save import FORMATS, format_of, save_gaussians
+from splatmerge.scene.model_io.save import FORMATS, encode, format_of, save_gaussians
 from splatmerge.scene.model_io.trainers import to_dataset_frame
 from splatmerge.scene.model_io.transform import axes_matrix, transform_gaussians
 
@@ -11,6 +11,8 @@ __all__ = [
     "FORMATS",
     "LoadedModel",
     "axes_matrix",
+    "decode",
+    "encode",
     "format_of",
     "load_gaussians",
     "load_model",

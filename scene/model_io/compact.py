@@ -17,6 +17,7 @@ from splatmerge.scene.model_io.limits import FormatError, MissingColours, readin
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.unpickle import unpickle
 from splatmerge.submodules.hashgrid import grid_size
+from splatmerge.utils.geometry import quats_to_matrices
 
 FIELD_FILE = "point_cloud.pth"
 OPACITY_SLACK = 1e-3  # quantised opacities may overshoot [0,1] by a rounding error
@@ -42,14 +43,20 @@ def _principal_axes(scales: Tensor, quats: Tensor) -> tuple[Tensor, Tensor]:
     Its quantised scales may be negative. Its quaternions q are not quite unit and are used as they are,
     which gives the matrix (1 − |q|²)·I + |q|²·R, where R is q's rotation.
     """
-    scales, quats = scales.double(), quats.double()
-    squares = quats.square().sum(1)
-    usable = scales.isfinite().all(1) & squares.isfinite() & (squares > 0)
-    log_scales, units = torch.full_like(scales, torch.nan), torch.zeros_like(quats)
+    squares = quats.double().square().sum(1)[:, None, None]
+    matrices = torch.lerp(torch.eye(3).double(), quats_to_matrices(quats.double()), squares)
+    return principal_axes(matrices.where(squares > 0, torch.nan) * scales[:, None])
+
+
+def principal_axes(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Log-scales [N,3] and unit quaternions [N,4] for the covariances M·Mᵀ of doubles M [N,3,3].
+
+    A matrix that is not finite gives a row that `sanitise` drops.
+    """
+    usable = matrices.isfinite().flatten(1).all(1)
+    log_scales, units = torch.full_like(matrices[:, 0], torch.nan), matrices.new_zeros(len(matrices), 4)
     if usable.any():
-        turns = torch.from_numpy(Rotation.from_quat(quats[usable].numpy(), scalar_first=True).as_matrix())
-        matrices = torch.lerp(torch.eye(3).double(), turns, squares[usable, None, None])
-        axes, lengths, _ = np.linalg.svd((matrices * scales[usable, None]).numpy())
+        axes, lengths, _ = np.linalg.svd(matrices[usable].numpy())
         axes *= np.sign(np.linalg.det(axes))[:, None, None]
         log_scales[usable] = torch.from_numpy(lengths).log()
         units[usable] = torch.from_numpy(Rotation.from_matrix(axes).as_quat(scalar_first=True))

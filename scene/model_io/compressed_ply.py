@@ -66,7 +66,10 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
     """The model in a file whose header has just been read."""
     tables = _read_tables(file, header)
     chunks = tables["chunk"]
-    position, rotation, scale, colour = container.columns(tables["vertex"], _PACKED, np.uint32).T
+    packed = container.columns(tables["vertex"], _PACKED, np.uint32)
+    count = len(packed) - quantise.zero_tail(packed, file, "are lost")
+    check_count(count)
+    position, rotation, scale, colour = packed[:count].T
     means, log_scales = (
         _between_bounds(quantise.unpack_bits(words, _VECTOR_BITS) / _levels(_VECTOR_BITS), chunks, names)
         for words, names in ((position, _POSITION_BOUNDS), (scale, _SCALE_BOUNDS))
@@ -81,15 +84,19 @@ def read(file: BinaryIO, header: Header) -> Gaussians:
     if (element := header.find("sh")) and (names := ply.rest_names_by_coefficient(element)):
         values = ((np.arange(256, dtype=np.float32) + 0.5) / 128 - 1) * REST_LIMIT
         values[[0, -1]] = -REST_LIMIT, REST_LIMIT
-        rest = values[container.columns(tables["sh"], names, np.uint8)]
+        codes = container.columns(tables["sh"], names, np.uint8)
+        rest = values[codes[:count]]
+        rest[len(codes) - quantise.zero_tail(codes, file, "have no view-dependent colour") :] = 0
         sh = np.concatenate((sh, rest.reshape(len(sh), -1, 3)), axis=1)
     return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh)
 
 
 def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each chunk's bounds [C,6], and the levels [N,3] of values [N,3] between them."""
+    """Each chunk's float32 bounds [C,6], and the levels [N,3] of values [N,3] between them."""
     starts = np.arange(0, len(values), CHUNK)
-    bounds = np.hstack((np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)))
+    exact = np.hstack((np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)))
+    bounds, outwards = exact.astype(np.float32), np.repeat(np.float32([-np.inf, np.inf]), 3)
+    bounds = np.where((exact - bounds) * np.sign(outwards) > 0, np.nextafter(bounds, outwards), bounds)
     low, high = np.hsplit(bounds.astype(np.float64).repeat(CHUNK, axis=0)[: len(values)], 2)
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))
 
@@ -100,7 +107,7 @@ def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
     ranges = quantise.Ranges("Compressed PLY", clip)
     log_scales = ranges.log_scales(gaussians, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
     sh = ranges.sh(gaussians, np.inf, REST_LIMIT)
-    position_bounds, position = _within_chunks(gaussians.means.numpy(), _VECTOR_BITS)
+    position_bounds, position = _within_chunks(ranges.float_positions(gaussians), _VECTOR_BITS)
     scale_bounds, scale = _within_chunks(log_scales, _VECTOR_BITS)
     colour_bounds, rgb = _within_chunks(0.5 + SH_C0 * sh[:, 0], _COLOUR_BITS[:3])
     largest, others = quantise.drop_largest(gaussians.quats.numpy())

@@ -43,8 +43,9 @@ def find_model_file(folder: Path, iteration: int) -> Path:
     if files:
         present = ", ".join(map(str, sorted(files)))
         raise UserError(f"{folder} has no model of iteration {iteration}. Choose one of {present}.")
-    if (folder / "point_cloud.ply").is_file():
-        return folder / "point_cloud.ply"
+    for name in ("point_cloud.ply", "lod-meta.json", "meta.json"):  # the last two are SOG's
+        if (folder / name).is_file():
+            return folder / name
     if any(folder.glob("point_cloud/iteration_*/point_cloud*.npz")):
         raise foreign.packed_compact()
     raise UserError(

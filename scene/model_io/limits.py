@@ -43,6 +43,14 @@ def size_of(file: BinaryIO) -> int:
     return size
 
 
+def peek(file: BinaryIO) -> bytes:
+    """A file's first bytes, enough for any signature. It is left at its start."""
+    file.seek(0)
+    start = file.read(64)
+    file.seek(0)
+    return start
+
+
 def check_count(count: int) -> None:
     if count == 0:
         raise FormatError("holds no Gaussians. Export it again.")

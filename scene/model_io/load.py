@@ -1,23 +1,15 @@
 """Reading a model from any supported file or folder."""
 
+import io
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import (
-    compact,
-    field_files,
-    folders,
-    foreign,
-    ply_model,
-    splat,
-    spz,
-    spz_container,
-    trainers,
-)
-from splatmerge.scene.model_io.limits import FormatError, MissingColours, reading
+from splatmerge.scene.model_io import compact, field_files, folders, foreign, trainers
+from splatmerge.scene.model_io.formats import BY_SUFFIX, find_format
+from splatmerge.scene.model_io.limits import FormatError, MissingColours, peek, reading
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.sanitise import sanitise
 from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
@@ -25,6 +17,8 @@ from splatmerge.utils.errors import UserError
 
 _LFS_START = b"version https://git-lfs"
 _PICKLE_START = b"\x80"
+# The formats of other tools that splat-transform converts, by suffix.
+_CONVERTIBLE = {".ksplat": "a KSPLAT file", ".lcc": "an XGRIDS LCC scene", ".lcc2": "an XGRIDS LCC scene"}
 
 
 def load_model(path: Path, iteration: int = -1, *, need_colours: bool = True) -> LoadedModel:
@@ -48,6 +42,14 @@ def load_gaussians(path: Path) -> Gaussians:
     return load_model(path).gaussians
 
 
+def decode(data: bytes, suffix: str) -> Gaussians:
+    """The Gaussians that `load_gaussians` finds in a file of these bytes, such as those of `encode`."""
+    entry = find_format(suffix)
+    name = Path(f"<{entry.suffix} data>")
+    with reading(name), np.errstate(all="ignore"):
+        return sanitise(entry.read(io.BytesIO(data), name).gaussians, name)
+
+
 def _read_model(path: Path, need_colours: bool) -> LoadedModel:
     """A file's model, with the colour field that belongs to it."""
     model = _read_file(path)
@@ -64,24 +66,21 @@ def _read_model(path: Path, need_colours: bool) -> LoadedModel:
 
 
 def _read_file(path: Path) -> LoadedModel:
-    """Choose the reader by content, as files get renamed. Only .splat has no signature."""
     with path.open("rb") as file:
-        start = file.read(len(_LFS_START))
-        file.seek(0)
+        start = peek(file)
         if not start:
             raise FormatError("is empty. Copy, download or export it again.")
-        if start == _LFS_START:
+        if start.startswith(_LFS_START):
             raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
-        if start.startswith(ply_model.STARTS):
-            return ply_model.read(file, path)
-        if path.suffix.lower() == ".splat":
-            return LoadedModel(splat.read(file), path)
-        if start.startswith((spz_container.MAGIC, spz_container.GZIP_MAGIC)):
-            gaussians = spz.read(file)
-            # Converters clear the flag when they do not know, so only a set flag is evidence.
-            return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
+        for entry in BY_SUFFIX.values():
+            recognised = entry.recognises(file, path)
+            file.seek(0)
+            if recognised:
+                return replace(entry.read(file, path), format_name=entry.name)
     if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
         raise foreign.packed_compact()
     if start.startswith((ZIP_MAGIC, _PICKLE_START)):
         return trainers.read(path)
-    raise FormatError("is not a PLY, .splat, SPZ or checkpoint file. Convert it to PLY first.")
+    if kind := _CONVERTIBLE.get(path.suffix.lower()):
+        raise FormatError(f"is {kind}, which is not read. Convert it to PLY first, as splat-transform can.")
+    raise FormatError("is not a PLY, SOG, SPZ, glTF, .splat or checkpoint file. Convert it to PLY first.")

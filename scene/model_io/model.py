@@ -38,10 +38,11 @@ class LoadedModel:
     frame: Frame = "unknown"
     antialiasing_recorded: bool = False  # if not, `gaussians.antialiased` is False for want of evidence
     dataparser_transform: np.ndarray | None = None  # [4,4] nerfstudio's saved rigid motion, already undone
-    parts: tuple[Path, ...] = ()  # the other files that were read: a colour field and features
+    parts: tuple[Path, ...] = ()  # the other files that were read: a colour field and features, or images
     colourless: bool = False  # the file has no colours and no field was found, so `gaussians` are grey
     field_mark: FieldMark | None = None
     unread: tuple[str, ...] = ()  # the properties of a PLY's vertices that mean nothing here
+    format_name: str = "Checkpoint"
 
     @property
     def size(self) -> int:

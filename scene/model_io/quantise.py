@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from scipy.special import expit, logit
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import usable_rows, without_infinities
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -15,6 +18,7 @@ from splatmerge.utils.log import log
 # Trained models have a few colours out of any format's range, mostly on faint Gaussians. Clipping them is
 # refused once it changes colour × opacity by more than this, averaged over Gaussians and channels.
 MAX_MEAN_CLIPPING = 0.02
+MAX_FLOAT_ROUNDING = 0.01  # of a typical Gaussian's size: a shift by this changes its pixels by under 1%
 MORTON_BITS = 21  # per axis, to fill a 64-bit key: distant outliers leave enough for the scene itself
 
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
@@ -35,6 +39,22 @@ class Ranges:
                 f"Save it as .ply, or use export.py --clip to {remedy}."
             )
         log.warning(f"{self.format_name}: {problem}; going on to {remedy}.")
+
+    def position_rounding(self, gaussians: Gaussians, half_step: float) -> None:
+        if typical_size(gaussians) < half_step:
+            self.exceed(
+                f"most Gaussians are smaller than the rounding of their positions, {half_step:.2g}",
+                "round them all the same",
+            )
+
+    def float_positions(self, gaussians: Gaussians) -> np.ndarray:
+        """Positions [N,3] in the user's frame, for a format that has only float32 for them."""
+        if too_far_for_floats(gaussians):
+            self.exceed(
+                "so far from the origin, single precision moves its Gaussians visibly (.glb holds them)",
+                "round its positions",
+            )
+        return user_positions(gaussians)
 
     def log_scales(self, gaussians: Gaussians, low: float, high: float) -> np.ndarray:
         """Log-scales [N,3] within the bounds. `low` is below anything that the format's viewers resolve."""
@@ -62,6 +82,33 @@ class Ranges:
         return clipped
 
 
+def typical_size(gaussians: Gaussians) -> float:
+    return float(gaussians.log_scales.amax(dim=1).median().exp())
+
+
+def too_far_for_floats(gaussians: Gaussians) -> bool:
+    """Whether float32 would visibly move the model's Gaussians, in the user's frame."""
+    positions = user_positions(gaussians)
+    errors = np.abs(positions - positions.astype(np.float32)).max(axis=1)
+    return bool(np.median(errors) > MAX_FLOAT_ROUNDING * typical_size(gaussians))
+
+
+def zero_tail(table: np.ndarray, file: BinaryIO, consequence: str) -> int:
+    """How many last rows of a table [N,C] were overwritten by zeros, as by a download that stopped.
+
+    No writer makes a row of zeros. A warning gives the count and its `consequence`.
+    """
+    if table[-1].any():
+        return 0
+    zeros = table.ravel()[::-1] == 0
+    rows = len(table) if zeros.all() else -(-int(zeros.argmin()) // table.shape[1])
+    log.warning(
+        f"{getattr(file, 'name', 'The file')} ends in zeros, as after a download or copy that stopped: "
+        f"{rows:,} of its {len(table):,} Gaussians {consequence}. Copy, download or export it again."
+    )
+    return rows
+
+
 def ready_to_round(gaussians: Gaussians) -> Gaussians:
     """The model with finite values and unit quaternions."""
     gaussians = without_infinities(gaussians)
@@ -78,12 +125,24 @@ def opacities(gaussians: Gaussians) -> np.ndarray:
 
 
 def from_arrays(
-    means: np.ndarray, log_scales: np.ndarray, quats: np.ndarray, alphas: np.ndarray, sh: np.ndarray
+    means: np.ndarray,
+    log_scales: np.ndarray,
+    quats: np.ndarray,
+    alphas: np.ndarray,
+    sh: np.ndarray,
+    origin: Origin | None = None,
 ) -> Gaussians:
-    """A model from decoded values. `alphas` [N] are opacities in [0,1]."""
-    arrays = (means, log_scales, quats, logit(alphas), sh)
-    means_, log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
-    return Gaussians(means_, log_scales_, quats_, logits, sh_)
+    """A model from decoded values in the user's frame. `alphas` [N] are opacities in [0,1].
+
+    Its means count from `origin`, or else from one that is chosen if they are far out.
+    """
+    arrays = (log_scales, quats, logit(alphas), sh)
+    log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
+    if origin is None:
+        means_, origin = split_origin(np.array(means), log_scales_, FAR_FOR_FLOATS)
+    else:
+        means_ = torch.from_numpy((means - np.array(origin)).astype(np.float32))
+    return Gaussians(means_, log_scales_, quats_, logits, sh_, origin=origin)
 
 
 def morton_order(means: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
-from splatmerge.scene.cameras import NO_SHIFT, Origin
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import quantise
+from splatmerge.scene.model_io.comments import with_comments
 from splatmerge.scene.model_io.sanitise import without_infinities
 
 MAX_POSITION_CODE = 65535
@@ -41,7 +42,7 @@ class SogCodes:
     palette: Palette | None = None
     version: int = 2
     antialiased: bool = False
-    comments: tuple[str, ...] = ()
+    comments: tuple[str, ...] = ()  # as `comments.to_comments` gives them
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -108,8 +109,8 @@ def _look_up(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return codebook[codes] if codebook.ndim == 1 else codebook[codes, np.arange(codes.shape[-1])]
 
 
-def to_gaussians(codes: SogCodes, origin: Origin = NO_SHIFT) -> Gaussians:
-    """What a viewer decodes, row for row, with finite values and with means that count from `origin`."""
+def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
+    """What a viewer decodes, row for row, with finite values. Without `origin`, a far model gets one."""
     sh = _look_up(codes.colour_codebook, codes.colours)[:, None]
     if palette := codes.palette:
         sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries)[palette.labels]), axis=1)
@@ -118,10 +119,13 @@ def to_gaussians(codes: SogCodes, origin: Origin = NO_SHIFT) -> Gaussians:
     else:
         alphas = opacity_values(codes.opacities, codes.version)
     gaussians = quantise.from_arrays(
-        position_values(codes.positions, codes.bounds) - origin,
+        position_values(codes.positions, codes.bounds),
         _look_up(codes.scale_codebook, codes.scales),
         rotation_values(codes.rotations, codes.version),
         alphas,
         sh,
+        origin,
     )
-    return replace(without_infinities(gaussians), antialiased=codes.antialiased, origin=origin)
+    return with_comments(
+        replace(without_infinities(gaussians), antialiased=codes.antialiased), codes.comments
+    )

@@ -1,5 +1,6 @@
 """SOG's codes from a bundle or from loose files, in versions 1 to 3. Sizes are checked before decoding."""
 
+import codecs
 import io
 import posixpath
 import reprlib
@@ -14,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from splatmerge.scene.model_io import foreign
+from splatmerge.scene.model_io.comments import parse_comments
 from splatmerge.scene.model_io.limits import (
     MAX_JSON_BYTES,
     FormatError,
@@ -22,10 +24,12 @@ from splatmerge.scene.model_io.limits import (
     damaged,
     json_numbers,
     parse_json,
+    peek,
     size_of,
 )
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, OPAQUE_CODE, ROTATION_TAG, Palette, SogCodes
 from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META
+from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
 from splatmerge.utils.log import log
 
 STREAMED_META = "lod-meta.json"
@@ -50,7 +54,18 @@ def _named(archive: zipfile.ZipFile, name: str) -> str | None:
     )
 
 
-def is_bundle(file: BinaryIO) -> bool:
+def is_loose(file: BinaryIO) -> bool:
+    return peek(file).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+
+def recognises(file: BinaryIO, path: Path) -> bool:
+    """Whether a file is for this reader. Checkpoints are ZIP archives too, and LCC scenes are JSON."""
+    if is_loose(file):
+        return path.suffix.lower() not in (".lcc", ".lcc2")
+    if not peek(file).startswith(ZIP_MAGIC):
+        return False
+    if path.suffix.lower() == ".sog":
+        return True
     try:
         with zipfile.ZipFile(file) as archive:
             return _named(archive, META) is not None
@@ -101,7 +116,7 @@ def read_loose(file: BinaryIO, folder: Path) -> tuple[SogCodes, list[Path]]:
         paths.append(folder / name)
         return paths[-1].read_bytes()
 
-    return _codes(parse_json(file.read(MAX_JSON_BYTES + 1), "JSON"), read), paths
+    return _codes(parse_json(file.read(MAX_JSON_BYTES + 1), "description"), read), paths
 
 
 def _version(meta: dict[str, Any]) -> int:
@@ -109,7 +124,9 @@ def _version(meta: dict[str, Any]) -> int:
     if "lodLevels" in meta:
         raise streamed()
     version = meta.get("version", 1)
-    if "means" not in meta and "count" not in meta:
+    if "meshes" in meta:
+        raise FormatError("is a glTF in text form (.gltf); only the binary form is read. Export it as .glb.")
+    if "means" not in meta and not ("count" in meta and "version" in meta):
         raise FormatError(f"is JSON, but not the {META} of a SOG. Give a model file or folder.")
     if type(version) is not int or version not in (1, 2, 3):
         raise FormatError(
@@ -224,7 +241,6 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
     palette = None
     if "shN" in pixels:
         palette = _palette(meta, pixels["shN"][0], rows("shN", 1)[:, : 3 if version == 3 else 2])
-    comments = meta.get("comments")
     return SogCodes(
         rows("means", 0)[:, :3] | rows("means", 1)[:, :3].astype(np.uint16) << 8,
         _bounds(meta, "means", (3,)),
@@ -237,5 +253,5 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
         palette,
         version,
         meta.get("model") == "antialiased",
-        tuple(map(str, comments)) if isinstance(comments, list) else (),
+        parse_comments(meta.get("comments")),
     )

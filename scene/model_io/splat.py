@@ -21,6 +21,9 @@ def read(file: BinaryIO) -> Gaussians:
         raise damaged(f"its {size:,} bytes are not a whole number of {_ROW.itemsize}-byte rows")
     check_count(size // _ROW.itemsize)
     rows = np.frombuffer(file.read(), _ROW)
+    lost = quantise.zero_tail(rows.view("<u4").reshape(len(rows), -1), file, "are lost")
+    rows = rows[: len(rows) - lost]
+    check_count(len(rows))
     rgba = rows["rgba"] / 255
     sh = (rgba[:, None, :3] - 0.5) / SH_C0
     log_scales = np.log(np.abs(rows["scale"]))  # viewers square the scales
@@ -31,17 +34,16 @@ def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
     """Write a finite CPU model with unit quaternions, the most conspicuous Gaussians first."""
     # Renderers clamp colours at black, so raising darker ones to it loses nothing.
     constant = replace(gaussians, sh=gaussians.sh[:, :1].clamp(min=BLACK_DC))
-    dc = quantise.Ranges(".splat", clip).sh(constant, -BLACK_DC, 0.0)[:, 0]
+    ranges = quantise.Ranges(".splat", clip)
+    dc = ranges.sh(constant, -BLACK_DC, 0.0)[:, 0]
     if gaussians.sh_degree:
         log.warning(f".splat has no view-dependent colour: SH degree {gaussians.sh_degree} was cut to 0.")
-    if gaussians.antialiased:
-        log.warning(".splat has no antialiasing mark: viewers will draw small Gaussians too opaque.")
     log_scales, alphas = gaussians.log_scales.numpy(), quantise.opacities(gaussians)
     quats = gaussians.quats.numpy()
     # A byte reaches −1 but not +1, and q and −q are one rotation.
     quats = np.where(quats.max(axis=1, keepdims=True) > 127.5 / 128, -quats, quats)
     rows = np.empty(len(gaussians), _ROW)
-    rows["mean"] = gaussians.means.numpy()
+    rows["mean"] = ranges.float_positions(gaussians)
     rows["scale"] = np.exp(log_scales)
     rows["rgba"] = quantise.to_bytes(255 * np.column_stack((0.5 + SH_C0 * dc, alphas)))
     rows["quat"] = quantise.to_bytes(128 * quats + 128)

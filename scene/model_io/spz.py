@@ -8,6 +8,7 @@ import numpy as np
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io import spz_container as container
+from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -63,9 +64,9 @@ def read(file: BinaryIO) -> Gaussians:
     return replace(gaussians, antialiased=header.antialiased)
 
 
-def _fractional_bits(gaussians: Gaussians, ranges: quantise.Ranges) -> int:
+def _fractional_bits(gaussians: Gaussians, positions: np.ndarray, ranges: quantise.Ranges) -> int:
     """The usual number of bits after the point, or with `clip` fewer, so that the farthest Gaussian fits."""
-    reach = gaussians.means.abs().amax(dim=1).double()
+    reach = np.abs(positions).max(axis=1)
     farthest = float(reach.max())
     if farthest > MAX_FIXED:
         raise UserError(f"SPZ cannot hold positions as far out as {farthest:.3g}. Save the model as .ply.")
@@ -76,12 +77,7 @@ def _fractional_bits(gaussians: Gaussians, ranges: quantise.Ranges) -> int:
             f"{int((reach > limit).sum()):,} Gaussians lie beyond ±{limit:.0f}",
             f"round all positions to steps of {2.0**-bits:.2g}",
         )
-    typical_size = float(gaussians.log_scales.amax(dim=1).median().exp())
-    if typical_size < 2.0**-bits / 2:
-        ranges.exceed(
-            f"most Gaussians are smaller than the rounding of their positions, {2.0**-bits / 2:.2g}",
-            "round them all the same",
-        )
+    ranges.position_rounding(gaussians, 2.0**-bits / 2)
     return bits
 
 
@@ -90,10 +86,11 @@ def write(gaussians: Gaussians, file: BinaryIO, clip: bool, version: int) -> Non
     if version not in (3, 4):
         raise UserError(f"Cannot write SPZ version {version}. Choose 3 or 4.")
     ranges = quantise.Ranges("SPZ", clip)
-    bits = _fractional_bits(gaussians, ranges)
+    positions = user_positions(gaussians)
+    bits = _fractional_bits(gaussians, positions, ranges)
     log_scales = ranges.log_scales(gaussians, MIN_LOG_SCALE, MAX_LOG_SCALE)
     sh = ranges.sh(gaussians, 0.5 / DC_FACTOR, 1.0)
-    fixed = np.rint(gaussians.means.numpy() * 2.0**bits).astype("<i4")
+    fixed = np.rint(positions * 2.0**bits).astype("<i4")
     arrays = (
         fixed.reshape(-1, 1).view(np.uint8)[:, :3],
         quantise.to_bytes(255 * quantise.opacities(gaussians)),

@@ -19,6 +19,9 @@ GZIP_LEVEL = 6  # zlib's default, as in Niantic's library
 ZSTD_LEVEL = 12  # as in Niantic's library
 
 _ANTIALIASED, _EXTENSIONS = 1, 2  # flags
+_LEVELS_OF_DETAIL = 0x80  # Spark's flag
+_STREAMS = 6
+_CONVERT = "Convert it to PLY first."
 _HEADER = struct.Struct("<4sIIBBBB")  # magic, version, count, degree, fractional bits, flags, streams
 _HEADER_TAIL = struct.Struct("<I12x")  # version 4: where the table starts
 _TABLE_ROW = struct.Struct("<QQ")  # a stream's packed and unpacked size
@@ -56,12 +59,27 @@ def _exactly(data: bytes, size: int) -> bytes:
 def _parse_header(data: bytes, file_bytes: int) -> Header:
     if not data.startswith(MAGIC):
         raise FormatError("is a gzip file, but not SPZ. Unpack it first.")
-    _, version, count, degree, bits, flags, _ = _HEADER.unpack(_exactly(data, _HEADER.size))
+    _, version, count, degree, bits, flags, streams = _HEADER.unpack(_exactly(data, _HEADER.size))
     if version not in VERSIONS:
-        raise FormatError(f"is SPZ version {version}; versions 2 to 4 can be read. Convert it to PLY first.")
+        raise FormatError(f"is SPZ version {version}; versions 2 to 4 can be read. {_CONVERT}")
     check_count(count)
-    if degree > MAX_STORED_DEGREE or bits > POSITION_BITS:
-        raise damaged(f"its header gives SH degree {degree} and {bits} fractional bits")
+    if unknown := flags & ~(_ANTIALIASED | _EXTENSIONS):
+        kind = (
+            "Spark's levels of detail"
+            if unknown == _LEVELS_OF_DETAIL
+            else f"the unknown flags {unknown:#04x}"
+        )
+        raise FormatError(f"is an SPZ file with {kind}, which are not read. {_CONVERT}")
+    if degree > MAX_STORED_DEGREE:
+        raise FormatError(
+            f"is an SPZ file of SH degree {degree}; up to {MAX_STORED_DEGREE} can be read. {_CONVERT}"
+        )
+    if version == 4 and streams > _STREAMS:
+        raise FormatError(
+            f"is an SPZ file with {streams} streams, of which only {_STREAMS} are known. {_CONVERT}"
+        )
+    if bits > POSITION_BITS:
+        raise damaged(f"its header gives {bits} fractional bits")
     header = Header(version, count, degree, bits, bool(flags & _ANTIALIASED), bool(flags & _EXTENSIONS))
     check_expansion(file_bytes, sum(header.sizes()))
     return header

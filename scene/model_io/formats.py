@@ -1,0 +1,138 @@
+"""The table of the formats that are both read and written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.metadata import Metadata
+from splatmerge.scene.model_io import (
+    compressed_ply,
+    gltf,
+    gltf_container,
+    ply_container,
+    ply_model,
+    sog,
+    sog_reader,
+    splat,
+    spz,
+    spz_container,
+)
+from splatmerge.scene.model_io.limits import peek
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.quantise import ready_to_round
+from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The choices in writing a file. Each format takes those that concern it."""
+
+    clip: bool = False  # write a model that the format cannot hold, as closely as it can
+    spz_version: int = 3
+    sog_version: int = 2
+
+
+@dataclass(frozen=True)
+class Format:
+    suffix: str
+    name: str
+    recognises: Callable[[BinaryIO, Path], bool]  # by content, as files get renamed
+    read: Callable[[BinaryIO, Path], LoadedModel]
+    write: Callable[[Gaussians, BinaryIO, Encoding], None]  # of a CPU model
+    keeps_comments: bool = True  # among which is the width of the antialiasing filter
+    keeps_tables: bool = False
+    marks_antialiasing: bool = True  # in a way that viewers understand
+
+    def warn_of_losses(self, gaussians: Gaussians) -> None:
+        """Name what a model says about itself and this format has no room for."""
+        comments, tables = gaussians.metadata.comments, gaussians.metadata.tables
+        lost = Metadata(() if self.keeps_comments else comments, () if self.keeps_tables else tables).names()
+        if gaussians.dilation != DILATION and not self.keeps_comments:
+            lost.append(f"the antialiasing filter's {gaussians.dilation:g} px² (viewers take {DILATION:g})")
+        if lost:
+            log.warning(f"{self.name} has no room for {', '.join(lost)}.")
+        if gaussians.antialiased and not self.marks_antialiasing:
+            log.warning(
+                f"{self.name} has no antialiasing mark: viewers will draw small Gaussians too opaque."
+            )
+
+
+def _starts(*signatures: bytes) -> Callable[[BinaryIO, Path], bool]:
+    return lambda file, _: peek(file).startswith(signatures)
+
+
+def _is_compressed_ply(file: BinaryIO, _: Path) -> bool:
+    return peek(file).startswith(ply_model.STARTS) and compressed_ply.matches(ply_container.read_header(file))
+
+
+def _whole(read: Callable[[BinaryIO], Gaussians]) -> Callable[[BinaryIO, Path], LoadedModel]:
+    def read_model(file: BinaryIO, path: Path) -> LoadedModel:
+        gaussians = read(file)
+        # Converters clear the mark when they do not know, so only a set mark is evidence.
+        return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
+
+    return read_model
+
+
+# Of two that match a name or a file, the first counts. Only .splat has no signature, and may start with any.
+_FORMATS = (
+    Format(
+        "compressed.ply",
+        "Compressed PLY",
+        _is_compressed_ply,
+        ply_model.read,
+        lambda gaussians, file, how: compressed_ply.write(ready_to_round(gaussians), file, how.clip),
+    ),
+    Format(
+        "ply",
+        "PLY",
+        _starts(*ply_model.STARTS),
+        ply_model.read,
+        lambda gaussians, file, _: ply_model.write(gaussians, file),
+        keeps_tables=True,
+    ),
+    Format(
+        "splat",
+        ".splat",
+        lambda _, path: path.suffix.lower() == ".splat",
+        _whole(splat.read),
+        lambda gaussians, file, how: splat.write(ready_to_round(gaussians), file, how.clip),
+        keeps_comments=False,
+        marks_antialiasing=False,
+    ),
+    Format(
+        "spz",
+        "SPZ",
+        _starts(spz_container.MAGIC, spz_container.GZIP_MAGIC),
+        _whole(spz.read),
+        lambda gaussians, file, how: spz.write(ready_to_round(gaussians), file, how.clip, how.spz_version),
+        keeps_comments=False,
+    ),
+    Format(
+        "sog",
+        "SOG",
+        sog_reader.recognises,
+        sog.read,
+        lambda gaussians, file, how: sog.write(ready_to_round(gaussians), file, how.clip, how.sog_version),
+    ),
+    Format(
+        "glb",
+        "glTF",
+        _starts(gltf_container.MAGIC),
+        _whole(gltf.read),
+        lambda gaussians, file, _: gltf.write(ready_to_round(gaussians), file),
+        marks_antialiasing=False,
+    ),
+)
+BY_SUFFIX = {entry.suffix: entry for entry in _FORMATS}
+
+
+def find_format(suffix: str) -> Format:
+    """The entry for a suffix, in any case and with or without its dot."""
+    if entry := BY_SUFFIX.get(suffix.lower().removeprefix(".")):
+        return entry
+    raise UserError(f"There is no format {suffix!r}. Choose from {', '.join(BY_SUFFIX)}.")

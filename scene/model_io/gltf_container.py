@@ -1,0 +1,123 @@
+"""Binary glTF (.glb): a JSON document, and one buffer of which its accessors are typed views."""
+
+import json
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from splatmerge.scene.model_io.limits import MAX_JSON_BYTES, FormatError, damaged, parse_json, size_of
+from splatmerge.utils.errors import UserError
+
+MAGIC = b"glTF"
+MAX_FILE_BYTES = (1 << 32) - 1  # the header's length field
+
+_HEADER = struct.Struct("<4sII")  # magic, version, length
+_CHUNK = struct.Struct("<I4s")  # length, type
+_JSON, _BINARY = b"JSON", b"BIN\0"
+_COMPONENTS = {5120: "<i1", 5121: "<u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
+_WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4}
+_VERTEX_DATA = 34962  # a buffer view's target
+
+
+def whole(value: Any) -> int:
+    """An index, count or offset from the document."""
+    if type(value) not in (int, float) or not 0 <= value < 1 << 63 or value % 1:
+        raise damaged("its glTF document has an index or size that is no whole number")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Glb:
+    """A file's content. A document of the wrong shape raises LookupError, TypeError or AttributeError."""
+
+    document: dict[str, Any]
+    buffer: bytes
+
+    def item(self, kind: str, index: Any) -> dict[str, Any]:
+        return self.document[kind][whole(index)]
+
+    def values(self, index: Any, width: int) -> np.ndarray:
+        """An accessor's rows [N,width]: float32 if it is normalised, and otherwise as stored."""
+        accessor = self.item("accessors", index)
+        if _WIDTHS.get(accessor["type"]) != width:
+            raise damaged(f"its accessor {index} is of type {accessor['type']!r}, not {width} wide")
+        count, kind = whole(accessor["count"]), np.dtype(_COMPONENTS[accessor["componentType"]])
+        stored = "bufferView" in accessor
+        rows = self._rows(accessor, count, width, kind) if stored else np.zeros((count, width), kind)
+        if sparse := accessor.get("sparse"):
+            changed, index_kind = whole(sparse["count"]), _COMPONENTS[sparse["indices"]["componentType"]]
+            places = self._rows(sparse["indices"], changed, 1, np.dtype(index_kind))[:, 0]
+            rows = rows.copy()
+            rows[places] = self._rows(sparse["values"], changed, width, kind)
+        if accessor.get("normalized") and kind.kind != "f":
+            return (rows.astype(np.float32) / np.iinfo(kind).max).clip(min=-1)
+        return rows
+
+    def _rows(self, place: dict[str, Any], count: int, width: int, kind: np.dtype) -> np.ndarray:
+        view = self.item("bufferViews", place["bufferView"])
+        if view["buffer"] != 0 or "uri" in self.item("buffers", 0):
+            raise FormatError("keeps its data outside its binary chunk. Export it as a self-contained .glb.")
+        start, length = whole(view.get("byteOffset", 0)), whole(view["byteLength"])
+        offset, row_bytes = whole(place.get("byteOffset", 0)), width * kind.itemsize
+        stride = whole(view.get("byteStride", row_bytes))
+        end = offset + (count - 1) * stride + row_bytes
+        if stride < row_bytes or not 0 < end <= length <= len(self.buffer) - start:
+            raise damaged("one of its accessors reaches past its data")
+        return np.ndarray((count, width), kind, self.buffer, start + offset, (stride, kind.itemsize))
+
+
+def read(file: BinaryIO) -> Glb:
+    start, size = file.read(_HEADER.size), size_of(file)
+    if len(start) < _HEADER.size or not start.startswith(MAGIC):
+        raise damaged("it has no glTF header")
+    _, version, length = _HEADER.unpack(start)
+    if version != 2:
+        raise FormatError(
+            f"is binary glTF version {version}; version 2 can be read. Convert it to PLY first."
+        )
+    if length > size:
+        raise damaged(f"its header promises {length:,} bytes, and it has {size:,}")
+    chunks = {}
+    for wanted, limit in ((_JSON, MAX_JSON_BYTES + 1), (_BINARY, length)):  # the order that glTF prescribes
+        if file.tell() + _CHUNK.size <= length:
+            chunk_bytes, kind = _CHUNK.unpack(file.read(_CHUNK.size))
+            if file.tell() + chunk_bytes > length:
+                raise damaged("one of its chunks reaches past its end")
+            chunks[wanted] = file.read(min(chunk_bytes, limit)) if kind == wanted else b""
+        if wanted == _JSON:
+            document = parse_json(chunks.get(_JSON, b"").rstrip(b"\0"), "glTF document")
+    return Glb(document, chunks.get(_BINARY, b""))
+
+
+def write(file: BinaryIO, document: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """Write `document` with an accessor for each of `arrays` [N,C], in order. Bytes count as normalised."""
+    views, accessors, offset = [], [], 0
+    for name, rows in arrays.items():
+        accessor = {
+            "bufferView": len(views),
+            "componentType": next(code for code, kind in _COMPONENTS.items() if rows.dtype == kind),
+            "count": len(rows),
+            "type": next(kind for kind, width in _WIDTHS.items() if width == rows.shape[1]),
+        }
+        if rows.dtype == np.uint8:
+            accessor["normalized"] = True
+        if name == "POSITION":
+            accessor |= {"min": rows.min(axis=0).tolist(), "max": rows.max(axis=0).tolist()}
+        accessors.append(accessor)
+        views.append({"buffer": 0, "byteOffset": offset, "byteLength": rows.nbytes, "target": _VERTEX_DATA})
+        offset += rows.nbytes
+    tables = {"buffers": [{"byteLength": offset}], "bufferViews": views, "accessors": accessors}
+    text = json.dumps(document | tables, separators=(",", ":"), allow_nan=False).encode()
+    text += b" " * (-len(text) % 4)
+    length = _HEADER.size + 2 * _CHUNK.size + len(text) + offset
+    if length > MAX_FILE_BYTES:
+        raise UserError(
+            "A .glb file cannot be over 4 GiB. Merge the model further, or lower its --sh_degree."
+        )
+    file.write(_HEADER.pack(MAGIC, 2, length) + _CHUNK.pack(len(text), _JSON) + text)
+    file.write(_CHUNK.pack(offset, _BINARY))
+    for rows in arrays.values():
+        file.write(rows.tobytes())
