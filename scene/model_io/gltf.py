@@ -19,7 +19,7 @@ from splatmerge.scene.model_io.limits import FormatError, check_count, check_exp
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin
 from splatmerge.scene.model_io.transform import FIT_DIRECTIONS, transform_gaussians
 from splatmerge.submodules.rasterizer.projection import sh_basis
-from splatmerge.utils.geometry import fibonacci_sphere, quats_to_matrices
+from splatmerge.utils.geometry import fibonacci_sphere, multiply_quats, quats_to_matrices
 from splatmerge.utils.log import log
 from splatmerge.utils.version import VERSION
 
@@ -41,6 +41,14 @@ def _to_srgb(sh: Tensor) -> Tensor:
             fit @ (torch.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055) - 0.5)
         )
     return torch.cat(blocks)
+
+
+def _turned(gaussians: Gaussians, turn: np.ndarray, sign: int = 1) -> Gaussians:
+    """The model turned by [3,3]. Half a turn gives other tools' quaternions; `sign` −1 undoes it."""
+    turned = transform_gaussians(gaussians, np.column_stack((turn, np.zeros(3))))
+    if not np.array_equal(turn, HALF_TURN[:3, :3]):
+        return turned
+    return replace(turned, quats=multiply_quats(torch.tensor([0.0, 0, 0, sign]), gaussians.quats))
 
 
 def _primitive(glb: Glb, primitive: dict[str, Any]) -> Gaussians:
@@ -79,7 +87,7 @@ def _shaped(gaussians: Gaussians, linear: np.ndarray) -> Gaussians:
         axes = quats_to_matrices(gaussians.quats.double()) * gaussians.log_scales.double().exp()[:, None]
         log_scales, quats = principal_axes(torch.from_numpy(right.T * stretch @ right) @ axes)
         gaussians = replace(gaussians, log_scales=log_scales, quats=quats)
-    return transform_gaussians(gaussians, np.column_stack(((left @ right).round(12), np.zeros(3))))
+    return _turned(gaussians, (left @ right).round(12), -1)
 
 
 def _scene(glb: Glb, file_bytes: int) -> Gaussians:
@@ -125,7 +133,7 @@ def write(gaussians: Gaussians, file: BinaryIO) -> None:
         log.warning(
             "This model's z is up, so glTF viewers will show it tipped over. Export it with --axes x,-z,y."
         )
-    turned = transform_gaussians(replace(gaussians, metadata=Metadata(), origin=NO_SHIFT), HALF_TURN)
+    turned = _turned(replace(gaussians, metadata=Metadata(), origin=NO_SHIFT), HALF_TURN[:3, :3])
     origin = HALF_TURN[:3, :3] @ gaussians.origin + turned.origin
     sh, alphas = turned.sh.numpy(), quantise.opacities(turned)[:, None]
     colours = (0.5 + SH_C0 * sh[:, 0]).clip(0, 1)
