@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from splatmerge.aliases import adopt
 from splatmerge.arguments.demo import DEMO
 from splatmerge.arguments.export import EXPORT
+from splatmerge.arguments.info import INFO
 from splatmerge.arguments.metrics import METRICS
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.render import RENDER
@@ -25,6 +26,7 @@ COMMANDS = {
     "rerender": (RERENDER, "render:rerender", "render and score a run's test views in one go"),
     "metrics": (METRICS, "metrics:score_models", "score rendered views against the photos"),
     "export": (EXPORT, "export:export", "convert a model to another file format"),
+    "info": (INFO, "info:info", "print a model's format, count, bands, bounds and bytes"),
     "view": (VIEW, "viewer.server:serve", "look at a model in a browser"),
     "sweep": (SWEEP, "sweeps.driver:sweep", "run a batch of experiments"),
     "demo": (DEMO, "demo.demo:demo", "run the whole job on a generated scene"),

@@ -162,7 +162,7 @@ def rounding(suffix, model):
         "sog": (
             span["means"] * (1 + float(model.means.abs().max())) / 65535,
             span["log_scales"] / 40,
-            3 * 2**0.5 / 255,
+            3 / 127,
             2 / 204,
             SH_C0 * span["sh"] / 40,
             span["sh"] / 40,

@@ -27,6 +27,7 @@ from tests.scenes import random_gaussians
 
 FUZZ_CASES = int(os.environ.get("SPLATMERGE_FUZZ_CASES", 150))
 MEMORY_BYTES = 4 << 20
+SOG_PARTS = ("meta.json", "meta.json", "quats.webp", "centroids.webp")
 
 
 def write_spz_4(model, path):
@@ -41,6 +42,8 @@ WRITERS = {
     "a.splat": save_gaussians,
     "3.spz": save_gaussians,
     "4.spz": write_spz_4,
+    "a.sog": save_gaussians,
+    "a.glb": save_gaussians,
     "ours.pth": lambda model, path: write_checkpoint(path, model, 1, {"rate": 0.5}),
     "reference.pth": lambda model, path: torch_save(reference_checkpoint(model), path),
     "gsplat.pt": lambda model, path: torch_save(gsplat_checkpoint(model), path),
@@ -165,7 +168,11 @@ def test_a_mutated_file_gives_a_sound_model_or_a_message(tmp_path, name):
         # Every other case is mutated inside its wrapping, to get past the checksum.
         if case % 2 and is_archive:
             path.write_bytes(original)
-            edit_archive(path, lambda data: mutate(data, rng))
+            edit_archive(
+                path,
+                lambda data: mutate(data, rng),
+                rng.choice(SOG_PARTS) if name == "a.sog" else "/data.pkl",
+            )
         elif case % 2 and name == "3.spz":
             path.write_bytes(gzip.compress(mutate(gzip.decompress(original), rng)))
         else:

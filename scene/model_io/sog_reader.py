@@ -116,7 +116,7 @@ def read_loose(file: BinaryIO, folder: Path) -> tuple[SogCodes, list[Path]]:
         paths.append(folder / name)
         return paths[-1].read_bytes()
 
-    return _codes(parse_json(file.read(MAX_JSON_BYTES + 1), "description"), read), paths
+    return _codes(parse_json(file.read(min(size_of(file), MAX_JSON_BYTES + 1)), "description"), read), paths
 
 
 def _version(meta: dict[str, Any]) -> int:

@@ -1,0 +1,55 @@
+"""The work of `splatmerge info`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from splatmerge.arguments.info import InfoOptions, InfoPath
+from splatmerge.arguments.parser import Configuration
+from splatmerge.scene.gaussians import method_of
+from splatmerge.scene.model_io import LoadedModel, load_model
+from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.utils.json_text import to_json
+from splatmerge.utils.log import log
+
+
+def info(config: Configuration) -> None:
+    facts = describe(load_model(Path(config[InfoPath].model)))
+    log.info(to_json(facts, indent=2) if config[InfoOptions].json else _table(facts))
+
+
+def describe(model: LoadedModel) -> dict[str, Any]:
+    """A model as it was loaded. Its bounds are those of the centres, in the user's coordinates."""
+    gaussians, positions = model.gaussians, user_positions(model.gaussians)
+    return {
+        "path": str(model.path),
+        "format": model.format_name,
+        "bytes": model.size,
+        "count": len(gaussians),
+        "sh_degree": None if gaussians.field else gaussians.sh_degree,
+        "method": method_of(gaussians),
+        "bounds": {"min": positions.min(axis=0).tolist(), "max": positions.max(axis=0).tolist()},
+        "antialiased": gaussians.antialiased if model.antialiasing_recorded else None,
+        "filter_variance": gaussians.dilation,
+        "iteration": model.iteration,
+        "comments": list(gaussians.metadata.comments),
+    }
+
+
+def _table(facts: dict[str, Any]) -> str:
+    marks = {None: "not recorded", False: "no", True: f"yes, {facts['filter_variance']:g} px²"}
+    rows = [
+        ("File", facts["path"]),
+        ("Format", facts["format"]),
+        ("Bytes", f"{facts['bytes']:,} ({facts['bytes'] / facts['count']:,.1f} a Gaussian)"),
+        ("Gaussians", f"{facts['count']:,}"),
+        ("SH degree", facts["sh_degree"]) if facts["method"] == "sh" else ("Colour field", facts["method"]),
+        ("Antialiased", marks[facts["antialiased"]]),
+    ]
+    for axis, low, high in zip("xyz", *facts["bounds"].values(), strict=True):
+        decimals = max(0, 3 - math.floor(math.log10(high - low or 1)))  # four digits of the extent
+        rows.append((f"Bounds {axis}", f"{low:.{decimals}f} to {high:.{decimals}f}"))
+    if facts["iteration"] is not None:
+        rows.append(("Iteration", facts["iteration"]))
+    rows += [("Comment", text if text.isprintable() else repr(text)) for text in facts["comments"]]
+    return "\n".join(f"{name:<14}{value}" for name, value in rows)

@@ -1,0 +1,153 @@
+"""What all written formats have in common: far origins, metadata, cut-off files, and `info`."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial import KDTree
+
+from splatmerge import commands
+from splatmerge.aliases import ROOT
+from splatmerge.scene.metadata import Metadata, Table
+from splatmerge.scene.model_io import FORMATS, decode, encode, load_gaussians, save_gaussians
+from splatmerge.utils.atomic import write_text
+from splatmerge.utils.errors import UserError
+from tests.model_files import assert_identical, in_range
+from tests.scenes import random_gaussians
+
+ON_A_MAP = (500_000.25, 5_000_000.5, 300.0)
+
+
+@pytest.fixture
+def model():
+    return in_range(random_gaussians(300, sh_degree=1))
+
+
+def position_error(found, expected):
+    places = [model.means.double().numpy() + model.origin for model in (found, expected)]
+    return KDTree(places[0]).query(places[1])[0].max()
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_bytes_in_memory_are_those_of_the_file(tmp_path, model, suffix):
+    path = tmp_path / f"a.{suffix}"
+    save_gaussians(model, path)
+    assert encode(model, f".{suffix.upper()}") == path.read_bytes()
+    assert_identical(decode(path.read_bytes(), suffix), load_gaussians(path))
+    with pytest.raises(UserError, match="truncated"):
+        decode(path.read_bytes()[:-5], suffix)
+
+
+@pytest.mark.parametrize(("suffix", "allowed"), [("ply", 1e-6), ("glb", 1e-6), ("sog", 1e-4)])
+def test_a_far_model_keeps_its_place(model, suffix, allowed, caplog):
+    far = replace(model, origin=ON_A_MAP)
+    assert position_error(decode(encode(far, suffix), suffix), far) < allowed
+    assert ("single precision" in caplog.text) == (suffix == "sog")
+
+
+@pytest.mark.parametrize(("suffix", "clipped"), [("compressed.ply", 0.01), ("splat", 0.3), ("spz", 0.9)])
+def test_a_far_model_is_refused_where_it_would_be_rounded(model, suffix, clipped):
+    far, near = replace(model, origin=ON_A_MAP), replace(model, origin=(100.0, -50.0, 0.0))
+    with pytest.raises(UserError, match="cannot hold this model"):
+        encode(far, suffix)
+    assert position_error(decode(encode(far, suffix, clip=True), suffix), far) < clipped
+    assert position_error(decode(encode(near, suffix), suffix), near) < 0.005
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_metadata_is_kept_or_named(model, suffix, caplog):
+    metadata = Metadata(
+        ("epsg 32633", "offsetx 5.5", "Zürich"), (Table("intrinsic", (("f", "f4"),), bytes(4)),)
+    )
+    model = replace(model, metadata=metadata, antialiased=True, filter_variance=0.1)
+    found = decode(encode(model, suffix), suffix)
+    room = suffix not in ("splat", "spz")
+    assert (found.metadata.comments, found.dilation) == ((metadata.comments, 0.1) if room else ((), 0.3))
+    assert ("'epsg 32633'" in caplog.text) == ("0.1 px²" in caplog.text) == (not room)
+    assert bool(found.metadata.tables) == ("'intrinsic'" not in caplog.text) == (suffix == "ply")
+    assert ("no antialiasing mark" in caplog.text) == (suffix in ("splat", "glb"))
+
+
+def test_a_z_up_model_is_told_how_to_stand_upright_in_gltf(tmp_path, model, caplog):
+    save_gaussians(replace(model, metadata=Metadata(("Vertical Axis: z",))), tmp_path / "a.ply")
+    assert commands.run("export", [str(tmp_path / "a.ply"), str(tmp_path / "a.glb")]) == 0
+    assert "--axes x,-z,y" in caplog.text
+    caplog.clear()
+    assert commands.run("export", [str(tmp_path / "a.ply"), str(tmp_path / "b.glb"), "--axes", "x,-z,y"]) == 0
+    assert "--axes" not in caplog.text and load_gaussians(tmp_path / "b.glb").metadata.up == (0, -1, 0)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "degree", "zeros", "left", "message"),
+    [
+        ("compressed.ply", 1, 9 * 40 + 4, 300, "41 of its 300 Gaussians have no view-dependent colour"),
+        ("compressed.ply", 1, 9 * 300 + 16 * 10, 290, "10 of its 300 Gaussians are lost"),
+        ("compressed.ply", 0, 16 * 50, 250, "50 of its 300 Gaussians are lost"),
+        ("splat", 0, 32 * 50, 250, "50 of its 300 Gaussians are lost"),
+        ("glb", 1, 16 * 50, 250, "Dropped 50 of 300"),
+    ],
+)
+def test_a_tail_of_zeros_gets_a_warning(model, caplog, suffix, degree, zeros, left, message):
+    data = encode(model.with_sh_degree(degree), suffix)
+    whole = decode(data, suffix)
+    assert not caplog.text
+    found = decode(data[:-zeros] + bytes(zeros), suffix)
+    assert message in caplog.text and torch.equal(found.means, whole.means[:left])
+    assert found.sh.abs().max() < 2
+
+
+@pytest.mark.parametrize(
+    ("version", "place", "value", "message"),
+    [
+        (3, 4, 1, "is SPZ version 1"),
+        (3, 12, 5, "of SH degree 5"),
+        (3, 14, 0x80, "Spark's levels of detail"),
+        (4, 14, 0x05, "unknown flags 0x04"),
+        (4, 15, 7, "7 streams"),
+    ],
+)
+def test_other_kinds_of_spz_are_refused_by_name(model, version, place, value, message):
+    data = encode(model, "spz", spz_version=version)
+    data = bytearray(gzip.decompress(data) if version == 3 else data)
+    data[place] = value
+    with pytest.raises(UserError, match=message):
+        decode(gzip.compress(data) if version == 3 else bytes(data), "spz")
+
+
+def test_the_next_write_removes_what_a_killed_one_left(tmp_path):
+    script = (
+        "import pathlib, sys; from splatmerge.utils.atomic import atomic_write\n"
+        "with atomic_write(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    )
+    command, pipes = [sys.executable, "-c", script, tmp_path / "a.sog"], subprocess.PIPE
+    old, recent, users = (tmp_path / f".{name}.partial" for name in ("a" * 32, "b" * 32, "notes"))
+    for path, age in ((old, (0, 0)), (recent, None), (users, (0, 0))):
+        path.touch()
+        os.utime(path, age)
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipes, stdout=pipes) as writer:
+        writer.stdout.readline()
+        write_text(tmp_path / "b", "")
+        assert len(list(tmp_path.glob(".*.partial"))) == 3  # a living writer's stays
+        writer.kill()
+    write_text(tmp_path / "b", "")
+    assert set(tmp_path.iterdir()) == {recent, users, tmp_path / "b"}
+
+
+def test_info_describes_a_file_in_the_users_frame(tmp_path, model, capsys):
+    path = tmp_path / "a.glb"
+    save_gaussians(replace(model, origin=ON_A_MAP, metadata=Metadata(("a\x1b[2J",))), path)
+    assert commands.run("info", [str(path), "--json"]) == 0
+    facts, positions = json.loads(capsys.readouterr().out), model.means.double().numpy() + ON_A_MAP
+    assert [facts[key] for key in ("format", "count", "sh_degree")] == ["glTF", 300, 1]
+    assert facts["bytes"] == path.stat().st_size and facts["antialiased"] is None
+    assert np.abs(np.array([*facts["bounds"].values()]) - (positions.min(0), positions.max(0))).max() < 1e-6
+    assert commands.run("info", [str(path)]) == 0
+    table = capsys.readouterr().out
+    assert f"{positions[:, 1].max():.3f}" in table and f"{facts['bytes']:,}" in table and "\x1b" not in table
+    assert commands.run("info", [str(tmp_path / "absent.sog")]) == 2
