@@ -32,8 +32,10 @@ CFG_ARGS_KEYS = (
 
 def read_cfg_args(path: Path) -> dict[str, Any]:
     """The keywords of the text `Namespace(key=value, ...)`. Values that are not literals are passed over."""
+    # The reference writes it in the locale's encoding, which only the paths of that machine depend on.
+    text = _read_bytes(path).decode("utf-8-sig", errors="replace")
     try:
-        call = ast.parse(_read_text(path).strip(), mode="eval").body
+        call = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         call = None
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == "Namespace"):
@@ -80,7 +82,7 @@ def stored_command(folder: Path) -> str | None:
         document = _parse_yaml(folder / CONFIG)
     except UserError:
         # Other trainers keep a config.yaml too, often with Python tags. Only ours is worth an error.
-        if "format_version:" in _read_text(folder / CONFIG):
+        if b"format_version:" in _read_bytes(folder / CONFIG):
             raise
         return None
     if isinstance(document, dict) and "format_version" in document and "command" in document:
@@ -116,12 +118,17 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 def _parse_yaml(path: Path) -> Any:
     try:
-        return yaml.safe_load(_read_text(path))
+        return yaml.safe_load(_read_bytes(path).decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path} is not UTF-8 text: see line {line}. Save it as UTF-8, not Windows-1252 or UTF-16."
+        ) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not plain YAML: {error}") from error
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -129,4 +136,4 @@ def _read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is too large to be a file of options (the limit is {MAX_BYTES:,} bytes).")
-    return data.decode("utf-8-sig", errors="replace")
+    return data

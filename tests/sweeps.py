@@ -12,7 +12,7 @@ import yaml
 
 from scripts import sweep
 from splatmerge.commands.demo.synthetic import write_demo_scene
-from splatmerge.commands.sweeps import driver, worker
+from splatmerge.commands.sweeps import driver, plot, worker
 from tests.small_scene import small_model, write_model, write_scene
 
 ODD_NAME = 'a <b>&"=1'
@@ -48,6 +48,7 @@ def in_this_process(file, output, *flags):
     """The sweep's exit status, with no workers to wait for."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "run_locally", lambda jobs, *_: [worker.work(job.folder) for job in jobs])
+        patch.setattr(plot, "write_each_plot", lambda *_: None)  # they take seconds
         return sweep.main([str(file), "-o", str(output), *map(str, flags)])
 
 

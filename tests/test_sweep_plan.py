@@ -17,15 +17,16 @@ import train
 import train_merge
 from scripts import sweep
 from splatmerge.arguments.sweep import SlurmOptions, SweepOptions
-from splatmerge.commands.sweeps import local, tables
+from splatmerge.commands.sweeps import local, plot, tables
 from splatmerge.commands.sweeps.driver import write_results
 from splatmerge.commands.sweeps.job import RESULT, Job, write_record
 from splatmerge.commands.sweeps.plan import plan_jobs
-from splatmerge.commands.sweeps.results import METRICS, Row, result_rows
+from splatmerge.commands.sweeps.results import METRICS, Row, result_rows, setting_label
 from splatmerge.commands.sweeps.slurm import sbatch_options
 from splatmerge.commands.sweeps.sweep_file import PROTOCOLS, read_grid
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.signals import StopRequest
+from splatmerge.utils.user_code import absolute_name
 from tests.sweeps import ODD_NAME
 
 COMMANDS = {"train": train.COMMAND, "train_merge": train_merge.COMMAND, "render": render.COMMAND}
@@ -98,6 +99,17 @@ def test_protocols_are_found_by_name(path, tmp_path, capsys):
         ({"scenes": [7]}, "quotes"),
         ({"scenes": [{"images": "x"}]}, "needs a name"),
         ({"scenes": ["a" * 250]}, "too long"),
+        ({"scenes": ["a" * 300]}, "too long"),
+        ({"scenes": [{"name": "a", "start_checkpoint": "m" * 300}], "baselines": {"b": "."}}, "too long"),
+        ({"models": "m" * 300}, "too long"),
+        ({"baselines": {"b" * 300: "."}}, "too long"),
+        ({"baselines": {"b": "m" * 300}}, "too long"),
+        ({"baselines": {"../up": "."}}, "no slash"),
+        ({"baselines": {"b": "absent/{scene}.ply"}}, "absent/a.ply, for the baseline b"),
+        ({"baselines": {"b": {"c": "."}}}, "not one of `scenes`"),
+        ({"baselines": {"b": "."}, "scenes": ["a", "c"]}, "a model for each scene"),
+        ({"baselines": ["x.ply"]}, "name: value"),
+        ({"merge": {"loss": "absent.py:f"}}, "starts from the sweep file's folder"),
         ({"mrege": {}}, "Did you mean merge?"),
         ({"merge": {"kep": 0.1}}, "Did you mean keep?"),
         ({"merge": {"keep": [0.1, 2]}}, "at most 1"),
@@ -115,6 +127,51 @@ def test_a_bad_file_is_refused_before_anything_runs(document, words, tmp_path, c
     assert sweep.main([str(write(tmp_path, document)), "-o", str(tmp_path / "out")]) == 2
     assert words in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_file_in_another_encoding_is_refused_by_name(encoding, tmp_path):
+    file, text = tmp_path / "sweep.yaml", "seeds: [0]\nscenes: [café]\n"
+    file.write_text(text, encoding=encoding)
+    with pytest.raises(UserError, match=f"not UTF-8 text: see line {2 if encoding == 'cp1252' else 1}"):
+        read_grid(file)
+    file.write_text(text, encoding="utf-8-sig")
+    assert read_grid(file).scenes[0].name == "café"
+
+
+def test_long_names_on_the_command_line_get_a_message(tmp_path, capsys):
+    assert sweep.main(["s" * 300]) == 2 and "no sweep file" in capsys.readouterr().err
+    assert sweep.main([str(write(tmp_path, {})), "-o", str(tmp_path / ("o" * 300))]) == 2
+    assert "too long" in capsys.readouterr().err
+
+
+def test_code_is_found_from_the_sweep_file_and_makes_a_safe_name(tmp_path):
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "my ideas.py").write_text("raise SystemExit('planning runs no code')")
+    name = "../my ideas.py:f"
+    merge = {"strategy": [name], "merge_score": name}
+    training, job = jobs_of(tmp_path / "sweeps", common={"loss": name}, merge=merge)
+    assert job.folder.parent.name == "out" and job.folder.name.endswith("_STRATEGY_..-my-ideas.py-f")
+    assert job.setting == {"strategy": name}
+    values = parsed(job, "train_merge")
+    given = [parsed(training, "train")["loss"], *(values[key] for key in ("loss", *merge))]
+    assert set(map(absolute_name, given)) == {f"{tmp_path / 'my ideas.py'}:f"}
+
+
+def test_baselines_take_the_photos_of_an_input_that_is_still_to_train(tmp_path):
+    for name in ("a_1.ply", "a_2.ply", "c_1.ply", "c_2.ply"):
+        (tmp_path / name).touch()
+    sizes = [str(tmp_path / f"{{scene}}_{size}.ply") for size in (1, 2)]
+    baselines = {"Mini": sizes, "Part": {"c": str(tmp_path / "c_1.ply")}}
+    common = {"antialiasing": True, "images": "images_2"}
+    jobs = jobs_of(tmp_path, scenes=["a", "c"], common=common, train={"resolution": 4}, baselines=baselines)
+    theirs = [job for job in jobs if job.is_baseline]
+    assert [job.name for job in theirs] == [f"Mini_{n} on {s}" for s in "ac" for n in "12"] + ["Part on c"]
+    for job in theirs:
+        given = render.COMMAND.parse(job.commands["render"]).chosen
+        assert (given["resolution"], given["images"]) == (4, "images_2") and "antialiasing" not in given
+    labels = [setting_label(row.setting) for row in result_rows(jobs) if row.scene == "c"]
+    assert labels == ["input", "Mini, size 1", "Mini, size 2", "Part", "merged"]
 
 
 def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
@@ -162,7 +219,8 @@ def finished_job(folder, scene, seed, psnr):
     return job
 
 
-def test_means_and_spreads_leave_out_what_has_not_finished(tmp_path):
+def test_means_and_spreads_leave_out_what_has_not_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(plot, "write_each_plot", lambda *_: None)  # they take seconds
     scores = {"a": (20, 22, 27), r"$\b": (30, 34, None)}
     jobs = [finished_job(tmp_path, s, seed, psnr) for s in scores for seed, psnr in enumerate(scores[s])]
     rows = result_rows(jobs)

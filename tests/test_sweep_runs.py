@@ -68,6 +68,7 @@ def test_a_sweep_that_is_killed_halfway_ends_with_the_same_table(unbroken, tmp_p
 
     assert "6 of 10 runs are still to do" in finish(start(file, tmp_path))
     assert table(tmp_path) == table(reference)
+    assert (tmp_path / "plots" / "ssim_bytes.pdf").read_bytes().startswith(b"%PDF")
     assert "Resuming from step" in (halfway / "sweep.log").read_text()
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.sweep import SlurmOptions, SweepFile, SweepOptions
 from splatmerge.commands.sweeps import tables
+from splatmerge.commands.sweeps.consistency import refuse_changes, warn_of_unlike_results
 from splatmerge.commands.sweeps.job import LOG, Job
 from splatmerge.commands.sweeps.local import local_slots, run_locally
 from splatmerge.commands.sweeps.plan import absolute, plan_jobs
@@ -19,6 +20,7 @@ from splatmerge.utils.log import log
 from splatmerge.utils.signals import SIGNAL_STATUS, deferred_stop
 
 PLOTS = ("results.pdf", "results.png")
+PLOT_FOLDER = "plots"
 
 
 def sweep(config: Configuration) -> int:
@@ -29,7 +31,7 @@ def sweep(config: Configuration) -> int:
     options = config[SweepOptions]
     output = absolute(options.output or f"output/{path.stem}")
     jobs = plan_jobs(grid, options, output)
-    _refuse_changes(jobs)
+    refuse_changes(jobs)
     to_do = [job for job in jobs if job.is_due()]
     if options.dry_run:
         for job in to_do:
@@ -41,19 +43,11 @@ def sweep(config: Configuration) -> int:
         log.warning("Stopped. The same command goes on from here.")
         return SIGNAL_STATUS + signal_number
     write_results(jobs, grid.axes, output)
+    warn_of_unlike_results(jobs)
     if failed := [job for job in jobs if job.result() is None]:
         lines = [f"{len(failed)} of {len(jobs)} runs did not finish. The same command tries them again."]
         raise UserError("\n".join(lines + [f"{job.folder / LOG}: {job.last_words()}" for job in failed]))
     return 0
-
-
-def _refuse_changes(jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        if changed := job.changed_options():
-            raise UserError(
-                f"{job.folder} holds a run with other values of {', '.join(changed)}. Put those back, remove "
-                "that folder, or choose another output folder with -o."
-            )
 
 
 def _run(jobs: Sequence[Job], config: Configuration, output: Path) -> int | None:
@@ -71,9 +65,7 @@ def _run(jobs: Sequence[Job], config: Configuration, output: Path) -> int | None
 
 
 def write_results(jobs: Sequence[Job], axes: Sequence[str], output: Path) -> None:
-    from splatmerge.commands.sweeps.plot import (
-        write_plots,  # here, so that a dry run does not wait for matplotlib
-    )
+    from splatmerge.commands.sweeps import plot  # here, so that a dry run does not wait for matplotlib
 
     rows = result_rows(jobs)
     write_text(output / "runs.csv", tables.runs_csv(jobs, axes))
@@ -81,5 +73,6 @@ def write_results(jobs: Sequence[Job], axes: Sequence[str], output: Path) -> Non
     write_text(output / "results.md", tables.markdown(rows))
     write_text(output / "results.tex", tables.latex(rows))
     if any(row.runs for row in rows):
-        write_plots(rows, [output / name for name in PLOTS])
-        log.info(f"\n{tables.plain_text(rows)}\n\nThe tables and the plot are {output / 'results'}.*")
+        plot.write_plots(rows, [output / name for name in PLOTS])
+        plot.write_each_plot(rows, output / PLOT_FOLDER)
+        log.info(f"\n{tables.plain_text(rows)}\n\nThe tables and the plots are in {output}")

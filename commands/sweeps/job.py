@@ -6,13 +6,13 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import splatmerge
 from splatmerge.aliases import ROOT
-from splatmerge.arguments.stored import CONFIG
+from splatmerge.arguments.stored import CONFIG, read_stored
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.json_text import to_json
@@ -22,6 +22,7 @@ RESULT = "sweep_result.json"  # the last thing that a worker writes
 LOG = "sweep.log"
 PROMPT = "$ python "  # opens each command's part of the log
 FORMAT_VERSION = 1
+BASELINE, BASELINE_SIZE = "baseline", "size"  # the keys of a baseline's setting
 
 # A worker runs this very copy of the package, installed or not.
 _HOME = Path(splatmerge.__file__).parents[1]
@@ -31,9 +32,16 @@ IMPORT_ENVIRONMENT = {
 }
 
 
+class Defaults(NamedTuple):
+    """Tuning options that the sweep file leaves open, for the run in `folder`."""
+
+    folder: Path
+    values: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Job:
-    """A scene's input model, or one merge of it, with its rendering and scoring."""
+    """A scene's input model, a baseline's model or one merge, with its rendering and scoring."""
 
     folder: Path
     commands: dict[str, list[str]]  # the arguments of each root script, in the order to run them
@@ -42,9 +50,17 @@ class Job:
     setting: dict[str, Any] | None = None  # the options that tell it from the scene's other merges
     seed: int = 0
     needs: Path | None = None  # the folder of the job that trains its input
+    defaults: dict[str, Defaults] = field(default_factory=dict)  # by the prefix that they have in `options`
+    code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's files that it runs
+
+    @property
+    def is_baseline(self) -> bool:
+        return BASELINE in (self.setting or ())
 
     @property
     def name(self) -> str:
+        if self.is_baseline:
+            return f"{self.folder.parent.name} on {self.scene}"
         return self.folder.name if self.setting is not None else f"the input model of {self.scene}"
 
     def shell_lines(self) -> list[str]:
@@ -62,26 +78,51 @@ class Job:
         """A model that is missing is trained again, even if its figures are still here."""
         return self.result() is None or "train" in self.commands
 
+    def _earlier_orders(self) -> dict[str, Any] | None:
+        """Those of the run that has begun in the folder, if one has."""
+        begun = any((self.folder / name).exists() for name in (CONFIG, RESULT))
+        return read_record(self.folder / ORDERS) if begun else None
+
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """By option, the value of the run that is in the folder and this one's, where they differ."""
+        if (orders := self._earlier_orders()) is None:
+            return {}
+        old, new = {}, {}
+        for prefix, (folder, defaults) in self.defaults.items():
+            stored = read_stored(folder)  # the run's own record of what the defaults were
+            for name in defaults.keys() & stored.keys():
+                old[prefix + name], new[prefix + name] = stored[name], defaults[name]
+        old, new = old | orders.get("options", {}), json.loads(to_json(new | self.options))
+        pairs = {name: (old.get(name), new.get(name)) for name in sorted(old | new)}
+        return {name: (was, now) for name, (was, now) in pairs.items() if was != now}
+
     def changed_options(self) -> list[str]:
-        """The options in which the run that is in the folder, if any, differs from this one."""
-        orders = read_record(self.folder / ORDERS)
-        if orders is None or not any((self.folder / name).exists() for name in (CONFIG, RESULT)):
-            return []
-        old, new = orders.get("options", {}), json.loads(to_json(self.options))
-        return sorted(name for name in old | new if old.get(name) != new.get(name))
+        return list(self.changes())
+
+    def edited_code(self) -> list[str]:
+        """The user's files that have changed since the run in the folder began."""
+        earlier = (self._earlier_orders() or {}).get("code", {})
+        return [file for file, digest in self.code.items() if earlier.get(file, digest) != digest]
 
     def write_orders(self) -> None:
-        needs = self.needs and str(self.needs)
-        write_record(
-            self.folder / ORDERS, {"options": self.options, "commands": self.commands, "needs": needs}
-        )
+        orders = {"options": self.options, "commands": self.commands, "needs": self.needs and str(self.needs)}
+        code = (self._earlier_orders() or {}).get("code", self.code)
+        write_record(self.folder / ORDERS, orders | {"code": code})
         if "train" in self.commands:
             (self.folder / RESULT).unlink(missing_ok=True)
 
+    def _log(self) -> str:
+        path = self.folder / LOG
+        return path.read_text(encoding="utf-8", errors="replace").strip() if path.is_file() else ""
+
+    def rendering_warnings(self) -> list[str]:
+        """Those of the latest render, such as that the model does not look like the photos."""
+        lines = self._log().rpartition(f"{PROMPT}render.py")[2].partition(PROMPT)[0].splitlines()
+        return [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
+
     def last_words(self) -> str:
         """Why a job failed: the error that ends its log, or else the log's last line."""
-        path = self.folder / LOG
-        text = path.read_text(encoding="utf-8", errors="replace").strip() if path.is_file() else ""
+        text = self._log()
         _, found, error = f"\n{text}".rpartition(f"\n{PROMPT}")[2].rpartition("\nError: ")
         return error.replace("\n", " ") if found else text.rpartition("\n")[2] or "It did not start."
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from splatmerge.arguments.parser import Configuration
 from splatmerge.commands.render import in_its_scene, method_folder
 from splatmerge.commands.sweeps.job import read_record
+from splatmerge.evaluation.quality import target_bytes
 from splatmerge.gaussian_renderer import render
 from splatmerge.library.task import Task
 from splatmerge.runs.folder import SUMMARY
 from splatmerge.scene.model_io import load_model
+from splatmerge.utils.version import VERSION, commit
 
 TIMING_SECONDS = 0.25  # at least: hundreds of frames on a GPU
 
@@ -25,6 +28,8 @@ def measure(config: Configuration, folder: Path) -> dict[str, Any]:
     device = task.gaussians.device
     scores = json.loads((folder / "results.json").read_bytes())[method_folder(model)]
     summary = _summary(model.folder, model.path)
+    own = summary and model.folder and model.folder.samefile(folder)
+    maker = summary if summary and own else {"version": VERSION, "commit": commit()}
     return {
         "points": len(task.gaussians),
         "psnr": scores["PSNR"],
@@ -34,7 +39,20 @@ def measure(config: Configuration, folder: Path) -> dict[str, Any]:
         "fps": _render_rate(task),
         "seconds": summary["seconds"] if summary else None,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "test_images": _test_images(task),
+        "saw_test_views": task.provenance.saw_test_views,
+        "version": maker.get("version"),
+        "commit": maker.get("commit"),
     }
+
+
+def _test_images(task: Task) -> str:
+    """What the renders were compared with: their number, the first one's size, and a checksum."""
+    views, checksum = task.split.test, 0
+    for index in range(len(views.cameras)):
+        pixels = target_bytes(views.image(index), task.settings.scene.background)
+        checksum = zlib.crc32(pixels.cpu().numpy().tobytes(), checksum)
+    return f"{len(views.cameras)} at {views.cameras[0].width}x{views.cameras[0].height}, {checksum:08x}"
 
 
 def _summary(folder: Path | None, file: Path) -> dict[str, Any] | None:

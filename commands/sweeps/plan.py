@@ -1,37 +1,48 @@
 """From a sweep's grid to its jobs and their command lines."""
 
+import hashlib
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.option import options_of
 from splatmerge.arguments.parser import Command, Configuration
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.run_name import run_suffix
-from splatmerge.arguments.stored import stored_command
+from splatmerge.arguments.stored import read_stored, stored_command
 from splatmerge.arguments.sweep import SweepOptions
 from splatmerge.arguments.train import MERGE, TRAIN
-from splatmerge.commands.sweeps.job import Job
-from splatmerge.commands.sweeps.sweep_file import Grid, Scene, Values
+from splatmerge.commands.sweeps.job import BASELINE, BASELINE_SIZE, Defaults, Job
+from splatmerge.commands.sweeps.sweep_file import MAX_NAME_BYTES, Grid, Scene, Values
 from splatmerge.utils.errors import UserError
 
-INPUTS = "inputs"
-MAX_NAME_BYTES = 255  # what file systems allow
+INPUTS, BASELINES = "inputs", "baselines"
 NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet")  # on a run's result
+TUNING = [option.name for group in (OptimizationOptions, MergeOptions) for option in options_of(group)]
+PHOTOS = ("images", "resolution")  # a merge inherits these from its input, and a baseline must share them
+AS_TRAINED = ("antialiasing", "ignore_principal_point")  # a baseline has its own
 
 
 def plan_jobs(grid: Grid, options: SweepOptions, output: Path) -> list[Job]:
-    """The input jobs, then the merges."""
+    """The input jobs, then the baselines, then the merges."""
     plans = [_ScenePlan(scene, grid, options, output) for scene in grid.scenes]
-    jobs = [plan.input_job() for plan in plans] + [job for plan in plans for job in plan.merge_jobs()]
+    jobs = [plan.input_job() for plan in plans] + [job for plan in plans for job in plan.baseline_jobs()]
+    jobs += [job for plan in plans for job in plan.merge_jobs()]
     uses = Counter(str(job.folder).casefold() for job in jobs)
     for job in jobs:
         if uses[str(job.folder).casefold()] > 1:
             raise UserError(
                 f"Two runs would share {job.folder}. Give each scene its own name, and list each value once."
             )
-        if len(job.folder.name.encode()) > MAX_NAME_BYTES:
-            raise UserError(f"{job.folder.name} is too long for a folder's name. Vary fewer options at once.")
+        if long := [name for name in job.folder.parts if len(os.fsencode(name)) > MAX_NAME_BYTES]:
+            raise UserError(
+                f"{long[0]} is too long for a folder's name, which may have {MAX_NAME_BYTES} bytes. Use "
+                "shorter names, or vary fewer options at once."
+            )
     return jobs
 
 
@@ -99,20 +110,76 @@ class _ScenePlan:
         device = {} if self.options.device == "auto" else {"device": self.options.device}
         return {"source_path": source, "model_path": model, "eval": True} | device | self.scene.options
 
+    def _defaults(self, command: Command, folder: Path) -> Defaults:
+        options = command.options
+        names = (name for name in TUNING if name in options and name not in self.scene.options)
+        return Defaults(folder, {name: options[name].default for name in names if not options[name].ignored})
+
+    def _input_defaults(self) -> dict[str, Defaults]:
+        """A model from elsewhere is used as it is."""
+        own = self._model == self._input_folder
+        return {"train.": self._defaults(TRAIN, self._model)} if own else {}
+
+    def _with_code(self, command: Command, values: Values) -> tuple[list[str], dict[str, str]]:
+        """The command line, with its code named from any folder, and a digest of each file of that code."""
+        found, digests, options = {}, {}, command.options
+        for name in (name for name, value in values.items() if options[name].names_code(value)):
+            file, _, function = values[name].rpartition(":")
+            path = absolute(file, str(self.grid.folder))
+            if not path.is_file():
+                raise UserError(
+                    f"There is no {path} for {name}. Its path starts from the sweep file's folder."
+                )
+            found[name], digests[file] = f"{path}:{function}", hashlib.sha256(path.read_bytes()).hexdigest()
+        return _checked(command, values | found), digests
+
     def _scoring(self, values: Values, folder: Path) -> dict[str, list[str]]:
         elsewhere = {} if values["model_path"] == folder else {"output_dir": folder}
         device = ["--device", values["device"]] if "device" in values else []
+        as_given = {"detect_settings": True, "sh_degree": None}  # as a merge scores its input
         return {
-            "render": flags(RENDER, values | elsewhere | {"skip_train": True, "detect_settings": True}),
+            "render": flags(RENDER, values | elsewhere | as_given | {"skip_train": True}),
             "metrics": ["-m", str(folder), *device, *["--skip_lpips"] * self.options.skip_lpips],
         }
 
     def input_job(self) -> Job:
-        values, commands = self._values(self._model), {}
+        values, commands, code = self._values(self._model), {}, dict[str, str]()
         if self._must_train():
-            commands["train"] = _checked(TRAIN, values | self.grid.train)
+            commands["train"], code = self._with_code(TRAIN, values | self.grid.train)
         commands |= self._scoring(values, self._input_folder)
-        return Job(self._input_folder, commands, self._input_options(), self.scene.name)
+        options, defaults = self._input_options(), self._input_defaults()
+        return Job(self._input_folder, commands, options, self.scene.name, defaults=defaults, code=code)
+
+    def _input_photos(self) -> Values:
+        """The photos that the input model is scored on, whatever a baseline's own folder records."""
+        from splatmerge.scene.model_io import folders  # here, as it imports torch
+
+        if self._must_train():
+            values = self.scene.options | self.grid.train
+        else:
+            file = folders.find_model_file(self._model, -1) if self._model.is_dir() else self._model
+            folder = folders.find_model_folder(file)
+            values = read_stored(folder) if folder else {}
+            if not Path(self._values(file)["source_path"], str(values.get("images"))).is_dir():
+                values.pop("images", None)  # of another copy of the scene
+            values |= self.scene.options
+        return {name: values.get(name, RENDER.options[name].default) for name in PHOTOS}
+
+    def baseline_jobs(self) -> Iterator[Job]:
+        scene = self.scene.name
+        for baseline in (baseline for baseline in self.grid.baselines if scene in baseline.paths):
+            model = absolute(baseline.paths[scene])
+            if not model.exists():
+                raise UserError(f"There is no model at {model}, for the baseline {baseline.name}.")
+            name = baseline.name if baseline.size is None else f"{baseline.name}_{baseline.size}"
+            folder, photos = self.output / BASELINES / name / scene, self._input_photos()
+            values = self._values(model) | photos | dict.fromkeys(AS_TRAINED)
+            options = {"source_path": self.scene.source_path, "model": baseline.paths[scene]}
+            options |= {
+                n: v for n, v in _decisive(self.scene.options | photos).items() if n in RENDER.options
+            }
+            setting = {BASELINE: baseline.name, BASELINE_SIZE: baseline.size}
+            yield Job(folder, self._scoring(values, folder), options, scene, setting)
 
     def merge_jobs(self) -> Iterator[Job]:
         grid, needs = self.grid, self._input_folder if self._must_train() else None
@@ -124,15 +191,17 @@ class _ScenePlan:
                 named = [name for name in grid.axes if name in setting] + ["seed"] * bool(grid.seeds)
                 folder = self.output / (self.scene.name + run_suffix(full, named))
                 values = self._values(folder) | {"start_checkpoint": self._model} | own
-                commands = {"train_merge": _checked(MERGE, values)}
+                merge, code = self._with_code(MERGE, values)
                 yield Job(
                     folder,
-                    commands | self._scoring(values, folder),
+                    {"train_merge": merge} | self._scoring(values, folder),
                     self._input_options() | _decisive(own, "merge."),
                     self.scene.name,
                     {name: (defaults | setting)[name] for name in grid.axes},
                     seed,
                     needs,
+                    self._input_defaults() | {"merge.": self._defaults(MERGE, folder)},
+                    code,
                 )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from splatmerge.commands.sweeps.job import Job
+from splatmerge.commands.sweeps.job import BASELINE, Job
 
 METRICS = ("points", "psnr", "ssim", "lpips", "bytes", "fps", "seconds")
 
@@ -43,9 +43,7 @@ def setting_label(setting: dict[str, Any] | None, without: Iterable[str] = ()) -
     if setting is None:
         return "input"
     names = [name for name in setting if name not in without and shown(setting[name])]
-    words = (
-        shown(setting[name]) if name == "strategy" else f"{name} {shown(setting[name])}" for name in names
-    )
+    words = (f"{name} " * (name not in ("strategy", BASELINE)) + shown(setting[name]) for name in names)
     return ", ".join(words) or "merged"
 
 

@@ -2,8 +2,9 @@
 
 import difflib
 import itertools
+import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.utils.errors import UserError
 
 PROTOCOLS = Path(__file__).with_name("protocols")
-SECTIONS = ("scenes", "common", "train", "merge", "seeds")
+SECTIONS = ("scenes", "common", "train", "merge", "seeds", "baselines")
+MAX_NAME_BYTES = 255  # what file systems allow
 MAX_RUNS = 100_000  # more is a slip, and would take all memory to list
 
 SET_BY_THE_SWEEP = {"model_path", "resume", "overwrite", "tag_output", "device", "eval", "seed"}
+SCENE_MARK = "{scene}"  # in the path of a baseline
 PATHS = ("source_path", "start_checkpoint")
 
 Values = dict[str, Any]
@@ -32,6 +35,15 @@ class Scene:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """Models that another method has made, at one of its sizes."""
+
+    name: str
+    size: int | None  # its place in the list, from 1, if the method has a list
+    paths: dict[str, str]  # by the scene's name
+
+
+@dataclass(frozen=True)
 class Grid:
     """What a sweep file asks for."""
 
@@ -41,12 +53,14 @@ class Grid:
     axes: list[str]  # the options that are written as lists, or differ between the blocks
     seeds: list[int] | None
     sweep_options: Values  # as for the command line
+    baselines: list[Baseline] = field(default_factory=list)
+    folder: Path = Path()  # of the file, and so where the paths of its code start
 
 
 def find_sweep_file(name: str) -> Path:
     """A file by its path, or a protocol by its name."""
     protocols = {path.stem: path for path in sorted(PROTOCOLS.glob("*.yaml"))}
-    if Path(name).is_file():
+    if os.path.isfile(name):  # noqa: PTH113 (Path's own raises for a name that is too long)
         return Path(name)
     if name in protocols:
         return protocols[name]
@@ -71,6 +85,8 @@ def read_grid(path: Path) -> Grid:
         axes,
         seeds,
         {name: value for name, value in document.items() if name not in SECTIONS},
+        _baselines(document.get("baselines"), scenes, f"`baselines` of {path}"),
+        path.parent,
     )
 
 
@@ -97,13 +113,13 @@ def _mapping(block: Any, where: str) -> Values:
 def _refuse_unknown(names: Iterable[str], known: Collection[str], where: str) -> None:
     for name in (name for name in names if name not in known):
         if name in PATHS:
-            cure = "It belongs to an entry of `scenes`."
+            advice = "It belongs to an entry of `scenes`."
         elif name in SET_BY_THE_SWEEP:
-            cure = "List seeds under `seeds`." if name == "seed" else "The sweep sets it."
+            advice = "List seeds under `seeds`." if name == "seed" else "The sweep sets it."
         else:
             close = difflib.get_close_matches(name, known, n=1)
-            cure = f"Did you mean {close[0]}?" if close else "docs/sweeps.md lists the keys."
-        raise UserError(f"{where} cannot set {name!r}. {cure}")
+            advice = f"Did you mean {close[0]}?" if close else "docs/sweeps.md lists the keys."
+        raise UserError(f"{where} cannot set {name!r}. {advice}")
 
 
 def _refuse_too_many(runs: int, where: str) -> None:
@@ -117,6 +133,42 @@ def _values(block: Any, options: Mapping[str, Option], where: str) -> Values:
     return {name: options[name].convert(value, where) for name, value in values.items()}
 
 
+def _line(text: Any, where: str) -> str:
+    if not isinstance(text, str) or not text.isprintable():
+        raise UserError(f"{text!r} in {where} must be one line of text. Put a number in quotes.")
+    return text
+
+
+def _folder_name(name: str, where: str) -> str:
+    if name in ("", ".", "..") or "/" in name or "\\" in name:
+        raise UserError(f"{name!r} in {where} cannot name a folder. Give it a `name` with no slash.")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise UserError(f"{name[:40]}... in {where} is too long: a name may have {MAX_NAME_BYTES} bytes.")
+    return name
+
+
+def _baselines(section: Any, scenes: list[Scene], where: str) -> list[Baseline]:
+    baselines, names = [], [scene.name for scene in scenes]
+    for name, given in _mapping(section, where).items():
+        _folder_name(_line(name, where), where)
+        for place, entry in enumerate(_listed(given, f"{name} in {where}"), start=1):
+            paths = _paths_by_scene(entry, names, f"{name} in {where}")
+            baselines.append(Baseline(name, place if isinstance(given, list) else None, paths))
+    return baselines
+
+
+def _paths_by_scene(entry: Any, scenes: list[str], where: str) -> dict[str, str]:
+    if isinstance(entry, dict):
+        if unknown := _mapping(entry, where).keys() - set(scenes):
+            raise UserError(f"{where} names {min(unknown)!r}, which is not one of `scenes`.")
+        return {str(scene): _line(path, where) for scene, path in entry.items()}
+    if SCENE_MARK not in _line(entry, where) and len(scenes) > 1:
+        raise UserError(
+            f"{where} needs a model for each scene: put {SCENE_MARK} in its path, or give them by scene."
+        )
+    return {scene: entry.replace(SCENE_MARK, scene) for scene in scenes}
+
+
 def _scene(entry: Any, common: Values, path: Path) -> Scene:
     where = f"`scenes` of {path}"
     given = _mapping(entry, where) if isinstance(entry, dict) else {"source_path": entry}
@@ -124,12 +176,9 @@ def _scene(entry: Any, common: Values, path: Path) -> Scene:
     if "name" not in texts and "source_path" not in texts:
         raise UserError(f"Each entry in {where} needs a name or a source_path.")
     for text in texts.values():
-        if not isinstance(text, str) or not text.isprintable():
-            raise UserError(f"{text!r} in {where} must be one line of text. Put a number in quotes.")
+        _line(text, where)
     source = texts["source_path" if "source_path" in texts else "name"]
-    name = texts.get("name", Path(source).name)
-    if name in ("", ".", "..") or "/" in name or "\\" in name:
-        raise UserError(f"{name!r} in {where} cannot name a folder. Give the scene a `name` with no slash.")
+    name = _folder_name(texts.get("name", Path(source).name), where)
     return Scene(
         name, source, texts.get("start_checkpoint"), common | _values(given, _shared_options(), where)
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from splatmerge.commands.sweeps.job import Job
-from splatmerge.commands.sweeps.results import METRICS, Row, setting_label, shown
+from splatmerge.commands.sweeps.results import METRICS, Figures, Row, setting_label, shown
 
 ALL_SCENES = "(mean)"
 FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet would run such a cell
@@ -54,22 +54,29 @@ def _setting_cells(setting: dict[str, Any] | None, axes: Sequence[str]) -> list[
 
 def runs_csv(jobs: Sequence[Job], axes: Sequence[str]) -> str:
     """One line for each run. An unfinished one has no figures."""
-    keys = (*METRICS, "device")
+    keys = (*METRICS, "device", "test_images", "version", "commit")
     lines: list[Sequence[Any]] = [("scene", "setting", *axes, "seed", *keys, "folder")]
     for job in jobs:
-        figures, seed = job.result() or {}, None if job.setting is None else job.seed
+        figures, seed = job.result() or {}, None if job.setting is None or job.is_baseline else job.seed
         lines.append(
             (job.scene, *_setting_cells(job.setting, axes), seed, *map(figures.get, keys), job.folder)
         )
     return _csv(lines)
 
 
+def _distinct(runs: Sequence[Figures], key: str) -> list[str]:
+    return sorted({run[key] for run in runs if run.get(key)})
+
+
 def results_csv(rows: Sequence[Row], axes: Sequence[str]) -> str:
     names = [name for metric in METRICS for name in (metric, f"{metric}_std")]
-    lines: list[Sequence[Any]] = [("scene", "setting", *axes, "runs", *names)]
+    lines: list[Sequence[Any]] = [("scene", "setting", *axes, "runs", *names, "version", "commit")]
     for row in rows:
         figures = [value for metric in METRICS for value in (row.mean(metric), row.spread(metric))]
-        lines.append((row.scene or ALL_SCENES, *_setting_cells(row.setting, axes), len(row.runs), *figures))
+        makers = [" ".join(_distinct(row.runs, key)) for key in ("version", "commit")]
+        lines.append(
+            (row.scene or ALL_SCENES, *_setting_cells(row.setting, axes), len(row.runs), *figures, *makers)
+        )
     return _csv(lines)
 
 
