@@ -25,7 +25,10 @@ class ModelOptions:
         short="-r",
         minimum=-1,
     )
-    eval: bool = option(False, "hold out test views: every 8th photo, or a Blender scene's test set")
+    eval: bool = option(False, "hold out test views: those that the scene lists, or else every 8th photo")
+    ignore_split_files: bool = option(
+        False, "pass over lists of test views such as test.txt, as the reference code does"
+    )
     masks: str = option(
         "exclude",
         "masked pixels are left out of the loss and scores, count as background, or (none) are used as usual",

@@ -9,6 +9,7 @@ import yaml
 
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 CFG_ARGS = "cfg_args"
 CONFIG = "config.yaml"
@@ -49,7 +50,9 @@ def read_cfg_args(path: Path) -> dict[str, Any]:
             value = ast.literal_eval(keyword.value)
         except (ValueError, TypeError, RecursionError):
             continue  # forks store objects here, such as device(type='cuda')
-        if keyword.arg is not None and value is not None:
+        if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+            log.warning("%s in %s is not UTF-8 text, and is passed over.", keyword.arg, path)
+        elif keyword.arg is not None and value is not None:
             values[keyword.arg] = value
     return values
 

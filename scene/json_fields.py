@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.text import decoding
 
 MAX_JSON_BYTES = 256 << 20  # about 250,000 cameras; parsing takes several times the file's size in memory
 MAX_MAGNITUDE = 1e12  # far beyond any coordinate or focal length, and its square still fits float32
@@ -29,13 +30,12 @@ def read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large for a list of cameras.")
-        return json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
+        with decoding(path):
+            return json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Mend it or export it again.") from error
+        raise UserError(f"{path} is not valid JSON: {error}. Correct it or export it again.") from error
 
 
 def array(entry: Mapping[str, Any], key: str, where: str, *shapes: tuple[int, ...]) -> np.ndarray:

@@ -16,7 +16,7 @@ from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
-from splatmerge.arguments.stored import read_cfg_args, read_stored, write_cfg_args, write_config
+from splatmerge.arguments.stored import read_cfg_args, read_stored, read_yaml, write_cfg_args, write_config
 from splatmerge.utils.command import run_command
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -206,3 +206,11 @@ def test_devices(monkeypatch):
 def test_the_options_page_is_current():
     page = options_page.PAGE.read_text(encoding="utf-8")
     assert page == options_page.options_page(options_page.COMMANDS), "run python -m scripts.options_page"
+
+
+def test_stored_options_in_another_encoding(tmp_path, caplog):
+    (tmp_path / "cfg_args").write_bytes("Namespace(source_path='café', eval=True)".encode("cp1252"))
+    assert read_cfg_args(tmp_path / "cfg_args") == {"eval": True} and "not UTF-8" in caplog.text
+    (tmp_path / "options.yaml").write_bytes("source_path: café".encode("cp1252"))
+    with pytest.raises(UserError, match="not UTF-8"):
+        read_yaml(tmp_path / "options.yaml")

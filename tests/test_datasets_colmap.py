@@ -22,7 +22,7 @@ both_forms = pytest.mark.parametrize("text", [False, True], ids=["binary", "text
 
 
 @both_forms
-@pytest.mark.parametrize("model", ["sparse", "sparse/0", "sparse/1", "colmap/sparse/0"])
+@pytest.mark.parametrize("model", ["sparse", "sparse/0", "sparse/1", "colmap/sparse/0", "colmap", "."])
 def test_model_locations(tmp_path, model, text):
     dataset = load(write_colmap(tmp_path, numbered(6), model=model, text=text))
     assert_clean(dataset.train, numbered(6))
@@ -55,8 +55,6 @@ RESAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "bom without comments": lambda text: text.split("\n", 2)[2].encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "no empty lines": lambda text: text.replace("\n\n", "\n").encode(),
     "extra empty lines": lambda text: text.replace("\n", "\n\n").encode(),
     "trailing blanks": lambda text: text.replace("\n", " \t\n").encode(),
@@ -73,6 +71,20 @@ def test_resaved_text_files(tmp_path, resave):
     dataset = load(tmp_path)
     assert_clean(dataset.train, listed)
     assert_seeds(dataset)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_text_in_another_encoding_is_refused(tmp_path, encoding):
+    path = write_colmap(tmp_path, ["café.png"], text=True) / "sparse/0/images.txt"
+    path.write_bytes(path.read_text(encoding="utf-8").encode(encoding))
+    with pytest.raises(UserError, match=r"images\.txt is not UTF-8 text.*Save it as UTF-8"):
+        load(tmp_path)
+
+
+def test_a_binary_name_in_another_encoding_is_refused(tmp_path):
+    write_model(tmp_path / "sparse/0", ["caf\udce9.png"])
+    with pytest.raises(UserError, match=r"images\.bin is not UTF-8 text at b'caf\\xe9\.png'"):
+        load(tmp_path)
 
 
 def test_a_hand_pruned_text_model_loads_with_a_warning(tmp_path, caplog):

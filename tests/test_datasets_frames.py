@@ -151,3 +151,25 @@ def test_seeds_in_small_units_are_as_wide_as_their_spacing():
     xyz = torch.rand(3000, 3, generator=torch.Generator().manual_seed(0))
     small, usual = (initial_gaussians(scale * xyz, xyz, 0).log_scales for scale in (1e-3, 1))
     torch.testing.assert_close(small, usual + math.log(1e-3), atol=1e-3, rtol=0)
+
+
+def test_seeds_that_were_rounded_to_float32(tmp_path, monkeypatch, caplog):
+    move_world(monkeypatch, EARTH)
+    header = "ply\nformat binary_little_endian 1.0\nelement vertex 3\n"
+    header += "".join(f"property float {axis}\n" for axis in "xyz") + "end_header\n"
+    rounded = header.encode() + captures.POINTS.astype("<f4").tobytes()
+    (write_colmap(tmp_path) / "sparse/0/points3D.ply").write_bytes(rounded)  # as the reference leaves it
+    dataset = load(tmp_path)
+    np.testing.assert_allclose(dataset.seed_points()[0].numpy() + (dataset.origin - EARTH), POINTS, atol=1e-6)
+    assert not caplog.text
+    (tmp_path / "sparse/0/points3D.bin").unlink()
+    load(tmp_path).seed_points()
+    assert "rounded them to steps of 0.5" in caplog.text
+
+
+def test_cameras_json_keeps_far_poses(tmp_path):
+    cameras = [camera.relative_to(tuple(-EARTH)) for camera in ring_cameras()]
+    write_cameras_json(tmp_path / "cameras.json", cameras)
+    for camera, expected in zip(read_cameras_json(tmp_path / "cameras.json"), ring_cameras(), strict=True):
+        local = camera.relative_to(tuple(EARTH))
+        np.testing.assert_allclose(local.world_to_camera, expected.world_to_camera, atol=1e-7)

@@ -151,7 +151,7 @@ def test_a_bad_frame_is_named(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"fl_x": None}, "no focal length"),
+        ({"fl_x": None, "fl_y": None}, "no focal length"),
         ({"fl_x": None, "camera_angle_x": 50}, "radians"),
         ({"test_filenames": ["images/other.png"]}, "which no frame has"),
         ({"k1": 1e6}, "too strong"),

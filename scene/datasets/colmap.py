@@ -1,13 +1,18 @@
 """A COLMAP scene: choosing its model, and finding its photos, masks and points."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from splatmerge.scene.datasets import colmap_binary, colmap_text
 from splatmerge.scene.datasets.capture import Capture, Points, Shot, split_by_name, without_repeats
-from splatmerge.scene.datasets.finder import Finder, normalise
-from splatmerge.scene.datasets.seeds import read_ply_points
+from splatmerge.scene.datasets.colmap_records import ImageRecord
+from splatmerge.scene.datasets.finder import Finder, normalise, spelled
+from splatmerge.scene.datasets.lenses import Lens
+from splatmerge.scene.datasets.reprojection import check_reprojection
+from splatmerge.scene.datasets.seeds import is_coarse, read_ply_points
+from splatmerge.scene.datasets.transforms import DEFAULT_IMAGES
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -19,25 +24,29 @@ def find_models(sparse: Path) -> list[Path]:
     """The images.bin or images.txt of each model in the numbered or named subfolders, then in `sparse`."""
     if not sparse.is_dir():
         return []
-    models = []
-    for folder in (*sorted(entry for entry in sparse.iterdir() if entry.is_dir()), sparse):
-        for suffix in _READERS:
-            if all((folder / f"{part}{suffix}").is_file() for part in ("cameras", "images")):
-                models.append(folder / f"images{suffix}")
-                break
-    return models
+    folders = (*sorted(entry for entry in sparse.iterdir() if entry.is_dir()), sparse)
+    return [model for folder in folders for model in model_in(folder)]
+
+
+def model_in(folder: Path) -> list[Path]:
+    """As `find_models`, for the folder alone."""
+    for suffix in _READERS:
+        cameras, images = (spelled(folder, f"{part}{suffix}") for part in ("cameras", "images"))
+        if cameras.is_file() and images.is_file():
+            return [images]
+    return []
 
 
 def read_colmap(source: Path, models: Sequence[Path], images: str) -> Capture:
     """Read the first of the `models` that registers the most photos."""
-    registered = {model: _READERS[model.suffix].read_images(model) for model in models}
+    registered = {model: _READERS[model.suffix.lower()].read_images(model) for model in models}
     model = max(models, key=lambda model: len(registered[model]))
     if len(models) > 1:
         sizes = ", ".join(f"{other.parent.relative_to(source)}: {len(registered[other])}" for other in models)
         log.warning("Using %s, the COLMAP model with the most photos (%s).", model.parent, sizes)
     records = registered[model]
-    cameras_file = model.with_stem("cameras")
-    lenses = _READERS[model.suffix].read_cameras(cameras_file)
+    cameras_file = spelled(model.parent, f"cameras{model.suffix}")
+    lenses = _READERS[model.suffix.lower()].read_cameras(cameras_file)
     for record in records:
         if record.camera_id not in lenses:
             raise UserError(
@@ -45,14 +54,24 @@ def read_colmap(source: Path, models: Sequence[Path], images: str) -> Capture:
                 "Take both files from one reconstruction."
             )
     names = [normalise(record.name) for record in records]
-    finder = Finder(source / images)
+    folder = _photo_folder(source, images, names)
+    finder = Finder(folder)
     relative = _below_photo_folder(names, finder)
-    photos, masks = finder.find_all(relative), _find_masks(source / MASK_FOLDER, relative)
+    photos, masks = finder.find_all(relative), _find_masks(source, images, relative)
     shots = [
         Shot(name, record.world_to_camera, lenses[record.camera_id], photo, mask)
         for name, record, photo, mask in zip(names, records, photos, masks, strict=True)
     ]
-    return Capture(split_by_name(without_repeats(shots, model)), source / images, _points_reader(model))
+    _check_poses(model, [record for record, photo in zip(records, photos, strict=True) if photo], lenses)
+    shots = split_by_name(without_repeats(shots, model))
+    return Capture(shots, folder, _points_reader(model), split_folders=(source, model.parent))
+
+
+def _photo_folder(source: Path, images: str, names: Sequence[str]) -> Path:
+    """The folder of --images; or the scene's own, if that is where the photos lie."""
+    folder = spelled(source, images)
+    flat = images == DEFAULT_IMAGES and not folder.is_dir() and any(map(Finder(source).find, names))
+    return source if flat else folder
 
 
 def _below_photo_folder(names: Sequence[str], finder: Finder) -> Sequence[str]:
@@ -63,19 +82,38 @@ def _below_photo_folder(names: Sequence[str], finder: Finder) -> Sequence[str]:
     return names
 
 
-def _find_masks(folder: Path, names: Sequence[str]) -> list[Path | None]:
+def _find_masks(source: Path, images: str, names: Sequence[str]) -> list[Path | None]:
     """The mask of a.jpg is a.jpg.png, as in COLMAP, or an image named a."""
+    folder = spelled(source, MASK_FOLDER)
+    if not folder.is_dir() and (reduced := re.fullmatch(r"images(_\d+)", images)):
+        folder = spelled(source, MASK_FOLDER + reduced[1])
     masks = Finder(folder).find_all(names)
-    if folder.is_dir() and not any(masks):
+    if names and folder.is_dir() and not any(masks):
         log.warning("No file in %s is used: the mask of %r would be %r.", folder, names[0], f"{names[0]}.png")
     return masks
 
 
+def _points_file(model: Path) -> Path | None:
+    paths = (spelled(model.parent, f"points3D{suffix}") for suffix in (model.suffix, *_READERS))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _check_poses(model: Path, records: Sequence[ImageRecord], lenses: Mapping[int, Lens]) -> None:
+    wanted = {point for record in records for point in record.observations}
+    if wanted and (points := _points_file(model)) and points.stat().st_size:
+        check_reprojection(
+            records, lenses, _READERS[points.suffix.lower()].read_tracks(points, wanted), points
+        )
+
+
 def _points_reader(model: Path) -> Callable[[], Points] | None:
-    # The PLY comes first, as in the reference, where people put denser seeds in its place.
-    readers = {".ply": read_ply_points, **{suffix: form.read_points for suffix, form in _READERS.items()}}
-    for suffix in (".ply", model.suffix, *_READERS):
-        path = model.with_name(f"points3D{suffix}")
-        if path.is_file():
-            return partial(readers[suffix], path)
-    return None
+    own, ply = _points_file(model), spelled(model.parent, "points3D.ply")
+    read_own = None if own is None else partial(_READERS[own.suffix.lower()].read_points, own)
+
+    def read_either() -> Points:
+        # The PLY comes first, as in the reference, where people put denser seeds in its place. But the
+        # reference also leaves one there itself, in float32.
+        points = read_ply_points(ply)
+        return read_own() if read_own and is_coarse(points[0]) else points
+
+    return read_either if ply.is_file() else read_own

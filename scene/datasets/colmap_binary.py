@@ -2,8 +2,9 @@
 
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,29 @@ import numpy as np
 
 from splatmerge.scene.datasets.capture import Points
 from splatmerge.scene.datasets.colmap_records import (
+    KEYPOINTS_READ,
     MODEL_NAMES,
     ImageRecord,
+    Track,
     make_image,
     make_lens,
     parameter_names,
+    some_observations,
 )
 from splatmerge.scene.datasets.finder import decode_name
 from splatmerge.scene.datasets.lenses import Lens
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.text import decoding
 
 MAX_NAME_BYTES = 4096  # the longest path on Linux
+_CONVERT_NAMES = "Convert the model to text (colmap model_converter), and save images.txt as UTF-8."
 
 _COUNT = struct.Struct("<Q")
 _CAMERA = struct.Struct("<IiQQ")  # id, model, width, height
 _IMAGE = struct.Struct("<I7dI")  # id, pose, camera
 _POINT = np.dtype([("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")])
-_OBSERVATION_BYTES = 24
+_POINT_ENDS = struct.Struct(f"<q{_POINT.itemsize - 8}xQ")  # a point's id, and the length of its track
+_OBSERVATION = np.dtype([("xy", "<f8", 2), ("point", "<i8")])
 _TRACK_ENTRY_BYTES = 8
 
 
@@ -47,8 +54,10 @@ def read_images(path: Path) -> list[ImageRecord]:
     with _records(path) as cursor:
         for _ in range(cursor.count(_IMAGE.size + 1 + _COUNT.size)):
             image_id, *pose, camera_id = cursor.unpack(_IMAGE)
-            images.append(make_image(cursor.name(), camera_id, pose, f"{path}, image {image_id}"))
-            cursor.skip_list(_OBSERVATION_BYTES)
+            record = make_image(cursor.name(), camera_id, pose, f"{path}, image {image_id}")
+            keypoints = np.frombuffer(cursor.list_start(_OBSERVATION.itemsize, KEYPOINTS_READ), _OBSERVATION)
+            observations = some_observations(keypoints["xy"], keypoints["point"])
+            images.append(replace(record, image_id=image_id, observations=observations))
     return images
 
 
@@ -60,6 +69,21 @@ def read_points(path: Path) -> Points:
             cursor.skip_list(_TRACK_ENTRY_BYTES)
     points = np.frombuffer(rows, dtype=_POINT)
     return points["xyz"], points["rgb"] / 255
+
+
+def read_tracks(path: Path, wanted: Container[int]) -> dict[int, Track]:
+    """The points whose ids are `wanted`, as far as the file is whole."""
+    tracks, start = {}, _COUNT.size
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        last = len(data) - _POINT_ENDS.size
+        while start <= last:  # this runs for millions of points, so it does without the cursor
+            point, length = _POINT_ENDS.unpack_from(data, start)
+            end = start + _POINT_ENDS.size + length * _TRACK_ENTRY_BYTES
+            if point in wanted and end <= len(data):
+                image_ids = np.frombuffer(data[start + _POINT_ENDS.size : end], "<u4")[::2]
+                tracks[point] = Track(struct.unpack_from("<8x3d", data, start), image_ids.tolist())
+            start = end
+    return tracks
 
 
 def _damaged(path: Path, symptom: str) -> UserError:
@@ -94,11 +118,18 @@ class _Cursor:
         count = self.count(bytes_each)
         self._offset += count * bytes_each
 
+    def list_start(self, bytes_each: int, most: int) -> bytes:
+        """Skip a list, and return its first `most` entries."""
+        start = self._offset + _COUNT.size
+        self.skip_list(bytes_each)
+        return self._data[start : min(self._offset, start + most * bytes_each)]
+
     def name(self) -> str:
         end = self._data.find(b"\0", self._offset, self._offset + MAX_NAME_BYTES)
         if end < 0:
             raise _damaged(self._path, "an image's name has no end")
-        return decode_name(self.take(end + 1 - self._offset)[:-1])
+        with decoding(self._path, _CONVERT_NAMES):
+            return decode_name(self.take(end + 1 - self._offset)[:-1])
 
 
 @contextmanager

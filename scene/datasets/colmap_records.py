@@ -1,7 +1,8 @@
 """The camera and image records of a COLMAP model, checked alike for its binary and text forms."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -36,6 +37,8 @@ PARAMETERS = {
 }
 MODEL_NAMES = dict(enumerate(PARAMETERS))
 QUATERNION_TOLERANCE = 0.05  # passes rounding; more than this means that the columns hold something else
+KEYPOINTS_READ = 600  # of each photo, so that the check of its pose is quick; a third or so have a point
+OBSERVATIONS_KEPT = 24  # enough for a steady median
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,22 @@ class ImageRecord:
     name: str
     camera_id: int
     world_to_camera: np.ndarray  # [4,4]
+    image_id: int = 0
+    observations: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # some pixels by point id
+
+
+class Track(NamedTuple):
+    """A point, and the images that it was found in."""
+
+    xyz: tuple[float, ...]
+    image_ids: Collection[int]
+
+
+def some_observations(pixels: np.ndarray, point_ids: np.ndarray) -> dict[int, tuple[float, float]]:
+    """A few of the keypoints [K,2] that have a point, by its id [K]."""
+    rows = np.flatnonzero(point_ids >= 0)
+    rows = rows[:: max(1, -(-len(rows) // OBSERVATIONS_KEPT))]
+    return dict(zip(point_ids[rows].tolist(), map(tuple, pixels[rows].tolist()), strict=True))
 
 
 def parameter_names(model: str, where: str) -> list[str]:

@@ -1,20 +1,28 @@
 """COLMAP's cameras.txt, images.txt and points3D.txt."""
 
-import codecs
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from splatmerge.scene.datasets.capture import Points
-from splatmerge.scene.datasets.colmap_records import ImageRecord, make_image, make_lens
-from splatmerge.scene.datasets.finder import decode_name
+from splatmerge.scene.datasets.colmap_records import (
+    KEYPOINTS_READ,
+    ImageRecord,
+    Track,
+    make_image,
+    make_lens,
+    some_observations,
+)
 from splatmerge.scene.datasets.lenses import Lens
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.text import UTF8, decoding
 
 MAX_LINE_LENGTH = 64 << 20  # an image with a million keypoints
 _STATED_COUNT = re.compile(r"# Number of \w+: (\d{1,20})\b")
@@ -38,20 +46,33 @@ def read_cameras(path: Path) -> dict[int, Lens]:
 
 
 def read_images(path: Path) -> list[ImageRecord]:
-    after_pose = False
+    after_pose, count = False, 0
+    observations = {}  # by the place of their image
 
     def parse(line: str, where: str) -> ImageRecord | None:
         # Keypoint lines are told by content, as scripts and editors drop the empty ones.
-        nonlocal after_pose
+        nonlocal after_pose, count
         fields = line.split(maxsplit=_POSE_FIELDS - 1)
         if after_pose and _holds_keypoints(fields):
-            after_pose = False
+            after_pose, observations[count - 1] = False, _observations(line)
             return None
-        after_pose = True
-        _, qw, qx, qy, qz, tx, ty, tz, camera_id, name = fields
-        return make_image(name, int(camera_id), [float(x) for x in (qw, qx, qy, qz, tx, ty, tz)], where)
+        after_pose, count = True, count + 1
+        image_id, qw, qx, qy, qz, tx, ty, tz, camera_id, name = fields
+        record = make_image(name, int(camera_id), [float(x) for x in (qw, qx, qy, qz, tx, ty, tz)], where)
+        return replace(record, image_id=int(image_id)) if image_id.isdecimal() else record
 
-    return list(_records(path, "IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME", parse))
+    records = list(_records(path, "IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME", parse))
+    return [replace(record, observations=observations.get(at, {})) for at, record in enumerate(records)]
+
+
+def _observations(line: str) -> dict[int, tuple[float, float]]:
+    """Some of a line's keypoints. Only the check of the poses uses them, so a bad line has none."""
+    values = line.split(maxsplit=3 * KEYPOINTS_READ)[: 3 * KEYPOINTS_READ]
+    try:
+        pixels = np.array((values[::3], values[1::3]), np.float64).T
+        return some_observations(pixels, np.array(values[2::3], np.int64))
+    except (ValueError, OverflowError):
+        return {}
 
 
 def read_points(path: Path) -> Points:
@@ -64,6 +85,18 @@ def read_points(path: Path) -> Points:
         values.extend(row)
     rows = np.array(values).reshape(-1, 6)
     return rows[:, :3], rows[:, 3:] / 255
+
+
+def read_tracks(path: Path, wanted: Container[int]) -> dict[int, Track]:
+    """The points whose ids are `wanted`, of the lines that can be read."""
+    tracks = {}
+    for line in _lines(path):
+        point = line.partition(" ")[0]
+        if point.isdecimal() and int(point) in wanted:
+            with suppress(ValueError):
+                _, x, y, z, *rest = line.split()
+                tracks[int(point)] = Track((float(x), float(y), float(z)), list(map(int, rest[4::2])))
+    return tracks
 
 
 def _whole(text: str) -> int:
@@ -98,7 +131,7 @@ def _records(path: Path, form: str, parse: Callable[[str, str], Record | None]) 
         except ValueError as error:
             raise UserError(
                 f"{where}: expected {form}, separated by spaces, but found {line[:120]!r}. "
-                "Mend the line or export the model again."
+                "Correct the line or export the model again."
             ) from error
         if record is not None:
             found += 1
@@ -113,13 +146,10 @@ def _records(path: Path, form: str, parse: Callable[[str, str], Record | None]) 
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as start:
-        wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's redirection
-    # Latin-1 passes the bytes through, so that each line's encoding can be decided by itself.
-    with path.open(encoding="utf-16" if wide else "latin-1", errors="replace") as file:
+    with decoding(path), path.open(encoding=UTF8) as file:
         while line := file.readline(MAX_LINE_LENGTH):
             if len(line) == MAX_LINE_LENGTH:
                 raise UserError(
                     f"{path} has a line over {MAX_LINE_LENGTH >> 20} MiB. Export the model again."
                 )
-            yield line if wide or line.isascii() else decode_name(line.encode("latin-1"))
+            yield line

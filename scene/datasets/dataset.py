@@ -13,14 +13,22 @@ from torch import Tensor
 from splatmerge.scene.cameras import Camera, camera_extent, working_origin
 from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.capture import Capture, Shot, name_list
-from splatmerge.scene.datasets.colmap import find_models, read_colmap
+from splatmerge.scene.datasets.colmap import find_models, model_in, read_colmap
+from splatmerge.scene.datasets.finder import fold, spelled
 from splatmerge.scene.datasets.lenses import least_zoom
 from splatmerge.scene.datasets.masks import BACKGROUND, EXCLUDE, NO_MASKS, Mask
 from splatmerge.scene.datasets.near_plane import USUAL_SIZE, near_plane
 from splatmerge.scene.datasets.photos import Photos
 from splatmerge.scene.datasets.pixels import Photo, stored_size
-from splatmerge.scene.datasets.seeds import BLENDER_HALF_SIDE, finite_points, random_points, viewed_cube
+from splatmerge.scene.datasets.seeds import (
+    BLENDER_HALF_SIDE,
+    finite_points,
+    is_coarse,
+    random_points,
+    viewed_cube,
+)
 from splatmerge.scene.datasets.sizes import AUTOMATIC, check_resolution, check_shape, training_size
+from splatmerge.scene.datasets.splits import listed_split
 from splatmerge.scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
 from splatmerge.scene.json_fields import MAX_MAGNITUDE
 from splatmerge.submodules.rasterizer.interface import NEAR
@@ -58,7 +66,14 @@ class Dataset:
         xyz = rgb = np.empty((0, 3))
         if self._capture.read_points is not None:
             with _reading():
-                xyz, rgb = finite_points(self._capture.read_points(), self.origin)
+                points = self._capture.read_points()
+            xyz, rgb = finite_points(points, self.origin)
+            if any(self.origin) and is_coarse(points[0]):
+                log.warning(
+                    "The seed points were saved as float32, which has rounded them to steps of %.2g this far "
+                    "from zero. Training starts better from points that are saved as doubles.",
+                    np.spacing(np.float32(max(map(abs, self.origin)))),
+                )
         if len(xyz) == 0:
             xyz, rgb = random_points(*self._seed_cube(), self._seed)
         return torch.from_numpy(xyz), torch.from_numpy(rgb)
@@ -83,16 +98,19 @@ def load_dataset(
     data_device: torch.device | None = None,
     seed: int = 0,
     masks: str = EXCLUDE,
+    ignore_split_files: bool = False,
 ) -> Dataset:
     """Read a scene's cameras and check its photos' headers. No pixels are read.
 
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
-    `masks` is --masks.
+    `masks` and `ignore_split_files` are the flags of those names.
     """
     check_resolution(resolution)
     with _reading():
-        capture = _read_capture(source, images)
+        capture = _read_capture(source, images, not ignore_split_files)
+        if hold_out and capture.split_folders and capture.shots and not ignore_split_files:
+            capture = replace(capture, shots=listed_split(capture.shots, capture.split_folders))
     shots = _with_masks_in_use(_present_shots(capture, source), masks)
     train = [index for index, shot in enumerate(shots) if not (hold_out and shot.held_out)]
     test = [index for index, shot in enumerate(shots) if hold_out and shot.held_out]
@@ -130,23 +148,27 @@ def _reading() -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or 'the scene'}: {error.strerror or error}.") from error
 
 
-def _read_capture(source: Path, images: str) -> Capture:
+def _read_capture(source: Path, images: str, split_files: bool) -> Capture:
     if source.is_file() and source.suffix.lower() == ".json":
-        return (read_blender if source.name == BLENDER_FILE else read_nerfstudio)(source, images)
+        read = read_blender if fold(source.name) == BLENDER_FILE else read_nerfstudio
+        return read(source, images, split_files)
     if not source.is_dir():
         raise UserError(f"There is no scene folder at {source}. Give the right one with -s.")
-    if models := find_models(source / "sparse"):
+    if models := find_models(spelled(source, "sparse")):
         return read_colmap(source, models, images)
-    if (source / BLENDER_FILE).is_file():
-        return read_blender(source / BLENDER_FILE, images)
-    if (source / NERFSTUDIO_FILE).is_file():
-        return read_nerfstudio(source / NERFSTUDIO_FILE, images)
-    if models := find_models(source / "colmap" / "sparse"):
+    for name, read in ((BLENDER_FILE, read_blender), (NERFSTUDIO_FILE, read_nerfstudio)):
+        if (path := spelled(source, name)).is_file():
+            return read(path, images, split_files)
+    if (
+        models := find_models(spelled(source, "colmap/sparse"))
+        or model_in(spelled(source, "colmap"))
+        or model_in(source)
+    ):
         return read_colmap(source, models, images)
     raise UserError(
-        f"{source} is not a scene. Point -s at the folder that holds sparse/ (COLMAP's cameras and images "
-        f"files, both .bin or both .txt), {NERFSTUDIO_FILE} or {BLENDER_FILE}. Photos alone have no poses: "
-        "run COLMAP on them first."
+        f"{source} is not a scene. Point -s at the folder that holds COLMAP's cameras and images files (both "
+        f".bin or both .txt, in sparse/ or beside the photos), {NERFSTUDIO_FILE} or {BLENDER_FILE}. Photos "
+        "alone have no poses: run COLMAP on them first."
     )
 
 

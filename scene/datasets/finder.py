@@ -13,11 +13,8 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".p
 
 
 def decode_name(raw: bytes) -> str:
-    """UTF-8, or else the code page in which COLMAP wrote names on Western Windows."""
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    """A name in a binary COLMAP model."""
+    return raw.decode("utf-8")
 
 
 def normalise(name: str) -> str:
@@ -62,7 +59,7 @@ class Finder:
     def _find_parts(self, parts: Sequence[str]) -> Path | None:
         folder: Path | None = self._root
         for part in parts[:-1]:
-            folder = folder and (folder / part if part == ".." else self._entry(folder, part, [part]))
+            folder = folder and (folder / part if part == ".." else self.entry(folder, part, [part]))
         if folder is None:
             return None
         name = parts[-1]
@@ -70,14 +67,15 @@ class Finder:
         if suffix.lower() not in IMAGE_SUFFIXES:
             stem = name
         for spellings in ([name], [name + ".png"], [stem + other for other in IMAGE_SUFFIXES]):
-            path = self._entry(folder, name, spellings)
+            path = self.entry(folder, name, spellings)
             if path is not None and path.is_file():
                 return path
         return None
 
-    def _entry(self, folder: Path, name: str, spellings: Sequence[str]) -> Path | None:
+    def entry(self, folder: Path, name: str, spellings: Sequence[str]) -> Path | None:
+        """The one entry of `folder` that has any of `spellings`, in any case; `name` itself comes first."""
         listing = self._listing(folder)
-        matches = [entry for spelling in spellings for entry in listing.get(_fold(spelling), ())]
+        matches = [entry for spelling in spellings for entry in listing.get(fold(spelling), ())]
         if name in matches:
             return folder / name
         if len(matches) > 1:
@@ -91,9 +89,19 @@ class Finder:
         if folder not in self._listings:
             listing = self._listings.setdefault(folder, {})
             for entry in folder.iterdir() if os.path.isdir(folder) else ():  # noqa: PTH112 (as above)
-                listing.setdefault(_fold(decode_name(os.fsencode(entry.name))), []).append(entry.name)
+                listing.setdefault(fold(entry.name), []).append(entry.name)
         return self._listings[folder]
 
 
-def _fold(name: str) -> str:
+def spelled(root: Path, relative: str) -> Path:
+    """`root / relative`, in the letter case that it has on disk if it is there."""
+    finder, path = Finder(root), root
+    for part in PurePosixPath(relative).parts:
+        exact = os.path.exists(path / part)  # noqa: PTH110 (as above)
+        path = (None if exact else finder.entry(path, part, [part])) or path / part
+    return path
+
+
+def fold(name: str) -> str:
+    """In one letter case and one encoding of accents."""
     return unicodedata.normalize("NFC", name.casefold())

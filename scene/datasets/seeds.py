@@ -17,6 +17,7 @@ RANDOM_SEEDS = 100_000  # the reference's count
 BLENDER_HALF_SIDE = 1.3  # the reference's cube, which holds the objects of the synthetic NeRF scenes
 GREY = 0.5  # the reference's random seed colours are within 0.002 of this
 FOCUS_PRIOR = 0.01  # settles the depth where the optical axes are parallel, and is negligible otherwise
+COARSE_SPREADS = 1000  # this far from zero, float32 has steps of 1e-4 of the scene, which start to show
 _AXES = ("x", "y", "z")
 _CHANNELS = ("red", "green", "blue")
 
@@ -55,6 +56,15 @@ def finite_points(points: Points, origin: Origin = NO_SHIFT) -> Points:
     if not usable.all():
         log.warning("Dropped %d seed points that are not finite.", (~usable).sum())
     return (xyz[usable] - origin).astype(np.float32), rgb[usable].clip(0, 1).astype(np.float32)
+
+
+def is_coarse(xyz: np.ndarray) -> bool:
+    """Whether points [P,3] have been rounded to float32 too far from zero for that to be harmless."""
+    xyz = xyz[(abs(xyz) < MAX_MAGNITUDE).all(1)]
+    if len(xyz) < 2 or (xyz != xyz.astype(np.float32)).any():
+        return False
+    middle = np.median(xyz, axis=0)
+    return bool(abs(middle).max() > COARSE_SPREADS * np.median(np.linalg.norm(xyz - middle, axis=1)))
 
 
 def random_points(centre: np.ndarray, half_side: float, seed: int) -> Points:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from splatmerge.scene.datasets.capture import Capture, Points, Shot, name_list, split_by_name, without_repeats
-from splatmerge.scene.datasets.finder import Finder, is_absolute, normalise
+from splatmerge.scene.datasets.finder import Finder, fold, is_absolute, normalise, spelled
 from splatmerge.scene.datasets.lenses import Distortion, Lens
 from splatmerge.scene.datasets.pixels import stored_size
 from splatmerge.scene.datasets.seeds import read_ply_points
@@ -24,30 +24,59 @@ DEFAULT_IMAGES = "images"
 PERSPECTIVE_MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "RADIAL", "SIMPLE_RADIAL")
 FISHEYE_MODEL = "OPENCV_FISHEYE"
 LAST_ROW_TOLERANCE = 1e-3  # passes rounding, and catches a transposed matrix by its translation
+# Keys that select a lens in Instant-NGP, or are terms of one that is not among the models above.
+OTHER_LENS_KEYS = ("ftheta_p0", "latlong", "equirectangular", "orthographic")
+OTHER_LENS_TERMS = ("k5", "k6", "s1", "s2", "s3", "s4", "sx1", "sy1", "xi", "omega")
 _OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0])
+_MITSUBA_TO_OPENCV = np.array([-1.0, -1.0, 1.0])
+_FOCAL_KEYS = {axis: (f"{axis}_fov", f"fl_{axis}", f"camera_angle_{axis}") for axis in "xy"}  # the first wins
 
 Entry = Mapping[str, Any]
 
 
-def read_nerfstudio(path: Path, images: str) -> Capture:
+def read_nerfstudio(path: Path, images: str, split_files: bool = True) -> Capture:
+    """`split_files` takes in the test views of 'test_frames', or of a transforms_test.json or _val.json."""
     scene = _read_scene(path)
-    shots = _apply_split(_read_shots(scene, path, images), scene, path)
+    shots, tests = _read_shots(scene, path, images), []
+    own_lists = any(scene.get(f"{split}_filenames") for split in ("train", "val", "test"))
+    if split_files and scene.get("test_frames"):  # ScanNet++
+        tests = _read_shots(
+            _checked({**scene, "frames": scene["test_frames"]}, path, "test_frames"), path, images
+        )
+    elif (
+        split_files and not own_lists and fold(path.name) == "transforms.json" and (other := _test_file(path))
+    ):
+        tests = _read_shots(_read_scene(other), other, images)
+        tests = tests if any(shot.photo for shot in tests) else []  # a path to render along
+    if tests and not own_lists:
+        held_out = {shot.name for shot in tests}
+        shots = [shot for shot in shots if shot.name not in held_out]
+        shots = sorted(
+            [*shots, *(replace(shot, held_out=True) for shot in tests)], key=lambda shot: shot.name
+        )
+    else:
+        shots = _apply_split(without_repeats([*shots, *tests], path), scene, path)
     applied = None
     if scene.get("applied_transform") is not None:
         applied = np.eye(4)
         applied[:3] = array(scene, "applied_transform", str(path), (3, 4), (4, 4))[:3]
     folder = path.parent if images == DEFAULT_IMAGES else path.parent / images
-    return Capture(shots, folder, _points_reader(scene, path), applied_transform=applied)
+    return Capture(
+        shots,
+        folder,
+        _points_reader(scene, path),
+        applied_transform=applied,
+        split_folders=() if tests or own_lists else (path.parent,),
+    )
 
 
-def read_blender(path: Path, images: str) -> Capture:
+def read_blender(path: Path, images: str, split_files: bool = True) -> Capture:
     """`path` is transforms_train.json. Views keep the order of their files, as in the reference."""
     if images != DEFAULT_IMAGES:
         log.warning("--images has no effect on a Blender scene. Use --resolution to shrink its photos.")
     scene = _read_scene(path)
     shots = _read_shots(scene, path, DEFAULT_IMAGES)
-    test_path = path.with_name("transforms_test.json")
-    if test_path.is_file():
+    if test_path := _test_file(path, ("test", "val") if split_files else ("test",)):
         tests = _read_shots(_read_scene(test_path), test_path, DEFAULT_IMAGES)
         if both := sorted({shot.name for shot in shots} & {shot.name for shot in tests}):
             log.warning(
@@ -55,16 +84,24 @@ def read_blender(path: Path, images: str) -> Capture:
             )
         shots += [replace(shot, held_out=True) for shot in tests]
     read_points = _points_reader(scene, path)
-    if read_points is None and (seeds := path.with_name("points3d.ply")).is_file():
+    if read_points is None and (seeds := spelled(path.parent, "points3d.ply")).is_file():
         read_points = partial(read_ply_points, seeds)
     return Capture(shots, path.parent, read_points, synthetic=True)
 
 
+def _test_file(path: Path, splits: Sequence[str] = ("test", "val")) -> Path | None:
+    others = (spelled(path.parent, f"transforms_{split}.json") for split in splits)
+    return next((other for other in others if other.is_file()), None)
+
+
 def _read_scene(path: Path) -> Entry:
-    scene = read_json(path)
+    return _checked(read_json(path), path, "frames")
+
+
+def _checked(scene: Any, path: Path, key: str) -> Entry:
     frames = scene.get("frames") if isinstance(scene, dict) else None
     if not (isinstance(frames, list) and all(isinstance(frame, dict) for frame in frames)):
-        raise UserError(f"{path} needs 'frames': a list of objects with file_path and transform_matrix.")
+        raise UserError(f"{path} needs {key!r}: a list of objects with file_path and transform_matrix.")
     return scene
 
 
@@ -81,11 +118,24 @@ def _read_shots(scene: Entry, path: Path, images: str) -> list[Shot]:
         )
     shots = []
     for (where, frame), name, photo in zip(frames.items(), listed, photos, strict=True):
-        settings = {**scene, **{key: value for key, value in frame.items() if value is not None}}
+        settings = _settings(scene, frame)
         lens = _lens(settings, _size(settings, photo, finder.find(name), where), where) if photo else None
         mask = _mask(frame, finder, images, where) if photo else None
-        shots.append(Shot(_view_name(name), _pose(frame, where), lens, photo, mask))
+        moving = _moving_mask(finder.find(name), finder) if photo and not mask else None
+        pose = _pose(settings, where)
+        shots.append(Shot(_view_name(name), pose, lens, photo, mask or moving, inverted_mask=bool(moving)))
+    if any(_moves(_settings(scene, frame)) for frame in frames.values()):
+        log.warning("%s has a rolling shutter or motion blur. Each photo gets the pose of its middle.", path)
     return without_repeats(shots, path)
+
+
+def _settings(scene: Entry, frame: Entry) -> Entry:
+    """The frame's values over the scene's. Its focal length counts, however either of them states one."""
+    own = {key: value for key, value in frame.items() if value is not None}
+    hidden = [key for keys in _FOCAL_KEYS.values() if own.keys() & keys for key in keys]
+    if hidden and not own.keys() & {"fl_x", "fl_y"}:  # one angle stands for both axes
+        hidden = [*_FOCAL_KEYS["x"], *_FOCAL_KEYS["y"]]
+    return {key: value for key, value in scene.items() if key not in hidden} | own
 
 
 def _path(value: Any, key: str, where: str) -> str:
@@ -121,11 +171,41 @@ def _mask(frame: Entry, finder: Finder, images: str, where: str) -> Path | None:
     return mask
 
 
-def _pose(frame: Entry, where: str) -> np.ndarray:
-    matrix = array(frame, "transform_matrix", where, (4, 4), (3, 4))
+def _moving_mask(photo: Path | None, finder: Finder) -> Path | None:
+    """Instant-NGP's mask, which is white on what moves."""
+    name = f"dynamic_mask_{photo.stem}.png" if photo else ""
+    return finder.entry(photo.parent, name, [name]) if photo else None
+
+
+def _moves(settings: Entry) -> bool:
+    """Whether Instant-NGP would give the pixels poses from between the frame's first and its last."""
+    start = settings.get("transform_matrix_start", settings.get("transform_matrix"))
+    shutter = settings.get("rolling_shutter")
+    return (
+        isinstance(shutter, list)
+        and any(shutter)
+        and settings.get("transform_matrix_end") not in (None, start)
+    )
+
+
+def _pose(settings: Entry, where: str) -> np.ndarray:
+    first = "transform_matrix" if settings.get("transform_matrix_start") is None else "transform_matrix_start"
+    matrix = _matrix(settings, first, where)
+    if _moves(settings):  # a pixel's time is A + B·u + C·v + D·exposure, the last three from 0 to 1
+        offset, *rates = array(settings, "rolling_shutter", where, (3,), (4,))
+        matrix += (offset + sum(rates) / 2) * (_matrix(settings, "transform_matrix_end", where) - matrix)
+    mitsuba = settings.get("from_mitsuba", "normal_mts_args" in settings)
+    return invert_pose(
+        matrix[:, :3] * (_MITSUBA_TO_OPENCV if mitsuba else _OPENGL_TO_OPENCV), matrix[:, 3], where
+    )
+
+
+def _matrix(settings: Entry, key: str, where: str) -> np.ndarray:
+    """Camera-to-world [3,4]."""
+    matrix = array(settings, key, where, (4, 4), (3, 4))
     if (abs(matrix[3:, :3]) > LAST_ROW_TOLERANCE).any():
-        raise UserError(f"{where}: the last row of 'transform_matrix' must be 0 0 0 1. Is it transposed?")
-    return invert_pose(matrix[:3, :3] * _OPENGL_TO_OPENCV, matrix[:3, 3], where)
+        raise UserError(f"{where}: the last row of {key!r} must be 0 0 0 1. Is it transposed?")
+    return matrix[:3]
 
 
 def _size(settings: Entry, photo: Path, original: Path | None, where: str) -> tuple[int, int]:
@@ -138,36 +218,49 @@ def _size(settings: Entry, photo: Path, original: Path | None, where: str) -> tu
 
 
 def _lens(settings: Entry, size: tuple[int, int], where: str) -> Lens:
-    width, height = size
-    fx = _focal(settings, "x", width, where)
+    (width, height), distortion = size, _distortion(settings, where)  # another lens may have no focal length
+    fx, fy = _focal(settings, "x", width, where), _focal(settings, "y", height, where)
+    fx = fx or fy
     if fx is None:
         raise UserError(f"{where} has no focal length. Add 'fl_x' (pixels) or 'camera_angle_x' (radians).")
-    fy = _focal(settings, "y", height, where) or fx
     cx, cy = number(settings, "cx", where, width / 2), number(settings, "cy", where, height / 2)
-    return Lens(width, height, fx, fy, cx, cy, _distortion(settings, where))
+    return Lens(width, height, fx, fy or fx, cx, cy, distortion)
 
 
 def _focal(settings: Entry, axis: str, side: int, where: str) -> float | None:
-    if settings.get(f"fl_{axis}") is not None:
-        return positive(settings, f"fl_{axis}", where)
-    if settings.get(f"camera_angle_{axis}") is None:
+    key = next((key for key in _FOCAL_KEYS[axis] if settings.get(key) is not None), None)
+    if key is None:
         return None
-    angle = positive(settings, f"camera_angle_{axis}", where)
+    value = positive(settings, key, where)
+    if key.startswith("fl_"):
+        return value
+    angle, unit = (
+        (math.radians(value), "degrees, below 180") if key.endswith("_fov") else (value, "radians, below π")
+    )
     if angle >= math.pi:
-        raise UserError(f"{where}: 'camera_angle_{axis}' is {angle:g}. Give it in radians, below π.")
+        raise UserError(f"{where}: {key!r} is {value:g}. Give it in {unit}.")
     return side / (2 * math.tan(angle / 2))
 
 
-def _distortion(settings: Entry, where: str) -> Distortion:
-    model = settings.get("camera_model") or (
-        FISHEYE_MODEL if settings.get("is_fisheye") is True else "OPENCV"
+def _model(settings: Entry, where: str) -> str:
+    """The lens model, if it is a supported one."""
+    named = settings.get("camera_model") or settings.get("camera_type") or settings.get("projection_type")
+    model = (
+        str(named or (FISHEYE_MODEL if settings.get("is_fisheye") in (True,) else "OPENCV")).strip().upper()
     )
-    model = str(model).strip().upper()
-    if model not in (*PERSPECTIVE_MODELS, FISHEYE_MODEL):
+    others = [key for key in OTHER_LENS_KEYS if settings.get(key) is not None and settings[key] is not False]
+    others += [key for key in OTHER_LENS_TERMS if settings.get(key)]
+    if others or model not in (*PERSPECTIVE_MODELS, "PERSPECTIVE", "PERSP", FISHEYE_MODEL):
+        lens = f"a lens with {others[0]!r}" if others else f"the camera model {reprlib.repr(model)}"
         raise UserError(
-            f"{where}: the camera model {reprlib.repr(model)} is not supported. Convert the photos to one of "
+            f"{where}: {lens} is not supported. Convert the photos to one of "
             f"{', '.join(PERSPECTIVE_MODELS)} or {FISHEYE_MODEL}."
         )
+    return model
+
+
+def _distortion(settings: Entry, where: str) -> Distortion:
+    model = _model(settings, where)
     if settings.get("distortion_params") is not None:
         k1, k2, k3, k4, p1, p2 = array(settings, "distortion_params", where, (6,)).tolist()
     else:
