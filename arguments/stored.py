@@ -16,6 +16,9 @@ CONFIG = "config.yaml"
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20  # a real one has a few kilobytes; anything this large is some other file
 
+# How a run read its scene if its config.yaml is older than these options.
+BEFORE_OPTIONS = {"masks": "background", "ignore_split_files": True}
+
 # What the reference's scripts expect to find in cfg_args, in its order.
 CFG_ARGS_KEYS = (
     "sh_degree",
@@ -96,7 +99,7 @@ def stored_command(folder: Path) -> str | None:
 def read_stored(folder: Path) -> dict[str, Any]:
     """What a model folder records of its options, unchecked; config.yaml overrides cfg_args."""
     values = read_cfg_args(folder / CFG_ARGS) if (folder / CFG_ARGS).is_file() else {}
-    return values | read_yaml(folder / CONFIG) if stored_command(folder) else values
+    return BEFORE_OPTIONS | values | read_yaml(folder / CONFIG) if stored_command(folder) else values
 
 
 def _plain(value: Any) -> Any:

@@ -57,13 +57,13 @@ def _find_images(model: Path) -> dict[Path, list[str]]:
         names, truths = _image_names(renders), _image_names(renders.with_name("gt"))
         if unpaired := sorted(names ^ truths):
             raise UserError(
-                f"{unpaired[0]} is not in both renders/ and gt/ of {renders.parent}. Run render.py again."
+                f"{unpaired[0]} is not in both renders/ and gt/ of {renders.parent}. Render them again."
             )
         if names:
             found[renders.parent] = sorted(names)
     if not found:
         raise UserError(
-            f"{model} has no rendered test views to score. Run render.py -m {model} first. Only a model that "
+            f"{model} has no rendered test views to score. Render them first. Only a model that "
             "was trained or merged with --eval has test views."
         )
     return found
@@ -97,7 +97,7 @@ def _read_view(method: Path, name: str, device: torch.device) -> tuple[Tensor, T
     path = method / MASK_FOLDER / name
     mask = _read_image(path, device).amax(0) > 0 if path.is_file() else None
     if image.shape != target.shape or (mask is not None and mask.shape != image.shape[1:]):
-        raise UserError(f"The files called {name} under {method} differ in size. Run render.py again.")
+        raise UserError(f"The files called {name} under {method} differ in size. Render them again.")
     return image, target, mask
 
 
@@ -106,7 +106,7 @@ def _read_image(path: Path, device: torch.device) -> Tensor:
         with Image.open(path) as image:
             pixels = np.array(image.convert("RGB"))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Run render.py again.") from error
+        raise UserError(f"Cannot read {path}: {error}. Render them again.") from error
     return to_floats(torch.from_numpy(pixels).to(device))
 
 

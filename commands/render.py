@@ -12,14 +12,14 @@ from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.render import RenderOptions
 from splatmerge.arguments.rerender import RerenderOptions
 from splatmerge.arguments.settings import Settings
-from splatmerge.evaluation.quality import rendered_bytes, target_bytes
+from splatmerge.evaluation.quality import MASK_FOLDER, rendered_bytes, target_bytes
 from splatmerge.library.models import as_path, model_of, stored_options
 from splatmerge.library.resolving import resolve
 from splatmerge.library.scenes import Scene
 from splatmerge.library.task import Task, as_configured, with_photos
 from splatmerge.runs.view_pairs import write_png, write_strided
 from splatmerge.scene.camera_json import read_cameras_json
-from splatmerge.scene.cameras import Camera
+from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.model_io import LoadedModel, load_model
 from splatmerge.scene.model_io.origin import user_positions
@@ -138,7 +138,8 @@ def _render_splits(task: Task, options: RenderOptions, root: Path, file: LoadedM
             _write_images(
                 folder / "gt", (target_bytes(views.image(i), background) for i in range(count)), count
             )
-            for side in ("renders", "gt"):
+            _write_masks(folder / MASK_FOLDER, views)
+            for side in ("renders", "gt", MASK_FOLDER):
                 _remove_surplus(folder / side, count)
 
 
@@ -148,6 +149,16 @@ def _write_renders(folder: Path, cameras: Sequence[Camera], gaussians: Gaussians
         folder, (rendered_bytes(c, gaussians, background, rasterizer) for c in cameras), len(cameras)
     )
     log.info(f"Rendered {len(cameras)} views to {folder}")
+
+
+def _write_masks(folder: Path, views: Views) -> None:
+    """The masks that metrics.py is to score with, and none from an earlier call."""
+    for index in range(len(views.cameras)):
+        path, mask = folder / f"{index:05d}.png", mask_of(views, index)
+        if mask is None:
+            path.unlink(missing_ok=True)
+        else:
+            write_png(path, mask)
 
 
 def _write_images(folder: Path, images: Iterable[Tensor], count: int) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from splatmerge.evaluation.quality import evaluate, psnr, target_bytes, to_floats
+from splatmerge.evaluation.quality import evaluate, kept, psnr, target_bytes, to_floats
 from splatmerge.gaussian_renderer import BLACK, WHITE
-from splatmerge.scene.cameras import Views
+from splatmerge.scene.cameras import Views, mask_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import centred, spread
 from splatmerge.submodules.rasterizer import Colour
@@ -93,8 +93,9 @@ def _trial_psnr(
 
 def _flat_psnr(views: Views, background: Colour) -> float:
     """The score of painting each view in its own mean colour."""
-    targets = (to_floats(target_bytes(views.image(i), background)) for i in range(len(views.cameras)))
-    return float(torch.stack([psnr(target.mean((1, 2), keepdim=True), target) for target in targets]).mean())
+    indices = range(len(views.cameras))
+    targets = (kept(to_floats(target_bytes(views.image(i), background)), mask_of(views, i)) for i in indices)
+    return float(torch.stack([psnr(target.mean(1, keepdim=True), target) for target in targets]).nanmean())
 
 
 def _report_mismatch(
@@ -110,7 +111,7 @@ def _report_mismatch(
     causes = [
         "-s is another scene, or another reconstruction of this one: each COLMAP run has its own frame",
         "the model was moved, turned or scaled by its trainer (nerfstudio, gsplat), an editor or a converter",
-        "the model was cropped, or trained with masks that this scene lacks",
+        "the model was cropped, or trained with other masks than this scene's (see --masks)",
     ]
     if given := [name for name in SETTINGS if name in fixed]:
         causes.append(f"the value given for {' or '.join(given)}, by you or by the model's files, is wrong")

@@ -7,7 +7,7 @@ from typing import Any
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
-from splatmerge.arguments.stored import CONFIG, read_yaml, stored_command
+from splatmerge.arguments.stored import BEFORE_OPTIONS, CONFIG, read_yaml, stored_command
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import read_checkpoint
@@ -33,7 +33,7 @@ MAY_CHANGE = NOT_STORED | {
 }
 
 # What a run used if its configuration is older than the option.
-IMPLIED = {"adam_beta2": 0.999}
+IMPLIED = {"adam_beta2": 0.999, **BEFORE_OPTIONS}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import Quality, compare, rendered_bytes, target_bytes, to_floats
 from splatmerge.runs.folder import PAIR_METRICS, PROGRESS_VIEWS, RunFolder
-from splatmerge.scene.cameras import Views
+from splatmerge.scene.cameras import Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.views import Split
 from splatmerge.utils.atomic import atomic_write, write_text
@@ -32,7 +32,7 @@ def write_pair(
     target = target_bytes(views.image(index), background).to(image.device)
     write_png(render_path, image)
     write_png(photo_path, target)
-    return Quality(*compare(to_floats(image), to_floats(target)).tolist())
+    return Quality(*compare(to_floats(image), to_floats(target), mask_of(views, index)).tolist())
 
 
 def write_progress_view(

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views
+from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views, mask_of
 
 AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
 SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
@@ -25,6 +25,9 @@ class Selection:
 
     def image(self, index: int) -> Tensor:
         return self.source.image(self.indices[index])
+
+    def mask(self, index: int) -> Tensor | None:
+        return mask_of(self.source, self.indices[index])
 
 
 @dataclass(frozen=True)

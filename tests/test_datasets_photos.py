@@ -312,5 +312,5 @@ def test_2000_photos_with_128_descriptors_in_bounded_memory(tmp_path, monkeypatc
         assert all(train.image(index).shape == (16, 24, 3) for index in range(2000))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert len(decoded) == 1500 and "1500 of 2000 photos do not fit" in caplog.text
+    assert len(decoded) == 1500 and "1500 of 2000 photos and masks do not fit" in caplog.text
     assert len(list(Path("/dev/fd").iterdir())) <= descriptors

@@ -80,7 +80,9 @@ def test_masks_that_leave_nothing_or_fit_no_photo_are_reported(tmp_path, caplog)
     assert load(tmp_path).train.mask(0) is None and "would be 'a.png.png'" in caplog.text
     save(tmp_path / "masks/a.png", KEEP & False)
     with pytest.raises(UserError, match="leave no pixel"):
-        load(tmp_path).train.preload()
+        load(tmp_path)
+    save(write_colmap(tmp_path / "b") / "masks/0001.png", KEEP & False)
+    assert len(load(tmp_path / "b").train) == 2 and "left out: '0001.png'" in caplog.text
 
 
 @dataclass

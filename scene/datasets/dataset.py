@@ -100,7 +100,7 @@ def load_dataset(
     masks: str = EXCLUDE,
     ignore_split_files: bool = False,
 ) -> Dataset:
-    """Read a scene's cameras and check its photos' headers. No pixels are read.
+    """Read a scene's cameras and check its photos' headers and its masks. No photo is decoded.
 
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
@@ -128,7 +128,21 @@ def load_dataset(
         if shot.mask is not None and masks == EXCLUDE
     }
     views = Photos((replace(camera, near=near) for camera in cameras), photos, cache, excluded)
-    return Dataset(views.subset(train), views.subset(test), capture, seed)
+    return Dataset(*_with_pixels(views, train, test), capture, seed)
+
+
+def _with_pixels(views: Photos, train: list[int], test: list[int]) -> tuple[Photos, Photos]:
+    """The two sets, less the views that are masked all over."""
+    blank = views.wholly_masked()
+    names = name_list([views.cameras[index].name for index in sorted(blank)])
+    if blank.issuperset(train):
+        raise UserError(
+            f"The masks of {names} leave no pixel to train on. Black leaves a pixel out and white keeps it. "
+            "Correct them, or give --masks none."
+        )
+    if blank:
+        log.warning("%d photos are masked all over and are left out: %s.", len(blank), names)
+    return views.subset(i for i in train if i not in blank), views.subset(i for i in test if i not in blank)
 
 
 def _subject(capture: Capture) -> np.ndarray:

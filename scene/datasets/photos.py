@@ -10,7 +10,6 @@ from splatmerge.scene.cameras import Camera
 from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.masks import Mask, decode_mask
 from splatmerge.scene.datasets.pixels import Photo, decode
-from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 MAX_THREADS = 8  # each holds a file open and a full-size photo in memory
@@ -51,13 +50,16 @@ class Photos:
 
     def preload(self) -> None:
         """Decode photos and masks in threads until all are cached or the cache is full."""
-        masks = [self._masks[photo] for photo in self._photos if photo in self._masks]
-        self._decode_all([*masks, *self._photos])
-        if masks and len(masks) == len(self) and not any(self._cache.get(mask).any() for mask in masks):
-            raise UserError(
-                f"The masks of {len(masks)} photos, such as {masks[0].path}, leave no pixel to use. Black "
-                "leaves a pixel out and white keeps it. Correct them, or give --masks none."
-            )
+        self._decode_all([*self._photos, *(self._masks[p] for p in self._photos if p in self._masks)])
+
+    def wholly_masked(self) -> set[int]:
+        """The views in which no pixel counts. This decodes the masks, in threads."""
+        masks = [
+            (index, self._masks[photo]) for index, photo in enumerate(self._photos) if photo in self._masks
+        ]
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            used = pool.map(lambda mask: bool(decode_mask(mask).any()), (mask for _, mask in masks))
+            return {index for (index, _), counts in zip(masks, used, strict=True) if not counts}
 
     def _decode_all(self, files: Sequence[Photo | Mask]) -> None:
         def read(file: Photo | Mask) -> Tensor:
@@ -70,10 +72,10 @@ class Photos:
                 for offset, pixels in enumerate(pool.map(read, batch)):
                     if not self._cache.keep(batch[offset], pixels):
                         log.warning(
-                            "%d of %d photos do not fit the photo cache and are decoded at each use, which "
-                            "is slow. Smaller photos (--resolution or --images) would fit.",
-                            sum(isinstance(file, Photo) for file in waiting[start + offset :]),
-                            len(self),
+                            "%d of %d photos and masks do not fit the cache and are decoded at each use, "
+                            "which is slow. Smaller photos (--resolution or --images) would fit.",
+                            len(waiting) - start - offset,
+                            len(files),
                         )
                         return
 

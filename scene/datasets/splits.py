@@ -5,11 +5,12 @@ import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from splatmerge.scene.datasets.capture import Shot, name_list
+from splatmerge.scene.datasets.capture import TEST_EVERY, Shot, name_list
 from splatmerge.scene.datasets.finder import IMAGE_SUFFIXES, fold, normalise, spelled
 from splatmerge.scene.json_fields import read_json
 from splatmerge.utils.errors import UserError
@@ -56,6 +57,15 @@ def listed_split(shots: Sequence[Shot], folders: Sequence[Path]) -> Sequence[Sho
     log.info("The %d test views are those of %s.", len(test), lists.source)
     used = (shot for shot in shots if not train or shot.name in train or shot.name in test)
     return [replace(shot, held_out=shot.name in test) for shot in used]
+
+
+def held_out_every_eighth(cameras: Path) -> bool:
+    """Whether a model's cameras.json, which lists its test views first, starts with every 8th by name."""
+    with suppress(UserError, TypeError, KeyError):
+        names = [str(entry["img_name"]) for entry in read_json(cameras)]
+        test = sorted(names)[::TEST_EVERY]
+        return sorted(names[: len(test)]) == test
+    return False
 
 
 def _all_lists(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Lists]:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splatmerge.arguments.stored import read_stored, stored_command
+from splatmerge.arguments.stored import BEFORE_OPTIONS, read_stored, stored_command
+from splatmerge.scene.camera_json import CAMERAS
+from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import LoadedModel, load_model, save_gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
@@ -21,7 +23,14 @@ from splatmerge.utils.errors import UserError
 PathLike = str | os.PathLike[str]
 SUMMARY = "summary.json"
 # How a model saw its scene. The scene's path and the split are the new job's own.
-INHERITED = ("images", "resolution", "white_background", "antialiasing", "ignore_principal_point")
+INHERITED = (
+    "images",
+    "resolution",
+    "white_background",
+    "antialiasing",
+    "ignore_principal_point",
+    *BEFORE_OPTIONS,
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,8 @@ def model_of(file: LoadedModel) -> Model:
     """The file's Gaussians with what their folder records. The file outranks the folder."""
     stored, gaussians = stored_options(file), file.gaussians
     settings = {name: stored[name] for name in INHERITED if name in stored}
+    if stored.get("eval") and file.folder:  # the reference's split, whatever lists the scene has
+        settings.setdefault("ignore_split_files", held_out_every_eighth(file.folder / CAMERAS))
     # On smaller photos than its own any model scores higher with antialiasing, so a record of it stands.
     certain = settings.keys() & {"antialiasing"}
     if (

@@ -1,7 +1,7 @@
 """Posed photos: a scene's folder, or cameras and images that the caller holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from splatmerge.library.models import PathLike, as_path
 from splatmerge.library.resolving import resolve
 from splatmerge.scene.cameras import Camera, Views
 from splatmerge.scene.datasets import Dataset, load_dataset
+from splatmerge.scene.datasets.near_plane import near_plane
 from splatmerge.scene.views import Split
+from splatmerge.submodules.rasterizer.interface import NEAR
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 
@@ -40,6 +42,8 @@ def _reading(settings: Settings, device: torch.device) -> dict[str, Any]:
         "device": device,
         "data_device": torch.device("cpu") if options.data_device == "cpu" else device,
         "seed": settings[PipelineOptions].seed,
+        "masks": options.masks,
+        "ignore_split_files": options.ignore_split_files,
     }
 
 
@@ -129,6 +133,9 @@ def scene_from_tensors(
         "ignore_principal_point": False,
         "eval": bool(test_cameras),
     }
+    if all(camera.near == NEAR for camera in (*cameras, *test_cameras)):
+        near = near_plane([*cameras, *test_cameras])
+        cameras, test_cameras = ([replace(c, near=near) for c in some] for some in (cameras, test_cameras))
     return _HeldScene(options, _images(cameras, images), _images(test_cameras, test_images))
 
 

@@ -9,6 +9,7 @@ from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.stored import BEFORE_OPTIONS
 from splatmerge.evaluation.input_check import SETTINGS, find_settings
 from splatmerge.evaluation.quality import Quality, evaluate
 from splatmerge.evaluation.renders import Renders
@@ -201,6 +202,7 @@ def warn_of_seen_test_views(seen: bool | None, settings: Settings) -> None:
 
 def _log_inherited(settings: Settings, given: Mapping[str, Any]) -> None:
     options, values = settings.command.options, settings.values
-    taken = [f"{n} {values[n]}" for n in INHERITED if n not in given and values[n] != options[n].default]
+    names = [name for name in INHERITED if name not in BEFORE_OPTIONS]  # a scene says when those matter
+    taken = [f"{n} {values[n]}" for n in names if n not in given and values[n] != options[n].default]
     if taken:
         log.info(f"As for the input model: {', '.join(taken)}.")
