@@ -98,4 +98,7 @@ install "${beside[@]}" --editable ".${extras:+[$extras]}"
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.command import run_command
 run_command(lambda: print("splatmerge will run on", choose_device("auto")))'
+if [[ ,$extras, == *,dev,* ]]; then
+    "$bin/python" scripts/fetch_engine.py
+fi
 echo "$state" >"$stamp"

@@ -145,6 +145,11 @@ def test_every_form_gives_the_same_model(tmp_path, files):
     assert_refused_cheaply(tmp_path / "loose" / "meta.json", "outside its folder")
 
 
+def test_an_antialiased_model_has_the_engines_filter_unless_it_states_its_own(files):
+    assert decode(zipped(with_meta(files, model="antialiased")), "sog").dilation == 0.1
+    assert decode(encode(replace(random_gaussians(5), antialiased=True), "sog"), "sog").dilation == 0.3
+
+
 def test_a_palette_finds_the_colours_that_gaussians_share(monkeypatch):
     monkeypatch.setattr(sog, "MIN_PALETTE", 1)
     monkeypatch.setattr(sog, "GROUP_ENTRIES", 40)

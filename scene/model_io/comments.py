@@ -1,36 +1,32 @@
-"""A model's comments in the formats that keep them as a list of strings: SOG and glTF."""
+"""A model's comments in the formats that keep them as a JSON list: SOG and glTF."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.metadata import Metadata
+from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians
 from splatmerge.scene.model_io import ply_header
 from splatmerge.scene.model_io.ply_container import Header
 from splatmerge.submodules.rasterizer.interface import DILATION
 
-_LONE_SURROGATE = re.compile(
-    r"[\ud800-\udc7f\udd00-\udfff]"
-)  # the others stand for bytes that were not UTF-8
+# JSON can spell these, and no other file holds them. Those left out stand for bytes that were not UTF-8.
+_LONE_SURROGATE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 
 
 def _variance(comments: Sequence[str]) -> float | None:
     return ply_header.stated_variance(Header("<", [], list(comments)))
 
 
-def to_comments(gaussians: Gaussians) -> tuple[str, ...]:
-    """The comments of a PLY. The filter's width is left out if it is the one that viewers have."""
-    return tuple(comment for comment in ply_header.comments_of(gaussians) if _variance([comment]) != DILATION)
+def users_comments(gaussians: Gaussians) -> tuple[str, ...]:
+    """The model's own comments, with those about its rows brought up to date."""
+    return tuple(ply_header.comments_of(replace(gaussians, antialiased=False)))
 
 
-def with_comments(gaussians: Gaussians, comments: Sequence[str]) -> Gaussians:
-    """The model with the metadata and filter width that `to_comments` or another tool wrote."""
-    metadata = Metadata(tuple(comment for comment in comments if _variance([comment]) is None))
-    return replace(gaussians, metadata=metadata, filter_variance=_variance(comments) or DILATION)
+def parse_comments(value: object, antialiased: bool) -> tuple[tuple[str, ...], float]:
+    """The user's comments in a JSON list, and the px² of the screen filter, which another may state.
 
-
-def parse_comments(value: object) -> tuple[str, ...]:
-    """The strings in a JSON list, without the lone surrogates that JSON can spell and no file can hold."""
+    Where none does, an antialiased model gets the filter that PlayCanvas draws it with.
+    """
     texts = [text for text in value if isinstance(text, str)] if isinstance(value, list) else []
-    return tuple(_LONE_SURROGATE.sub("\ufffd", text) for text in texts)
+    comments = tuple(_LONE_SURROGATE.sub("\ufffd", text) for text in texts if _variance([text]) is None)
+    return comments, _variance(texts) or (MIP_VARIANCE if antialiased else DILATION)

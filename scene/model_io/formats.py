@@ -52,7 +52,9 @@ class Format:
         comments, tables = gaussians.metadata.comments, gaussians.metadata.tables
         lost = Metadata(() if self.keeps_comments else comments, () if self.keeps_tables else tables).names()
         if gaussians.dilation != DILATION and not self.keeps_comments:
-            lost.append(f"the antialiasing filter's {gaussians.dilation:g} px² (viewers take {DILATION:g})")
+            lost.append(
+                f"the antialiasing filter's {gaussians.dilation:g} px² (it will be read as {DILATION:g})"
+            )
         if lost:
             log.warning(f"{self.name} has no room for {', '.join(lost)}.")
         if gaussians.antialiased and not self.marks_antialiasing:

@@ -11,12 +11,13 @@ from splatmerge.scene.cameras import NO_SHIFT
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import gltf_container, gltf_scene, quantise
-from splatmerge.scene.model_io.comments import parse_comments, to_comments, with_comments
+from splatmerge.scene.model_io.comments import parse_comments
 from splatmerge.scene.model_io.compact import OPACITY_SLACK, principal_axes
 from splatmerge.scene.model_io.gltf_container import Glb
 from splatmerge.scene.model_io.gltf_scene import EXTENSION, LINEAR, SRGB
 from splatmerge.scene.model_io.limits import FormatError, check_count, check_expansion, damaged, size_of
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin
+from splatmerge.scene.model_io.ply_header import comments_of
 from splatmerge.scene.model_io.transform import FIT_DIRECTIONS, transform_gaussians
 from splatmerge.submodules.rasterizer.projection import sh_basis
 from splatmerge.utils.geometry import fibonacci_sphere, multiply_quats, quats_to_matrices
@@ -120,14 +121,15 @@ def read(file: BinaryIO) -> Gaussians:
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise damaged(f"its glTF document does not hold together ({error!r:.80})") from error
     extras = extras if isinstance(extras, dict) else {}
-    gaussians = replace(gaussians, antialiased=extras.get("model") == "antialiased")
-    return with_comments(gaussians, parse_comments(extras.get("ply_comments")))
+    antialiased = extras.get("model") == "antialiased"
+    comments, variance = parse_comments(extras.get("ply_comments"), antialiased)
+    return replace(gaussians, antialiased=antialiased, filter_variance=variance, metadata=Metadata(comments))
 
 
 def write(gaussians: Gaussians, file: BinaryIO) -> None:
     """Write a finite CPU model with unit quaternions. Its origin becomes the node's translation."""
     extras: dict[str, Any] = {"model": "antialiased"} if gaussians.antialiased else {}
-    if comments := to_comments(gaussians):
+    if comments := comments_of(gaussians):
         extras["ply_comments"] = comments  # they speak of the PLY's axes, which reading restores
     if gaussians.metadata.up == (0, 0, 1):
         log.warning(

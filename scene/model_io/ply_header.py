@@ -125,8 +125,12 @@ def comments_of(gaussians: Gaussians) -> list[str]:
                 comment = f"{bound[1]}{sign * reach:.7f}"
         comments.append(comment)
     if gaussians.antialiased:
-        comments.append(f"{_VARIANCE} {gaussians.filter_variance:g}")
+        comments.append(variance_comment(gaussians.filter_variance))
     return comments
+
+
+def variance_comment(variance: float) -> str:
+    return f"{_VARIANCE} {variance:g}"
 
 
 def tables_of(gaussians: Gaussians) -> list[Table]:

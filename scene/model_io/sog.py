@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import quantise, sog_codes, sog_reader, sog_writer
-from splatmerge.scene.model_io.comments import to_comments
+from splatmerge.scene.model_io.comments import users_comments
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, Palette, SogCodes
 from splatmerge.utils.errors import UserError
@@ -101,7 +101,8 @@ def to_codes(gaussians: Gaussians, clip: bool = False, version: int = 2) -> SogC
         _palette(gaussians, sh[:, 1:]) if gaussians.sh_degree else None,
         version,
         gaussians.antialiased,
-        to_comments(gaussians),
+        users_comments(gaussians),
+        gaussians.filter_variance,
     )
 
 

@@ -7,9 +7,10 @@ from scipy.special import expit
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import quantise
-from splatmerge.scene.model_io.comments import with_comments
 from splatmerge.scene.model_io.sanitise import without_infinities
+from splatmerge.submodules.rasterizer.interface import DILATION
 
 MAX_POSITION_CODE = 65535
 CODEBOOK_SIZE = 256
@@ -42,7 +43,8 @@ class SogCodes:
     palette: Palette | None = None
     version: int = 2
     antialiased: bool = False
-    comments: tuple[str, ...] = ()  # as `comments.to_comments` gives them
+    comments: tuple[str, ...] = ()  # as `comments.users_comments` gives them
+    filter_variance: float = DILATION
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -126,6 +128,9 @@ def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
         sh,
         origin,
     )
-    return with_comments(
-        replace(without_infinities(gaussians), antialiased=codes.antialiased), codes.comments
+    return replace(
+        without_infinities(gaussians),
+        antialiased=codes.antialiased,
+        filter_variance=codes.filter_variance,
+        metadata=Metadata(codes.comments),
     )

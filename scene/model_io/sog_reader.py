@@ -241,6 +241,7 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
     palette = None
     if "shN" in pixels:
         palette = _palette(meta, pixels["shN"][0], rows("shN", 1)[:, : 3 if version == 3 else 2])
+    antialiased = meta.get("model") == "antialiased"
     return SogCodes(
         rows("means", 0)[:, :3] | rows("means", 1)[:, :3].astype(np.uint16) << 8,
         _bounds(meta, "means", (3,)),
@@ -252,6 +253,6 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
         colours[:, 3],
         palette,
         version,
-        meta.get("model") == "antialiased",
-        parse_comments(meta.get("comments")),
+        antialiased,
+        *parse_comments(meta.get("comments"), antialiased),
     )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from splatmerge.scene.model_io.ply_header import variance_comment
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, SogCodes
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.version import VERSION
@@ -86,8 +87,8 @@ def _meta(codes: SogCodes) -> dict[str, Any]:
         }
     if codes.antialiased:
         meta["model"] = "antialiased"
-    if codes.comments:
-        meta["comments"] = list(codes.comments)
+    if comments := [*codes.comments, *[variance_comment(codes.filter_variance)] * codes.antialiased]:
+        meta["comments"] = comments
     return meta
 
 
