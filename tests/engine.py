@@ -78,7 +78,7 @@ def engine():
 
 
 def our_picture(camera, model):
-    return render(camera, model).image.clamp(0, 1).numpy()
+    return render(camera, model).image.clamp(0, 1).permute(1, 2, 0).numpy()
 
 
 def psnr(first, second):
@@ -86,7 +86,7 @@ def psnr(first, second):
 
 
 def main(source, *files, views=4, size=400):
-    """Print the dB of each file against the input, both drawn by splatmerge or both by the engine."""
+    """Print the dB of each file, drawn by splatmerge and by the engine, against our render of the input."""
     from scripts.agreement import orbit
 
     teacher = load_gaussians(source)

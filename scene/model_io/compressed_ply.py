@@ -95,7 +95,7 @@ def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray,
     """Each chunk's float32 bounds [C,6], and the levels [N,3] of values [N,3] between them."""
     starts = np.arange(0, len(values), CHUNK)
     exact = np.hstack((np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)))
-    bounds, outwards = exact.astype(np.float32), np.repeat(np.float32([-np.inf, np.inf]), 3)
+    bounds, outwards = exact.astype(np.float32), np.repeat(np.array([-np.inf, np.inf], np.float32), 3)
     bounds = np.where((exact - bounds) * np.sign(outwards) > 0, np.nextafter(bounds, outwards), bounds)
     low, high = np.hsplit(bounds.astype(np.float64).repeat(CHUNK, axis=0)[: len(values)], 2)
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))

@@ -94,7 +94,8 @@ def read(file: BinaryIO) -> Glb:
 
 def write(file: BinaryIO, document: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     """Write `document` with an accessor for each of `arrays` [N,C], in order. Bytes count as normalised."""
-    views, accessors, offset = [], [], 0
+    views: list[dict[str, int]] = []
+    accessors, offset = [], 0
     for name, rows in arrays.items():
         accessor = {
             "bufferView": len(views),

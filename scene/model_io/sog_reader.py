@@ -163,7 +163,8 @@ def _bounds(meta: dict[str, Any], group: str, shape: tuple[int, ...]) -> np.ndar
 
 def _codebook(meta: dict[str, Any], group: str, channels: tuple[int, ...], codes: np.ndarray) -> np.ndarray:
     if meta.get("version", 1) == 1:
-        return np.linspace(*_bounds(meta, group, channels), CODEBOOK_SIZE)
+        low, high = _bounds(meta, group, channels)
+        return np.linspace(low, high, CODEBOOK_SIZE)
     values = _group(meta, group).get("codebook")
     if not isinstance(values, list) or not codes.max() < len(values) <= CODEBOOK_SIZE:
         raise damaged(f"its {group}.codebook does not fit its image")
@@ -178,13 +179,15 @@ def _pixels(
     meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None
 ) -> dict[str, list[np.ndarray]]:
     """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
-    names = {key: _group(meta, key).get("files") for key in _FILE_COUNTS if key != "shN" or meta.get(key)}
-    files = {}
+    names: dict[str, Any] = {
+        key: _group(meta, key).get("files") for key in _FILE_COUNTS if key != "shN" or meta.get(key)
+    }
+    files: dict[str, bytes] = {}
     for key, group in names.items():
         if not isinstance(group, list) or [type(name) for name in group] != [str] * _FILE_COUNTS[key]:
             raise damaged(f"its {key}.files are not {_FILE_COUNTS[key]} names")
         files |= {name: read(name) for name in group}
-    packed, unpacked, pixels = packed or sum(map(len, files.values())), 0, {}
+    packed, unpacked, pixels = packed or sum(len(data) for data in files.values()), 0, {}
     for name, data in files.items():
         if data[4:12] == b"ftypavif":
             raise FormatError("is a SOG with AVIF images; WebP and PNG can be read. Convert it to PLY first.")
