@@ -46,6 +46,7 @@ class Format:
     keeps_comments: bool = True  # among which is the width of the antialiasing filter
     keeps_tables: bool = False
     marks_antialiasing: bool = True  # in a way that viewers understand
+    max_sh_degree: int = 3
 
     def warn_of_losses(self, gaussians: Gaussians) -> None:
         """Name what a model says about itself and this format has no room for."""
@@ -105,6 +106,7 @@ _FORMATS = (
         lambda gaussians, file, how: splat.write(ready_to_round(gaussians), file, how.clip),
         keeps_comments=False,
         marks_antialiasing=False,
+        max_sh_degree=0,
     ),
     Format(
         "spz",

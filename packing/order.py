@@ -1,0 +1,45 @@
+"""An order of the Gaussians in which each differs little from the one before. Viewers sort for themselves."""
+
+import torch
+from torch import Tensor
+
+SYMBOLS = 256
+RUN = {"cuda": 1024, "cpu": 128}  # rows among which the next is chosen; the time grows with it
+PASSES = 2  # the second has code lengths that suit a path
+PRIOR = 0.5  # added to each symbol's count
+# Added to a row's bits: it is in the run's next tier, lies beyond the model's end, or has been taken.
+LATER, MISSING, TAKEN = 1e3, 1e6, 1e9
+
+
+def _code_lengths(symbols: Tensor, tiers: Tensor) -> Tensor:
+    """Bits [T·C·256] of each symbol, by how common it is among `symbols` [N,C] in its tier and channel."""
+    tables = tiers[:, None] * symbols.shape[1] + torch.arange(symbols.shape[1], device=tiers.device)
+    size = (int(tables.max()) + 1) * SYMBOLS
+    counts = (tables * SYMBOLS + symbols).flatten().bincount(minlength=size).view(-1, SYMBOLS) + PRIOR
+    return (counts.sum(1, keepdim=True) / counts).log2().flatten()
+
+
+def shortest_path(planes: Tensor, tiers: Tensor, order: Tensor) -> Tensor:
+    """`order` [N], which is by tier and then by place, changed so that bytes `planes` [N,C] differ cheaply.
+
+    Each run of neighbours is walked greedily, to the row whose differences have the shortest codes.
+    """
+    (count, channels), device = planes.shape, planes.device
+    length = min(RUN[device.type], count)
+    for index in range(PASSES):
+        ordered, groups = planes[order].byte(), tiers[order]
+        bits = _code_lengths(ordered - ordered.roll(1, 0), groups)
+        lead = index * length // PASSES  # so that no row stays at the border of two runs
+        places = torch.arange(-lead, count + -(count + lead) % length, device=device).view(-1, length)
+        runs, groups = ordered[places.clamp(0, count - 1)], groups[places.clamp(0, count - 1)]
+        barred = MISSING * ((places < 0) | (places >= count)) + LATER * (groups - groups[:, :1])
+        tables = ((groups[:, :, None] * channels + torch.arange(channels, device=device)) * SYMBOLS).int()
+        every, here, path = torch.arange(len(runs), device=device), barred.argmin(1), []
+        for _ in range(length):
+            path.append(here)
+            barred.scatter_(1, here[:, None], TAKEN)
+            symbols = tables + (runs - runs[every, here][:, None])
+            here = (bits.index_select(0, symbols.flatten()).view(runs.shape).sum(2) + barred).argmin(1)
+        places = places.gather(1, torch.stack(path, 1)).flatten()
+        order = order[places[(places >= 0) & (places < count)]]
+    return order

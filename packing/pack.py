@@ -1,0 +1,133 @@
+"""A model as the bytes of a file: fitted to the format's rounding, and to a byte budget if there is one."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.packing.budget import BALANCE, STEPS, Job, job_for, most_that_fit, plan_for, too_small
+from splatmerge.packing.containers import CONTAINERS
+from splatmerge.packing.quantiser import Quantiser
+from splatmerge.packing.tuning import POSITION_RATE, finish, tune
+from splatmerge.scene.cameras import Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.quantise import ready_to_round
+from splatmerge.scene.model_io.save import encode
+from splatmerge.training.loop import Setup
+from splatmerge.training.merge_plan import start_merging
+
+MEASURED_VIEWS = {"cuda": 256, "cpu": 48}  # a view costs a CPU as much as a training step
+CAREFUL_BALANCE = 3000  # see BALANCE: without a budget, bits are this much cheaper than a Gaussian
+AIM = 0.997  # of the budget, since the last steps of training move the size a little
+# Bytes a Gaussian: with fewer, merging is always the better way; with more, the finest codes may fit.
+CROWDED_BYTES, ROOMY_BYTES = 5, 13
+MAX_STRAIN = 8  # a price this far above the balanced one calls for fewer Gaussians
+PALETTE_SHARE = 0.12  # of a file, as a first guess
+PALETTE_TRIALS = 3
+PALETTE_DOUBLINGS = 1.5  # a palette suits prices this far from the one that it was chosen for
+SIZE_TOLERANCE = 0.02  # before training, which corrects the rest
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A file's bytes, and what it holds."""
+
+    data: bytes
+    count: int
+    sh_degree: int
+
+
+def _plain(job: Job, gaussians: Gaussians) -> Packed:
+    return Packed(encode(gaussians, job.suffix, **job.format_options), len(gaussians), gaussians.sh_degree)
+
+
+def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaussians:
+    """The model with the count and the bands that the budget calls for."""
+    plan = plan_for(gaussians, job.views, job.suffix, max_bytes, job.setup, job.options, **job.format_options)
+    if (plan.count, plan.sh_degree) == (len(gaussians), gaussians.sh_degree):
+        return gaussians
+    rounds = MergeOptions().merge_rounds if steps and gaussians.device.type == "cuda" else 1
+    options = MergeOptions(target_points=plan.count, merge_rounds=rounds, position_lr_by_size=POSITION_RATE)
+    model = gaussians.with_sh_degree(plan.sh_degree).copy()
+    loop = start_merging(model, job.views, options, replace(job.options, iterations=steps), job.setup)
+    finish(loop, "merge")
+    return loop.gaussians
+
+
+def _find_price(quantiser: Quantiser, size: float) -> None:
+    """The palette depends on the price, and the price on what the palette leaves of the size."""
+    has_bands = quantiser.gaussians.sh_degree > 0
+    quantiser.reorder()
+    quantiser.fit(size * (1 - PALETTE_SHARE * has_bands), SIZE_TOLERANCE)
+    for _ in range(PALETTE_TRIALS * has_bands):
+        price = quantiser.price
+        quantiser.choose_palette()
+        quantiser.reorder()
+        quantiser.fit(size, SIZE_TOLERANCE)
+        if abs(math.log2(quantiser.price / price)) < PALETTE_DOUBLINGS:
+            break
+
+
+def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None) -> tuple[Quantiser, float]:
+    """A quantiser with its price and palette, and that price over the one at which the count is right."""
+    quantiser = job.quantiser(ready_to_round(gaussians), MEASURED_VIEWS[gaussians.device.type])
+    balanced = quantiser.price
+    if max_bytes is None:
+        quantiser.set_price(balanced * BALANCE / CAREFUL_BALANCE)
+        quantiser.choose_palette()
+    else:
+        _find_price(quantiser, AIM * max_bytes)
+    return quantiser, quantiser.price / balanced
+
+
+def _coded(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -> Packed:
+    # This refuses, or warns of, what the format cannot hold.
+    encode(gaussians.with_sh_degree(0), job.suffix, **job.format_options)
+    if max_bytes is not None and max_bytes < CROWDED_BYTES * len(gaussians):
+        gaussians = _reduced(job, gaussians, max_bytes, steps)
+    quantiser, strain = _priced(job, gaussians, max_bytes)
+    if max_bytes is not None and strain > MAX_STRAIN:
+        quantiser, _ = _priced(job, _reduced(job, gaussians, max_bytes, steps), max_bytes)
+    tune(quantiser, job.views, job.setup, job.options, steps, max_bytes and AIM * max_bytes)
+    count, data = len(quantiser.gaussians), quantiser.to_bytes()
+    while max_bytes is not None and len(data) > max_bytes:
+        if count == 1:
+            raise too_small(max_bytes, job.suffix, len(data))
+        count = max(1, math.floor(count * max_bytes / len(data)))
+        data = quantiser.to_bytes(count)
+    return Packed(data, count, math.isqrt(quantiser.coded().entries.shape[1] + 1) - 1)
+
+
+@torch.no_grad()
+def pack(
+    gaussians: Gaussians,
+    views: Views,
+    suffix: str,
+    setup: Setup | None = None,
+    optimization: OptimizationOptions | None = None,
+    max_bytes: int | None = None,
+    steps: int | None = None,
+    **format_options: Any,
+) -> Packed:
+    """The file of `gaussians`, which stay as they are. `views` are training views.
+
+    It has 95% to 100% of `max_bytes`, or less if the whole model fits. A model with too many Gaussians for
+    that is merged first, though briefly: `plan_for` says what to merge it to beforehand. Without `max_bytes`
+    the codes are fine enough to cost little quality. `steps` of training make up for the rounding.
+    """
+    job = job_for(gaussians, views, suffix, setup, optimization, format_options)
+    steps = STEPS[gaussians.device.type, True].pack if steps is None else steps
+    if job.suffix not in CONTAINERS:
+        if max_bytes is not None and len(gaussians) > most_that_fit(job, gaussians, max_bytes):
+            gaussians = _reduced(job, gaussians, max_bytes, steps)
+        return _plain(job, gaussians)
+    if (
+        max_bytes is not None
+        and max_bytes >= ROOMY_BYTES * len(gaussians)
+        and job.size(gaussians) <= max_bytes
+    ):
+        return _plain(job, gaussians)
+    return _coded(job, gaussians, max_bytes, steps)

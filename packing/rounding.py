@@ -1,0 +1,150 @@
+"""Steps and codes for each attribute, such that the loss plus the priced bits is least.
+
+Gaussians are sorted into tiers by their curvature, and each tier has its own step in each channel. A tier is
+one run of the file, so the format's entropy coder adapts to it, and the tier itself is never stored.
+N = Gaussians, T = tiers, C = channels of a code, V = of a value, M = candidates.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from splatmerge.packing.curvature import Curvature, drawn_log_scales, turns
+from splatmerge.packing.lines import Line
+from splatmerge.packing.palette import uniform_step
+from splatmerge.scene.gaussians import Gaussians
+
+MAX_LOGIT = 7.0  # an opacity within a thousandth of 1, and far from where its gradient vanishes
+BLOCK_ROWS = {"cuda": 1 << 18, "cpu": 1 << 12}  # whose candidates are compared at once
+MAX_TIERS = 4  # each spreads its Gaussians thinner, so that their positions take more bits
+MIN_TIER_ROWS = 4096  # a tier has code tables of its own, which fewer would not pay for
+TIER_ITERATIONS = 15
+MIN_SEARCH_GAIN = 0.01  # a determinant below this promises more than the few codes tried can give
+ESCAPE_BITS = 1e9
+
+
+class Attribute(NamedTuple):
+    stored: str  # the field of Gaussians that holds it
+    weight: float  # of its curvature: less where training makes up for more of an error
+    isotropy: float = 0.0  # the share of its mean curvature that every direction gets, for other views' sake
+    columns: Callable[[Tensor], Tensor] = lambda value: value  # a view [N,V] of that field
+    activate: Callable[[Tensor], Tensor] = lambda value: value
+    deactivate: Callable[[Tensor], Tensor] = lambda value: value
+    # From values [n,1,V] to others [n,M,V], given the blur [n,1,1]: the change as Curvature measures it.
+    change: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda values, others, _: others - values
+
+    def of(self, gaussians: Gaussians) -> Tensor:
+        return self.columns(getattr(gaussians, self.stored))
+
+
+ATTRIBUTES = {
+    "means": Attribute("means", 0.5, 0.1),
+    "quats": Attribute(
+        *("quats", 0.6, 0.1),
+        activate=lambda quats: normalize(quats, dim=1) * (1 - 2 * (quats[:, :1] < 0)),
+        change=lambda values, others, _: (
+            (others - values) @ turns(values, torch.eye(4, device=values.device))
+        ),
+    ),
+    "log_scales": Attribute(
+        *("log_scales", 1.0),
+        change=lambda values, others, blur: drawn_log_scales(others, blur) - drawn_log_scales(values, blur),
+    ),
+    "opacity": Attribute(
+        *("opacity_logits", 0.5),
+        columns=lambda logits: logits[:, None],
+        activate=torch.sigmoid,
+        deactivate=lambda opacities: opacities.logit().clamp(max=MAX_LOGIT),
+    ),
+    "colour": Attribute("sh", 1.5, columns=lambda sh: sh[:, 0]),
+}
+
+
+class Rounder:
+    """One attribute's lattices, and each Gaussian's codes. It reads `gaussians` as they are now."""
+
+    def __init__(self, name: str, line: Line, gaussians: Gaussians, curvature: Curvature) -> None:
+        self.line, self.gaussians, self.attribute = line, gaussians, ATTRIBUTES[name]
+        blocks, self.blur = self.attribute.weight * getattr(curvature, name), curvature.blur[:, None]
+        self.eye = torch.eye(blocks.shape[1], device=blocks.device)
+        mean = blocks.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+        self.blocks = blocks + self.attribute.isotropy * mean * self.eye
+        self.steps = torch.ones(blocks.shape[:2], dtype=torch.int64, device=blocks.device)  # [N,C]
+        self.codes = torch.zeros_like(self.steps)
+
+    def values(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.attribute.activate(self.attribute.of(self.gaussians)[rows])
+
+    def stiffness(self) -> Tensor:
+        """[N,C] loss per squared code, less what the search among nearby codes saves."""
+        codes = self.line.encode(self.values())[:, None]
+        changes = self.attribute.change(
+            self.line.decode(codes), self.line.decode(codes + self.eye), self.blur
+        )
+        blocks = (changes @ self.blocks @ changes.mT).double().nan_to_num(0, 0, 0)
+        diagonal = blocks.diagonal(dim1=1, dim2=2).clamp(min=torch.finfo(torch.float32).tiny)
+        if len(self.eye) == 3:
+            correlations = blocks / (diagonal[:, None] * diagonal[:, :, None]).sqrt()
+            a, b, c = correlations[:, 0, 1], correlations[:, 0, 2], correlations[:, 1, 2]
+            determinants = 1 + 2 * a * b * c - a * a - b * b - c * c
+            diagonal = diagonal * determinants.clamp(MIN_SEARCH_GAIN, 1)[:, None] ** (1 / 3)
+        return diagonal.float()
+
+    def set_price(self, price: float, tiers: Tensor) -> None:
+        """Choose each tier's steps for `price`, in loss per bit, and round all rows to them."""
+        stiffness, sizes = self.stiffness(), tiers.bincount()[:, None]
+        means = stiffness.new_zeros(len(sizes), len(self.eye)).index_add_(0, tiers, stiffness) / sizes
+        steps = uniform_step(price, means.double()).clamp(1, self.line.max_step)
+        self.steps = (steps.log2().round().exp2() if self.line.binary else steps.round()).long()[tiers]
+        self.price = price
+        self.round(torch.arange(len(tiers), device=tiers.device))
+
+    def round(self, rows: Tensor) -> None:
+        """Give these rows the codes that cost least for the values that they have now."""
+        for part in rows.split(BLOCK_ROWS[rows.device.type]):
+            self.codes[part], losses = self._best(part, self.steps[part])
+            if ESCAPE_BITS < 1e8:
+                part = part[losses > self.price * ESCAPE_BITS * len(self.eye)]
+                self.codes[part] = self._best(part, (self.steps[part] // 4).clamp(min=1))[0]
+
+    def _best(self, rows: Tensor, steps: Tensor) -> Tensor:
+        """The nearest code is seldom the best: a flat Gaussian minds a shift across it, but not along it."""
+        line, values, steps = self.line, self.values(rows), steps[:, None]
+        below = ((line.encode(values)[:, None] - line.anchor) / steps).floor().long()
+        offsets = torch.cartesian_prod(*[torch.arange(-1, 3, device=rows.device)] * len(self.eye))
+        codes = line.on_lattice(below + offsets.view(len(offsets), -1), steps)  # [n,M,C]
+        changes = self.attribute.change(values[:, None], line.decode(codes.float()), self.blur[rows])
+        losses, best = (changes @ self.blocks[rows] * changes).sum(2).nan_to_num(torch.inf).min(1)
+        return codes[torch.arange(len(rows), device=rows.device), best], losses
+
+    def fix(self, rows: Tensor) -> None:
+        """Round these rows, and give the model the values that their codes stand for."""
+        self.round(rows)
+        self.attribute.of(self.gaussians)[rows] = self.attribute.deactivate(
+            self.line.decode(self.codes[rows].float())
+        )
+
+
+def tiers_of(rounders: dict[str, Rounder], band: int) -> Tensor:
+    """A tier [N] for each Gaussian, the most important first: k-means on the logarithm of their stiffness."""
+    parts = {name: rounder.stiffness().log() for name, rounder in rounders.items()}
+    parts["log_scales"] = parts["log_scales"][:, :2]  # the thinnest axis mostly does not show at all
+    parts["quats"] = parts["quats"].mean(1, keepdim=True).expand(-1, 3)  # their channels are not own axes
+    features = torch.cat(list(parts.values()), 1)
+    count = max(1, min(MAX_TIERS, len(features) // max(2 * band, MIN_TIER_ROWS)))
+    tiers = features.sum(1).argsort(descending=True).argsort() * count // len(features)
+    for _ in range(TIER_ITERATIONS):
+        members = (tiers == torch.arange(count, device=tiers.device)[:, None]).float()
+        centres = members @ features / members.sum(1, keepdim=True).clamp(min=1)
+        tiers = torch.cdist(features, centres).argmin(1)
+    distances = torch.cdist(features, centres[centres.sum(1).argsort(descending=True)]).square()
+    rows, tiers = torch.arange(len(features), device=tiers.device), torch.full_like(tiers, count - 1)
+    for tier in range(count - 1):  # each takes a whole number of bands, of those that suit it best
+        margins = distances[rows, tier] - distances[rows, tier + 1 :].amin(1)
+        size = min(round(int((margins < 0).sum()) / band), len(rows) // band - 1) * band
+        rows = rows[margins.argsort()]
+        tiers[rows[:size]], rows = tier, rows[size:]
+    return tiers.unique(return_inverse=True)[1]

@@ -1,0 +1,132 @@
+"""Files within a byte budget, in every format."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from splatmerge.evaluation.quality import evaluate
+from splatmerge.evaluation.renders import Renders
+from splatmerge.packing.budget import job_for, plan_for
+from splatmerge.packing.pack import pack
+from splatmerge.packing.tuning import tune
+from splatmerge.scene.model_io import load_gaussians
+from splatmerge.scene.model_io.save import encode
+from splatmerge.training.loop import Setup
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import covariance_matrices
+from splatmerge.utils.progress import reporting_to
+from tests.scenes import random_gaussians, ring_cameras
+
+BLACK = (0.0, 0.0, 0.0)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_gaussians(300, sh_degree=1)
+
+
+@pytest.fixture(scope="module")
+def views(model):
+    return Renders(model, ring_cameras(3, 32, 28), torch.device("cpu"))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, suffix):
+        (path := tmp_path / f"packed.{suffix}").write_bytes(data)
+        return load_gaussians(path)
+
+    return read
+
+
+BUDGETS = {
+    "sog": [5000, 2200],
+    "spz": [400],
+    "ply": [9000],
+    "compressed.ply": [5000],
+    "splat": [2000],
+    "glb": [30_000],
+}
+
+
+@pytest.mark.parametrize(("suffix", "max_bytes"), [(s, size) for s in BUDGETS for size in BUDGETS[s]])
+def test_a_file_fills_its_budget(model, views, read, suffix, max_bytes):
+    before = model.copy()
+    packed = pack(model, views, suffix, max_bytes=max_bytes, steps=0)
+    assert 0.95 * max_bytes <= len(packed.data) <= max_bytes
+    back = read(packed.data, suffix)
+    assert (len(back), back.sh_degree) == (packed.count, packed.sh_degree)
+    assert all(torch.equal(value, getattr(model, name)) for name, value in before.tensors().items())
+
+
+@pytest.mark.parametrize("suffix", ["sog", "ply"])
+def test_a_model_that_fits_is_written_whole(model, views, suffix):
+    plan = plan_for(model, views, suffix, 10**6)
+    assert (plan.count, plan.sh_degree) == (300, 1)
+    assert pack(model, views, suffix, max_bytes=10**6).data == encode(model, suffix)
+
+
+@pytest.mark.parametrize("suffix", ["sog", "spz", "ply", "splat"])
+def test_an_impossible_budget_is_refused(model, views, suffix):
+    for call in (plan_for, lambda *given: pack(*given[:3], max_bytes=given[3])):
+        with pytest.raises(UserError, match="fits in 20 bytes"):
+            call(model, views, suffix, 20)
+
+
+def test_a_single_gaussian_is_packed(model, views, read):
+    one = model.select(torch.tensor([5]))
+    assert torch.allclose(read(pack(one, views, "sog", steps=2).data, "sog").means, one.means, atol=0.03)
+
+
+def test_training_makes_up_for_rounding_with_the_users_loss(model, views, read):
+    calls, phases = [], set()
+
+    def loss(image, target):
+        calls.append(1)
+        return (image - target).square().mean()
+
+    with reporting_to(lambda status: phases.add(status.phase)):
+        plain, trained = (pack(model, views, "sog", Setup(loss=loss), None, 4400, steps) for steps in (0, 32))
+    assert len(calls) == 32 and "pack" in phases
+    assert 0.95 * 4400 <= len(trained.data) <= 4400
+    before, after = (evaluate(read(packed.data, "sog"), views, BLACK).psnr for packed in (plain, trained))
+    assert after > before + 0.5
+
+
+def test_without_a_budget_little_is_lost(model, views, read):
+    smooth = replace(model, antialiased=True, filter_variance=0.1)
+    own = Renders(smooth, views.cameras, torch.device("cpu"))
+    packed = pack(smooth, own, "sog", steps=0)
+    back = read(packed.data, "sog")
+    assert (len(back), back.dilation) == (300, 0.1)
+    assert len(packed.data) < 0.8 * len(encode(smooth, "sog"))
+    assert evaluate(back, own, BLACK).psnr > 40
+
+
+def assert_file_holds_the_trained_model(model, views, read, suffix, **options):
+    quantiser = job_for(model, views, suffix, None, None, options).quantiser(model, 2)
+    quantiser.price /= 30
+    quantiser.choose_palette()
+    entries, job = quantiser.palette.entries.clone(), job_for(model, views, suffix, None, None, {})
+    tune(quantiser, views, job.setup, job.options, 24, None)
+    assert not torch.allclose(quantiser.palette.entries, entries)
+    trained = quantiser.gaussians.select(quantiser.order).to("cpu")
+    back = read(quantiser.to_bytes(), suffix).rebased(model.origin)
+    assert torch.allclose(back.means, trained.means, atol=1e-5)
+    assert torch.allclose(back.sh, trained.sh, atol=1e-5)
+    assert torch.allclose(back.opacity_logits.sigmoid(), trained.opacity_logits.sigmoid(), atol=1e-3)
+    shapes = [covariance_matrices(g.log_scales.exp(), g.quats) for g in (back, trained)]
+    assert ((shapes[0] - shapes[1]).norm(dim=(1, 2)) < 0.01 * shapes[1].norm(dim=(1, 2))).all()
+
+
+@pytest.mark.parametrize(("suffix", "options"), [("sog", {"sog_version": 3}), ("spz", {})])
+def test_the_file_holds_what_was_trained(model, views, read, suffix, options):
+    assert_file_holds_the_trained_model(
+        replace(model, origin=(3.0, -2.0, 0.5)), views, read, suffix, **options
+    )
+
+
+def test_the_fused_step_leaves_fixed_values_alone(kernel_device, model, views, read):
+    model = model.to(kernel_device)
+    assert_file_holds_the_trained_model(model, Renders(model, views.cameras, kernel_device), read, "sog")
