@@ -17,7 +17,7 @@ from splatmerge.packing.lines import Line, by_angles, by_roots, even, without_w
 from splatmerge.packing.order import shortest_path
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import sog_codes, sog_writer, spz
-from splatmerge.scene.model_io.comments import to_comments
+from splatmerge.scene.model_io.comments import users_comments
 from splatmerge.scene.model_io.formats import Encoding
 from splatmerge.submodules.kdtree.morton import morton_order
 
@@ -141,7 +141,8 @@ class Sog:
             palette,
             self.version,
             self.model.antialiased,
-            to_comments(self.model),
+            users_comments(self.model),
+            self.model.filter_variance,
         )
         return sog_writer.to_bytes(file, "tiled", min(self.width, len(file)))
 

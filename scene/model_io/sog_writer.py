@@ -22,7 +22,7 @@ MAX_BUNDLE_BYTES = (1 << 31) - 1  # beyond this zipfile writes Zip64, which Play
 
 # libwebp's method and quality. Both only set how long it searches; the pixels stay exact.
 # "tiled" compares all pairs of its 32-pixel tiles for their code tables, which suits runs of like Gaussians.
-EFFORTS = {"quick": (1, 25), "usual": (4, 75), "best": (6, 99), "tiled": (2, 100)}
+EFFORTS = {"quick": (1, 25), "usual": (4, 75), "tiled": (2, 100)}
 
 
 def _grid(rows: np.ndarray, width: int) -> np.ndarray:
