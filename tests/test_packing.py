@@ -87,9 +87,9 @@ def test_training_makes_up_for_rounding_with_the_users_loss(model, views, read):
         return (image - target).square().mean()
 
     with reporting_to(lambda status: phases.add(status.phase)):
-        plain, trained = (pack(model, views, "sog", Setup(loss=loss), None, 4400, steps) for steps in (0, 32))
+        plain, trained = (pack(model, views, "sog", Setup(loss=loss), None, 5200, steps) for steps in (0, 32))
     assert len(calls) == 32 and "pack" in phases
-    assert 0.95 * 4400 <= len(trained.data) <= 4400
+    assert 0.95 * 5200 <= len(trained.data) <= 5200
     before, after = (evaluate(read(packed.data, "sog"), views, BLACK).psnr for packed in (plain, trained))
     assert after > before + 0.5
 
