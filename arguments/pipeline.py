@@ -28,6 +28,12 @@ class PipelineOptions(DeviceOptions):
         choices=("native", "inria"),
     )
     antialiasing: bool = option(False, "use the opacity-compensating screen filter of Mip-Splatting")
+    filter_variance: float | None = option(
+        None,
+        "antialias with a filter of this many px², such as 0.1 for LichtFeld's mip mode; "
+        "by default the model's own, or 0.3",
+        minimum=0.001,
+    )
     convert_SHs_python: bool = option(False, "the rasteriser computes the same colours", ignored=True)
     compute_cov3D_python: bool = option(False, "the rasteriser computes the same covariances", ignored=True)
     debug: bool = option(False, "the rasteriser has no debug mode", ignored=True)

@@ -71,6 +71,8 @@ def find_settings(
             f"The model fits the training views best with {found} ({score:.2f} dB against "
             f"{trials[0][0]:.2f} dB), so the run uses that. To decide yourself, give {flags}."
         )
+        if changes.get("antialiasing"):
+            log.info("If LichtFeld or Mip-Splatting trained the model, add --filter_variance 0.1.")
     return changes
 
 

@@ -39,7 +39,8 @@ class Table:
     def with_values(self, values: np.ndarray) -> "Table":
         rows = self.rows.copy()
         for (name, _), column in zip(self.properties, values.reshape(len(rows), -1).T, strict=True):
-            rows[name] = column
+            with np.errstate(invalid="ignore"):  # a damaged file's NaN stays nonsense in any type
+                rows[name] = column
         return replace(self, data=rows.tobytes())
 
 

@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 import torch
 
+import splatmerge
 from splatmerge.gaussian_renderer import render
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.scene.metadata import Metadata, Table
 from splatmerge.scene.model_io import read_checkpoint, write_checkpoint
 from splatmerge.scene.rows import Rows
-from splatmerge.submodules.rasterizer import Settings
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper
 from splatmerge.utils.errors import UserError
 from tests.model_files import torch_save
 from tests.runs import pictures_of, some_round, steps_over
-from tests.scenes import random_camera, random_gaussians, random_splats, relative_error, ring_cameras
-from tests.test_rasterizer_cuda import assert_same
+from tests.scenes import random_camera, random_gaussians, relative_error, ring_cameras
+from tests.small_scene import small_model, write_scene
 from tests.test_step import assert_rows_agree
 
 SIZE = Table("image_size", (("image_size", "u4"),), np.array([64, 48], "<u4").tobytes())
@@ -68,9 +68,14 @@ def test_the_filter_counts_only_in_antialiased_mode():
     assert torch.equal(render(camera, model).image, render(camera, replace(model, filter_variance=0.3)).image)
 
 
-def test_the_kernels_take_the_filter(kernel_device):
-    narrow = Settings(antialiased=True, dilation=0.1)
-    assert_same(random_splats(200, scale=0.02), random_camera(1), narrow, kernel_device)
+def test_an_option_gives_the_filter_of_a_file_without_a_mark(tmp_path):
+    plain = small_model()
+    plain.log_scales -= 1.5
+    write_scene(tmp_path, replace(plain, antialiased=True, filter_variance=0.1))
+    data, options = splatmerge.load_scene(tmp_path), {"filter_variance": 0.1, "device": "cpu"}
+    narrow = splatmerge.evaluate(plain, data, filter_variance=0.1).psnr
+    assert narrow > 50 > splatmerge.evaluate(plain, data, antialiasing=True).psnr
+    assert splatmerge.merge(plain, data, keep=0.5, iterations=0, **options).model.dilation == 0.1
 
 
 def test_the_fused_step_takes_the_filter(kernel_device):

@@ -99,9 +99,11 @@ def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quali
     with torch.no_grad():
         if isinstance(data, Gaussians):
             task = without_photos(MERGE, _given(MERGE, options, data, None), data)
-            drawn = replace(checked(model), antialiased=model.antialiased or task.gaussians.antialiased)
+            drawn = checked(model)
+            if task.gaussians.antialiased and not model.antialiased:
+                drawn = replace(drawn, antialiased=True, filter_variance=task.gaussians.filter_variance)
             return quality(drawn.to(task.gaussians.device), task.split, task.settings)
-        only = {*SCENE_KEYWORDS, "antialiasing", "rasterizer"}
+        only = {*SCENE_KEYWORDS, "antialiasing", "filter_variance", "rasterizer"}
         given = _given(RENDER, checked_keywords(RENDER, options, "evaluate", only), model, data)
         task = with_photos(RENDER, given, model, data)
         return quality(task.gaussians, task.split, task.settings)

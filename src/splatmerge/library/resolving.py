@@ -27,6 +27,8 @@ def resolve(
     """
     options = command.options
     given = {name: value for name, value in given.items() if value is not None}
+    if "filter_variance" in given:
+        given.setdefault("antialiasing", True)
     values = {name: option.default for name, option in options.items()}
     if "merge_rounds" in options and given.get("iterations") == 0:
         values["merge_rounds"] = 1  # nothing is learned between rounds

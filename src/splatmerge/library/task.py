@@ -47,7 +47,14 @@ def as_configured(gaussians: Gaussians, config: Settings) -> Gaussians:
     """The model at the configured SH degree and antialiasing mode."""
     degree = config[ModelOptions].sh_degree
     gaussians = gaussians if degree == gaussians.sh_degree else gaussians.with_sh_degree(degree)
-    return replace(gaussians, antialiased=config[PipelineOptions].antialiasing)
+    return with_filter(gaussians, config)
+
+
+def with_filter(gaussians: Gaussians, config: Settings) -> Gaussians:
+    """The model with the configured screen filter."""
+    pipeline = config[PipelineOptions]
+    variance = pipeline.filter_variance or gaussians.filter_variance
+    return replace(gaussians, antialiased=pipeline.antialiasing, filter_variance=variance)
 
 
 @dataclass
@@ -116,7 +123,7 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
     gaussians = initial_gaussians(
         xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing
     )
-    gaussians = replace(gaussians, origin=dataset.origin)
+    gaussians = replace(with_filter(gaussians, settings), origin=dataset.origin)
     split = (
         data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
     )
@@ -137,13 +144,13 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
         gaussians = to_dataset_frame(
             replace(file, gaussians=model), Path(settings.scene.source_path)
         ).gaussians
-    gaussians = gaussians.copy(device)  # loops work in place
+    gaussians = with_filter(gaussians.copy(device), settings)  # loops work in place
     split = split.relative_to(gaussians.origin)
     task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance)
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
 
-    fixed = given.keys() | provenance.certain | ({"antialiasing"} if model.antialiased else set())
+    fixed = given.keys() | provenance.certain | ({"antialiasing"} if gaussians.antialiased else set())
     strict = "allow_mismatch" in command.options and not settings.merge_run.allow_mismatch
     if strict or learns or SETTINGS.keys() - fixed:
         with task.stopwatch.phase("input check"):
@@ -152,7 +159,7 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
                 task.gaussians, split.train, settings.values, fixed, not strict, hint, detect
             )
         task.settings = resolve(command, given, model, photos=True, measured=found)
-    task.gaussians = replace(task.gaussians, antialiased=task.settings.pipeline.antialiasing)
+    task.gaussians = with_filter(task.gaussians, task.settings)
     task.split = split.as_seen_with(task.settings.scene)
     if learns:
         warn_of_seen_test_views(provenance.saw_test_views, settings)
@@ -172,7 +179,7 @@ def without_photos(command: Command, given: Values, model: Gaussians, placed: Pl
     if device.type == "cpu" and (open_names := [n for n in EFFORT if given.get(n) is None]):
         flags = " ".join(f"--{name} {settings.values[name]}" for name in open_names)
         log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
-    gaussians = replace(model.copy(device), antialiased=settings.pipeline.antialiasing)
+    gaussians = with_filter(model.copy(device), settings)
     split = teacher_views(gaussians, settings, placed)
     settings = resolve(command, given, model, photos=False, measured=position_rates(gaussians, split.train))
     return Task(settings, gaussians, split, replace(provenance, saw_test_views=None))
