@@ -47,7 +47,8 @@ class Bins(NamedTuple):
 def bin_gaussians(table: np.ndarray, tiles: np.ndarray, width: int, height: int) -> Bins:
     """Sort the Gaussians into tiles, each within its rectangle of `tiles` [M,4]."""
     reach = 2 * np.log(np.maximum(table[:, OPACITY] / _f32(MIN_ALPHA), _f32(0.5)))
-    return Bins(width, height, *_bin(table, tiles, reach, -(-width // TILE), -(-height // TILE)), reach)
+    starts, gaussians, spans = _bin(table, tiles, reach, -(-width // TILE), -(-height // TILE))
+    return Bins(width, height, starts, gaussians, spans, reach)
 
 
 def blend(
