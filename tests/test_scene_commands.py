@@ -7,6 +7,7 @@ from PIL import Image
 
 import metrics
 import render
+import train
 import train_merge
 from splatmerge.scene.camera_json import write_cameras_json
 from tests.captures import edit_json, pixels, save
@@ -54,10 +55,20 @@ def test_a_perfect_model_scores_100_db_whatever_is_masked(tmp_path, scene):
     assert summary["before"]["psnr"] == pytest.approx(100)
     assert rendered_psnr(out) == [pytest.approx(summary["after"]["psnr"], abs=1e-3)]
 
-    # A run from before these options took masks for background, and held out every 8th photo.
+
+def test_a_run_from_before_these_options_resumes_and_renders_as_it_began(tmp_path, scene):
+    out, start = tmp_path / "out", write_model(tmp_path / "model", small_model(150), step=1)
+    flags = ("-s", scene, "--eval", "--start_checkpoint", start, "--iterations", 5)
+    earlier = ("--masks", "background", "--ignore_split_files")
+    assert call(train, *flags, *earlier, "--checkpoint_iterations", 3, "-m", out) == 0
+    expected = read_json(out / "summary.json")["after"]
     config = yaml.safe_load((out / "config.yaml").read_text())
     del config["masks"], config["ignore_split_files"]
     (out / "config.yaml").write_text(yaml.safe_dump(config))
+    for name in ("summary.json", "chkpnt5.pth"):
+        (out / name).unlink(missing_ok=True)
+    assert call(train, "-m", out, "--resume") == 0
+    assert read_json(out / "summary.json")["after"] == expected
     assert len(rendered_psnr(out)) == 2
     assert not np.asarray(Image.open(next(out.glob("test/*/gt/00000.png"))))[~KEEP].any()
 

@@ -80,7 +80,7 @@ def _all_lists(folders: Sequence[Path], names: Sequence[str]) -> Iterator[Lists]
 
 def _file_pair(folder: Path, pattern: str, read: Callable[[Path], list[str]]) -> Lists:
     """The lists in the files named by `pattern` with a word for training, and one for testing."""
-    found = []
+    found: list[tuple[Path | None, list[str]]] = []
     for words in (TRAIN_WORDS[:1], TEST_WORDS[:3]):
         paths = (spelled(folder, pattern.format(word)) for word in words)
         listed = ((path, read(path)) for path in paths if path.is_file())

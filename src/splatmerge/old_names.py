@@ -37,6 +37,7 @@ MOVED = {
 # For a module that has lost names, where to look for them, in order: `module`, `module:name` for that name
 # alone, or `module:old=new`.
 RENAMED = {
+    "scene.datasets.transforms": ("scene.datasets.transforms_frames",),
     "merging.pairs": ("merging.pairs:likest_pairs=most_similar_pairs",),
     "training.input_check": ("evaluation.input_check", "commands.released:settle"),
     "training.input_model": (
