@@ -25,6 +25,7 @@ from splatmerge.scene.model_io import (
     sog_codes,
     sog_reader,
     sog_writer,
+    write_checkpoint,
 )
 from splatmerge.utils.errors import UserError
 from tests.model_files import assert_identical, assert_within_rounding, errors
@@ -143,6 +144,11 @@ def test_every_form_gives_the_same_model(tmp_path, files):
     outside = with_meta(files, quats={"files": ["../quats.webp"]})["meta.json"]
     (tmp_path / "loose" / "meta.json").write_text(outside)
     assert_refused_cheaply(tmp_path / "loose" / "meta.json", "outside its folder")
+
+
+def test_a_checkpoint_is_told_from_a_bundle_whatever_its_name(tmp_path):
+    write_checkpoint(tmp_path / "a.sog", random_gaussians(5), 1, {})
+    assert_identical(load_gaussians(tmp_path / "a.sog"), random_gaussians(5))
 
 
 def test_an_antialiased_model_has_the_engines_filter_unless_it_states_its_own(files):

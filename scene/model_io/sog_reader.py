@@ -64,13 +64,12 @@ def recognises(file: BinaryIO, path: Path) -> bool:
         return path.suffix.lower() not in (".lcc", ".lcc2")
     if not peek(file).startswith(ZIP_MAGIC):
         return False
-    if path.suffix.lower() == ".sog":
-        return True
+    named = path.suffix.lower() == ".sog"
     try:
         with zipfile.ZipFile(file) as archive:
-            return _named(archive, META) is not None
+            return bool(_named(archive, META)) or (named and not _named(archive, "data.pkl"))
     except (*_ZIP_FAULTS, NotImplementedError):
-        return False
+        return named
 
 
 def read_bundle(file: BinaryIO) -> SogCodes:
