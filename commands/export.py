@@ -42,7 +42,7 @@ def convert(paths: ExportPaths, options: ExportOptions) -> None:
 
 def _baked(model: LoadedModel, options: ExportOptions) -> Gaussians:
     degree = MAX_SH_DEGREE if options.sh_degree is None else options.sh_degree
-    cameras = _cameras(model, options)
+    cameras = [camera.relative_to(model.gaussians.origin) for camera in _cameras(model, options)]
     baked, _ = bake_and_compare(
         model.gaussians.to(choose_device(options.device)), cameras, degree, options.bake_iterations
     )

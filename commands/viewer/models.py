@@ -58,9 +58,11 @@ def load_models(config: Configuration, device: torch.device) -> tuple[list[Shown
         else:
             log.info(f"The merge's input, {before}, is not here. Give it first to compare the two.")
     models = [load_model(path) for path in paths]
+    origin = models[0].gaussians.origin  # the one frame that both are shown in
+    models = [replace(model, gaussians=model.gaussians.rebased(origin)) for model in models]
     exhibits = [_exhibit(path, model, config, device) for path, model in zip(paths, models, strict=True)]
     cameras = next((found for model in models if (found := _cameras(model))), [])
-    return exhibits, first_viewpoint(models[0].gaussians, cameras)
+    return exhibits, first_viewpoint(models[0].gaussians, [camera.relative_to(origin) for camera in cameras])
 
 
 def _exhibit(path: Path, model: LoadedModel, config: Configuration, device: torch.device) -> ShownModel:
