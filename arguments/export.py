@@ -52,19 +52,4 @@ class ExportOptions:
     overwrite: bool = option(False, "replace OUT if it exists")
 
 
-class _ExportCommand(Command):
-    """Takes ExportPaths by position."""
-
-    @property
-    def options(self) -> dict[str, Option]:
-        return super().options | {path.name: path for path in options_of(ExportPaths)}
-
-    def _parser(self) -> argparse.ArgumentParser:
-        parser = super()._parser()
-        parser.usage = "%(prog)s IN OUT [options]"
-        for path in options_of(ExportPaths):
-            parser.add_argument(path.name, metavar=path.metavar, help=path.help)
-        return parser
-
-
-EXPORT = _ExportCommand("export", "Convert a model to the format that OUT's suffix names.", (ExportOptions,))
+EXPORT = Command("export", "Convert a model to the format that OUT's suffix names.", (ExportOptions,), positional=ExportPaths)

@@ -33,12 +33,13 @@ class Command:
     groups: tuple[type, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from the groups' own
     ignored: Mapping[str, str] = field(default_factory=dict)  # options that have no effect here, and why
+    positional: type | None = None  # a dataclass like the groups, whose options are given by position
 
     @property
     def options(self) -> dict[str, Option]:
         options = {
             option.name: replace(option, default=self.defaults.get(option.name, option.default))
-            for group in self.groups
+            for group in filter(None, (*self.groups, self.positional))
             for option in options_of(group)
         }
         return options | {
@@ -97,7 +98,12 @@ class Command:
 
     def _parser(self) -> argparse.ArgumentParser:
         parser = _Parser(description=self.description, epilog=EPILOG, argument_default=argparse.SUPPRESS)
-        parser.usage = "%(prog)s [options]"
+        words = []
+        for place in options_of(self.positional) if self.positional else ():
+            nargs, form = ("+", "{}...") if place.many else ("?", "[{}]") if place.optional else (None, "{}")
+            parser.add_argument(place.name, metavar=place.metavar, help=place.help, nargs=nargs)
+            words.append(form.format(place.metavar))
+        parser.usage = " ".join(["%(prog)s", *words, "[options]"])
         parser.add_argument("--yaml", metavar="FILE", help=YAML_HELP)
         options = self.options
         for group in self.groups:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from splatmerge.arguments.option import option
+from splatmerge.arguments.shipping import FORMAT_NAMES
 from splatmerge.utils.errors import UserError
 
 NO_VIEWER = "there is no network viewer"
@@ -50,9 +51,10 @@ class MergeRunOptions:
     )
     export: tuple[str, ...] = option(
         (),
-        "also write the result, beside its PLY, in these formats: compressed.ply, glb, sog, splat, spz",
+        "also write the result, beside its PLY, in these formats: compressed.ply, glb, sog, splat, spz. "
+        "The first is the one that is shipped and scored; with --max_bytes it is sog by default",
         metavar="FORMAT",
-        choices=("compressed.ply", "glb", "ply", "sog", "splat", "spz"),
+        choices=FORMAT_NAMES,
     )
 
 

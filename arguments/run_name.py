@@ -11,12 +11,12 @@ ALWAYS = {
     "merge_interval": "MI",
     "merge_points_num": "MPN",
 }
-SIZES = ("keep", "target_points", "max_psnr_drop")  # named whenever they are set
+SIZES = ("keep", "target_points", "max_psnr_drop", "max_bytes")  # named whenever they are set
 
 
 def run_suffix(values: Mapping[str, Any], others: Iterable[str] = ()) -> str:
     """What follows a name, from the `values` of all of a merge's options. `others` are to be named too."""
-    sizes = [name for name in SIZES if values[name] not in (None, ())]
+    sizes = [name for name in SIZES if values.get(name) not in (None, ())]
     names = dict.fromkeys([*ALWAYS, *sizes, *sorted(set(others) - set(SIZES))])
     return "".join(f"_{ALWAYS.get(name, name.upper())}_{_word(values[name])}" for name in names)
 

@@ -13,6 +13,7 @@ from splatmerge.arguments.option import options_of
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
+from splatmerge.arguments.shipping import ShippingOptions
 
 Group = TypeVar("Group")
 
@@ -30,6 +31,7 @@ class Settings:
     photo_free: PhotoFreeOptions
     run: RunOptions
     merge_run: MergeRunOptions
+    shipping: ShippingOptions
 
     @classmethod
     def of(cls, command: Command, values: Mapping[str, Any]) -> "Settings":

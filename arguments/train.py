@@ -7,6 +7,7 @@ from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
+from splatmerge.arguments.shipping import ShippingOptions
 
 TRAIN = Command(
     "train",
@@ -17,8 +18,8 @@ MERGE = Command(
     "merge",
     "Make a trained 3D Gaussian Splatting model smaller by learned merging, with its photos or without.",
     (
-        *(ModelOptions, MergeOptions, FieldOptions, RunOptions, MergeRunOptions, PhotoFreeOptions),
-        *(PipelineOptions, OptimizationOptions),
+        *(ModelOptions, MergeOptions, ShippingOptions, FieldOptions, RunOptions, MergeRunOptions),
+        *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),
     ),
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
     ignored={

@@ -31,19 +31,4 @@ class ViewOptions:
     )
 
 
-class _ViewCommand(Command):
-    """Takes ViewModels by position."""
-
-    @property
-    def options(self) -> dict[str, Option]:
-        return super().options | {model.name: model for model in options_of(ViewModels)}
-
-    def _parser(self) -> argparse.ArgumentParser:
-        parser, (first, second) = super()._parser(), options_of(ViewModels)
-        parser.usage = "%(prog)s MODEL [MODEL2] [options]"
-        parser.add_argument(first.name, metavar=first.metavar, help=first.help)
-        parser.add_argument(second.name, metavar=second.metavar, help=second.help, nargs="?")
-        return parser
-
-
-VIEW = _ViewCommand("view", "Orbit a model in a browser, and flip between two.", (ViewOptions, DeviceOptions))
+VIEW = Command("view", "Orbit a model in a browser, and flip between two.", (ViewOptions, DeviceOptions), positional=ViewModels)

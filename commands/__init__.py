@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Sequence
 
 from splatmerge.aliases import adopt
+from splatmerge.arguments.compare import COMPARE
+from splatmerge.arguments.shrink import SHRINK
 from splatmerge.arguments.demo import DEMO
 from splatmerge.arguments.export import EXPORT
 from splatmerge.arguments.info import INFO
@@ -20,6 +22,7 @@ adopt(__name__)
 
 # A command's options, the function that takes their values, and its line in `splatmerge --help`.
 COMMANDS = {
+    "shrink": (SHRINK, "shrink:shrink", "make a model file, or a folder of them, small enough to ship"),
     "train": (TRAIN, "train:train", "train a model from posed photos"),
     "merge": (MERGE, "merge:merge", "make a trained model smaller"),
     "render": (RENDER, "render:render_model", "render a model's views"),
@@ -27,6 +30,7 @@ COMMANDS = {
     "metrics": (METRICS, "metrics:score_models", "score rendered views against the photos"),
     "export": (EXPORT, "export:export", "convert a model to another file format"),
     "info": (INFO, "info:info", "print a model's format, count, bands, bounds and bytes"),
+    "compare": (COMPARE, "compare:compare", "score models against one another or against photos"),
     "view": (VIEW, "viewer.server:serve", "look at a model in a browser"),
     "sweep": (SWEEP, "sweeps.driver:sweep", "run a batch of experiments"),
     "demo": (DEMO, "demo.demo:demo", "run the whole job on a generated scene"),

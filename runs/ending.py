@@ -47,7 +47,8 @@ def finish(
         write_text(folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
     (folder.path / BEFORE_VIEWS).unlink(missing_ok=True)
     levels = [levels_table(summary["levels"])] if history.levels else []
-    log.info("\n".join([closing_table(summary), *levels, f"Saved {folder.model(step)}"]))
+    saved = [f"Saved {folder.path / name}" for name in dict.fromkeys((summary["model"], summary["shipped"]))]
+    log.info("\n".join([closing_table(summary), *levels, *saved]))
     if model.field is not None:
         log.info(
             "Other viewers show that file without view dependence; splatmerge export bakes the field in full."

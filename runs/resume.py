@@ -28,7 +28,7 @@ MAY_CHANGE = NOT_STORED | {
     "checkpoint_iterations",
     "checkpoint_minutes",
     "allow_mismatch",
-    "export",
+    *("export", "pack_iterations", "sog_version", "spz_version"),
     "tensorboard",
 }
 

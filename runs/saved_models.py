@@ -7,6 +7,8 @@ import torch
 
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.settings import Settings
+from splatmerge.library.shipping import ship
+from splatmerge.utils.atomic import atomic_write
 from splatmerge.library.task import score as score
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.baking import bake
@@ -24,9 +26,9 @@ PREVIEW_VIEWS = 16  # cameras behind the one colour that a field model's PLY has
 
 
 class Result(NamedTuple):
-    gaussians: Gaussians  # as read back
+    gaussians: Gaussians  # of the file that is shipped, read back
     figures: dict[str, Any]  # points, quality and bytes
-    files: dict[str, Any]  # the summary's `model` and `exports`, and `baked` if a field was exported
+    files: dict[str, Any]  # the summary's `model`, `saved`, `exports` and `shipped`, and `baked` if a field was exported
     problems: list[str]  # with the exports that could not be written
 
 
@@ -46,27 +48,33 @@ class SavedModels:
         log.debug(f"Saved {path}.")
 
     def deliver(self, step: int, device: torch.device, stopwatch: Stopwatch | None = None) -> Result:
-        """Read the model of `step` back to `device`, score it, and write its exports."""
-        model = load_model(self._folder.model(step))
-        saved = exported = model.gaussians.rebased(self._split.origin).to(device)
-        figures = score(saved, self._split, self._config) | {"bytes": model.size}
-        files: dict[str, Any] = {"model": self._relative(model.path), "exports": {}}
-        suffixes = dict.fromkeys(self._config.values.get("export", ()))
-        if saved.field is not None and suffixes:
-            exported, files["baked"] = self._bake(saved, figures["psnr"])
-        problems = []
+        """Read the model of `step` back to `device` and write its exports. The first of them is the result."""
+        config, file = self._config, load_model(self._folder.model(step))
+        result = model = file.gaussians.rebased(self._split.origin).to(device)
+        figures = score(model, self._split, config) | {"bytes": file.size}
+        files: dict[str, Any] = {"model": self._relative(file.path), "saved": figures, "exports": {}}
+        suffixes, problems = dict.fromkeys(config.values.get("export", ())), []
+        fitted = config.values.get("max_bytes") or config.values.get("pack_iterations") is not None
+        if model.field is not None and suffixes:
+            model, files["baked"] = self._bake(model, figures["psnr"])
         for suffix in suffixes:
-            clashes = saved.field is not None and suffix == "ply"
-            path = self._folder.model(step, "baked.ply" if clashes else suffix)
+            path = self._folder.model(step, suffix)
+            if path == file.path and (fitted or "baked" in files):
+                path = self._folder.model(step, "baked.ply" if "baked" in files else "packed.ply")
             try:
-                save_gaussians(exported, path)
+                with (stopwatch or Stopwatch(device, {})).phase("packing" if fitted else "saving"):
+                    shipped = ship(model, suffix, self._split, config, bool(fitted))
+                with atomic_write(path) as target:
+                    target.write(shipped.data)
             except UserError as error:
-                problems.append(str(error))
+                problems.append(f"{path.name}: {error}")
                 continue
-            size = path.stat().st_size
-            files["exports"][suffix] = {"path": self._relative(path), "bytes": size}
-            log.info(f"Exported {path} ({size:,} bytes).")
-        return Result(saved, figures, files, problems)
+            own = score(shipped.gaussians, self._split, config) | {"bytes": len(shipped.data)}
+            files["exports"][suffix] = {"path": self._relative(path)} | own
+            log.info(f"Exported {path} ({own['bytes']:,} bytes, {own['psnr']:.2f} dB).")
+            if "shipped" not in files:
+                result, figures, files["shipped"] = shipped.gaussians, own, self._relative(path)
+        return Result(result, figures, {"shipped": files["model"]} | files, problems)
 
     def _bake(self, gaussians: Gaussians, field_psnr: float) -> tuple[Gaussians, dict[str, Any]]:
         degree = self._config[ModelOptions].sh_degree

@@ -1,6 +1,7 @@
 """summary.json, and the table that closes a run."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         if summary["views"] == AGREEMENT and key in ("psnr", "ssim"):
             cells = ("", cells[1], "")  # the input differs from its own renders by rounding alone
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
+    if summary.get("shipped") != summary.get("model"):
+        lines.append(f"After is {PurePath(summary['shipped']).name}, decoded.")
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
     lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
     if summary["peak_gpu_bytes"] is not None:

@@ -54,18 +54,28 @@ class Report:
         """Write the page for the final model. `metrics` is the text of metrics.jsonl."""
         after = [image.cpu().numpy() for image in renders or self.renders(gaussians)]
         before = self._before([image.shape for image in after])
+        html = self.html(summary, [json.loads(line) for line in metrics.splitlines()], before, after)
+        try:
+            write_text(self._folder / REPORT, html)
+        except UserError as error:
+            log.warning(f"{error} The run is complete without its report.")
+        else:
+            log.info(f"Report: {self._folder / REPORT}")
+
+    def html(
+        self,
+        summary: Mapping[str, Any],
+        records: Sequence[Mapping[str, Any]],
+        before: Sequence[np.ndarray],
+        after: Sequence[np.ndarray],
+    ) -> str:
+        """The page, from both models' `renders`."""
         targets = (target_bytes(self._views.image(i), self._rendering[0]) for i in range(len(after)))
         comparisons = [
             Comparison(camera.name, target.cpu().numpy(), old, new)
             for camera, target, old, new in zip(self._views.cameras, targets, before, after, strict=False)
         ]
-        records = [json.loads(line) for line in metrics.splitlines()]
-        try:
-            write_text(self._folder / REPORT, page(self._config, summary, records, comparisons))
-        except UserError as error:
-            log.warning(f"{error} The run is complete without its report.")
-        else:
-            log.info(f"Report: {self._folder / REPORT}")
+        return page(self._config, summary, records, comparisons)
 
     def renders(self, gaussians: Gaussians) -> list[Tensor]:
         """The report's views of a model, each uint8 [H,W,3]."""

@@ -1,6 +1,6 @@
 """Training, merging, scoring and rendering, from models to models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,13 +18,16 @@ from splatmerge.gaussian_renderer import render as rasterise
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
+from splatmerge.arguments.shipping import DEFAULT_FORMAT
+from splatmerge.scene.model_io.formats import find_format
+from splatmerge.library.shipping import ship
 from splatmerge.library.task import Task, from_seed_points, prepare, quality, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
 from splatmerge.merging.strategies import Strategy
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.submodules.rasterizer import Colour
-from splatmerge.training.loop import Loop, Record
+from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.progress import Listener, progress_bar, reporting_to
 
@@ -51,6 +54,8 @@ def merge(
     *,
     keep: float | str | tuple[float, ...] | list[float] | None = None,
     target_points: int | None = None,
+    max_bytes: int | str | None = None,
+    format: str | None = None,
     score: Score | str | None = None,
     loss: Loss | str | None = None,
     strategy: Strategy | str | None = None,
@@ -60,13 +65,38 @@ def merge(
     """A smaller copy of `model`, fitted to the photos of `data`, or without them to its own renders.
 
     `score(gaussians, views)` returns [N], and the lowest go first. `loss(image, target)` takes two float
-    [3,H,W] and returns a scalar. The other options are the merge command's, with its defaults and checks.
+    [3,H,W] and returns a scalar. With `max_bytes` or a `format`, the result is packed: see `pack`.
+    The other options are the merge command's, with its defaults and checks.
     """
-    named = {"keep": keep, "target_points": target_points, "loss": loss, "strategy": strategy}
-    given = _given(MERGE, named | {"merge_score": score} | options, model, data)
+    named = {"keep": keep, "target_points": target_points, "max_bytes": max_bytes, "loss": loss, "strategy": strategy}
+    given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         task = prepare(MERGE, given, model, data)
-        return _complete(task, task.start_merging, model.device)
+        before = quality(task.gaussians, task.split, task.settings)
+        return _complete(task, before, task.start_merging(), model.device)
+
+
+def pack(
+    model: Gaussians,
+    data: Scene | None = None,
+    *,
+    max_bytes: int | str | None = None,
+    format: str = DEFAULT_FORMAT,
+    progress: Listener | None = None,
+    **options: Any,
+) -> Result:
+    """A copy of `model` that is trained through a format's rounding, and merged as far as `max_bytes` needs.
+
+    The result's model is the file decoded, and `save` writes that very file.
+    """
+    if max_bytes is not None or options.keys() & {"keep", "target_points", "max_psnr_drop"}:
+        return merge(model, data, max_bytes=max_bytes, format=format, progress=progress, **options)
+    given = _given(MERGE, options, model, data) | _shipping_as(format)
+    with reporting_to(progress), torch.no_grad():
+        task = prepare(MERGE, given, model, data)
+        before = quality(task.gaussians, task.split, task.settings)
+        task.recolour()
+        return _complete(task, before, None, model.device)
 
 
 def train(
@@ -87,8 +117,8 @@ def train(
             task = from_seed_points(TRAIN, given, data)
         else:
             task = with_photos(TRAIN, given, model, data)
-        step = first_step(task)
-        return _complete(task, lambda: task.start_training(step), (model or task.gaussians).device)
+        step, before = first_step(task), quality(task.gaussians, task.split, task.settings)
+        return _complete(task, before, task.start_training(step), (model or task.gaussians).device)
 
 
 def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quality:
@@ -143,37 +173,47 @@ def _given(
     return given
 
 
-def _complete(task: Task, start: Callable[[], Loop], device: torch.device) -> Result:
-    before = quality(task.gaussians, task.split, task.settings)
-    loop, records, levels = start(), [], []
-    with progress_bar(task.settings.command.name, loop.total_steps, unit="step", initial=loop.step) as bar:
+def _shipping_as(format: str | None) -> dict[str, Any]:
+    return {} if format is None else {"export": (find_format(format).suffix,), "method": "sh"}
+
+
+def stepping(loop: Loop, label: str) -> Iterator[Progress]:
+    """Run `loop` to its end under a progress bar."""
+    with progress_bar(label, loop.total_steps, unit="step", initial=loop.step) as bar:
         while not loop.done:
             progress = loop.advance(loop.total_steps)
             bar.total = loop.total_steps
             bar.update(progress.step - bar.n, progress.loss, progress.count)
-            records += progress.records
-            if any(record["kind"] == "level" for record in progress.records):
-                levels.append(made_by(task, loop.gaussians.copy(device)))
-    seconds = sum(task.stopwatch.read().values())
-    after, model = (
-        quality(loop.gaussians, task.split, task.settings),
-        made_by(task, loop.gaussians.to(device)),
-    )
-    return Result(
-        model, before, after, task.split.scored_name, task.settings, seconds, records, [*levels, model]
-    )
+            yield progress
 
 
-def made_by(task: Task, gaussians: Gaussians) -> Model:
-    """`gaussians` with the settings of the job that made them."""
+def _complete(task: Task, before: Quality, loop: Loop | None, device: torch.device) -> Result:
+    records: list[Record] = []
+    models = []
+    for progress in stepping(loop, task.settings.command.name) if loop else ():
+        records += progress.records
+        if loop and any(record["kind"] == "level" for record in progress.records):
+            models.append(_delivered(task, loop.gaussians.copy()))
+    models.append(_delivered(task, loop.gaussians if loop else task.gaussians))
+    seconds, after = sum(task.stopwatch.read().values()), quality(models[-1], task.split, task.settings)
+    models = [Model.of(model.to(device), model.provenance) for model in models]
+    return Result(models[-1], before, after, task.split.scored_name, task.settings, seconds, records, models)
+
+
+def _delivered(task: Task, gaussians: Gaussians) -> Model:
+    """`gaussians` as they are, or if a format was asked for, as its file gives them back."""
+    if not task.settings.merge_run.export:
+        return Model.of(gaussians, _provenance(task))
+    shipped = ship(gaussians, task.settings.merge_run.export[0], task.split, task.settings)
+    packed = replace(_provenance(task), size=len(shipped.data), packed=(shipped.suffix, shipped.data))
+    return Model.of(shipped.gaussians, packed)
+
+
+def _provenance(task: Task) -> Provenance:
+    """Of the models that `task` makes."""
     if task.split.teacher:  # no photo has told us more than the input's records did
         file = task.provenance.file
-        return Model.of(
-            gaussians, replace(task.provenance, file=file and replace(file, iteration=None), size=0)
-        )
-    values, seen = task.settings.values, task.provenance.saw_test_views
-    settings = {name: values[name] for name in INHERITED if name != "antialiasing"}
-    seen = seen if task.split.test.cameras else True
-    return Model.of(
-        gaussians, Provenance(settings=settings, certain=frozenset(SETTINGS), saw_test_views=seen)
-    )
+        return replace(task.provenance, file=file and replace(file, iteration=None), size=0, packed=None)
+    settings = {name: task.settings.values[name] for name in INHERITED if name != "antialiasing"}
+    seen = task.provenance.saw_test_views if task.split.test.cameras else True
+    return Provenance(settings=settings, certain=frozenset(SETTINGS), saw_test_views=seen)

@@ -14,9 +14,11 @@ from splatmerge.arguments.stored import BEFORE_OPTIONS, read_stored, stored_comm
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
-from splatmerge.scene.model_io import LoadedModel, load_model, save_gaussians
+from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model, save_gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import usable_rows
+from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.log import log
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 
@@ -42,6 +44,7 @@ class Provenance:
     settings: Mapping[str, Any] = field(default_factory=dict)  # some of INHERITED, unchecked
     certain: frozenset[str] = frozenset()  # the settings that need no trial on the photos
     saw_test_views: bool | None = None  # None if nothing says
+    packed: tuple[str, bytes] | None = field(default=None, repr=False)  # the format and file that it decodes
 
 
 @dataclass(eq=False)
@@ -118,10 +121,24 @@ def _saw_test_views(model: LoadedModel) -> bool | None:
 def save(model: Gaussians, path: PathLike, **options: Any) -> int:
     """Write atomically, in the format that the suffix names, and return the file's size in bytes.
 
-    The options are export's `clip`, `spz_version` and `sog_version`.
+    A packed model's own file is written as it is. Otherwise the options are export's `clip`, `spz_version`
+    and `sog_version`.
     """
-    save_gaussians(model, as_path(path), **options)
-    return as_path(path).stat().st_size
+    path, packed = as_path(path), provenance_of(checked(model)).packed
+    if packed and packed[0] == format_of(path) and not options and _decodes_to(*packed, model):
+        with atomic_write(path) as file:
+            return file.write(packed[1])
+    save_gaussians(model, path, **options)
+    if packed:
+        log.warning(f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {path} is written anew.")
+    return path.stat().st_size
+
+
+def _decodes_to(suffix: str, data: bytes, model: Gaussians) -> bool:
+    """Whether the model is still what its file says: the caller may have changed it."""
+    decoded = decode(data, suffix).rebased(model.origin)
+    same = all(torch.equal(value, getattr(model, name).cpu()) for name, value in decoded.tensors().items())
+    return same and model.antialiased >= decoded.antialiased
 
 
 def from_tensors(

@@ -1,7 +1,7 @@
 """The names that `splatmerge` offers."""
 
 from splatmerge.evaluation.quality import Quality
-from splatmerge.library.jobs import Result, evaluate, merge, render, train
+from splatmerge.library.jobs import Result, evaluate, merge, pack, render, train
 from splatmerge.library.models import Model, from_tensors, load, save, to_tensors
 from splatmerge.library.scenes import Scene, load_scene, scene_from_tensors
 from splatmerge.merging.strategies import Request
@@ -28,6 +28,7 @@ __all__ = [
     "load",
     "load_scene",
     "merge",
+    "pack",
     "render",
     "save",
     "scene_from_tensors",

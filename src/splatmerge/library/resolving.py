@@ -7,6 +7,7 @@ from typing import Any
 from splatmerge.arguments.field import FIELD_SHAPE
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.shipping import DEFAULT_FORMAT
 from splatmerge.library.models import provenance_of
 from splatmerge.photo_free.teacher import teacher_defaults
 from splatmerge.scene.gaussians import Gaussians
@@ -32,6 +33,8 @@ def resolve(
     values = {name: option.default for name, option in options.items()}
     if "merge_rounds" in options and given.get("iterations") == 0:
         values["merge_rounds"] = 1  # nothing is learned between rounds
+    if given.get("max_bytes") and not given.get("export"):
+        given["export"] = (DEFAULT_FORMAT,)
     if not photos and "teacher_views" in options:
         file, device = provenance_of(model).file, choose_device(given.get("device", "auto"))
         values |= teacher_defaults(
@@ -73,6 +76,8 @@ def _colour_model(given: Values, model: Gaussians, name: str) -> dict[str, Any]:
     """The model's own. The user may ask for harmonics instead, or for a new field."""
     field, refit = model.field, given.get("fit_field")
     own = {key: getattr(field.config, key) for key in FIELD_SHAPE} if field else {"method": "sh"}
+    if given.get("max_bytes"):
+        return {"method": "sh"}  # a field is baked first
     if refit:
         own = own | {"cat_coarse2fine": False} if field else {"method": "baseline"}
     if given.get("method", own["method"]) == "sh":
@@ -105,9 +110,21 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
             "Give one or more sizes with --keep, and compare their agreement."
         )
     check_levels(settings)
+    _check_budget(settings)
     for name, value in settings.values.items():
         if _names_code(settings, name):
             user_function(value)
+
+
+def _check_budget(settings: Settings) -> None:
+    if settings.shipping.max_bytes is None:
+        return
+    if sizes := [name for name in ("keep", "target_points", "max_psnr_drop") if settings.values[name] is not None]:
+        raise UserError(f"--max_bytes and --{sizes[0]} each set the size: give one, not both.")
+    if len(set(settings.merge_run.export)) > 1:
+        raise UserError("--max_bytes chooses the count for one format. Give only one to --export.")
+    if settings.colours.method != "sh" or settings.colours.fit_field:
+        raise UserError("A shipped file cannot hold a colour field. Leave out --method and --fit_field, or --max_bytes.")
 
 
 def check_levels(config: Settings) -> None:

@@ -1,0 +1,46 @@
+"""The options of `splatmerge shrink`: a merge's, without a run folder."""
+
+from dataclasses import dataclass
+
+from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
+from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.option import option
+from splatmerge.arguments.parser import Command
+from splatmerge.arguments.pipeline import PipelineOptions
+from splatmerge.arguments.run import PhotoFreeOptions
+from splatmerge.arguments.shipping import DEFAULT_FORMAT, FORMAT_NAMES, ShippingOptions
+from splatmerge.arguments.train import MERGE
+
+
+@dataclass(frozen=True)
+class ShrinkPaths:
+    """The two positional arguments."""
+
+    source: str = option("", "a model's file or folder, or a folder of models", metavar="IN")
+    target: str = option(
+        "", "the file to write: .sog, .spz, .compressed.ply, .glb, .splat or .ply; or a folder", metavar="OUT"
+    )
+
+
+@dataclass(frozen=True)
+class ShrinkOptions:
+    """Shrinking."""
+
+    format: str = option(DEFAULT_FORMAT, "of the files, if OUT is a folder", choices=FORMAT_NAMES)
+    report: bool = option(False, "write a page of figures and pictures beside each file, as FILE.html")
+    overwrite: bool = option(False, "replace files that exist")
+    allow_mismatch: bool = option(False, "go on even if the model does not look like the photos")
+
+
+SHRINK = Command(
+    "shrink",
+    "Make a model file smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
+    (
+        *(ShrinkOptions, ShippingOptions, MergeOptions, ModelOptions),
+        *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),
+    ),
+    defaults=MERGE_DEFAULTS,
+    ignored={**MERGE.ignored, "model_path": "there is no run folder"},
+    positional=ShrinkPaths,
+)

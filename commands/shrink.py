@@ -1,0 +1,112 @@
+"""splatmerge shrink: a model file in, a smaller one out."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.shrink import ShrinkOptions
+from splatmerge.arguments.train import MERGE
+from splatmerge.commands.shrink_folder import finished_sizes, pairs_in, table
+from splatmerge.library.jobs import stepping
+from splatmerge.library.models import as_path, load
+from splatmerge.library.resolving import check_early
+from splatmerge.library.scenes import Scene
+from splatmerge.library.shipping import ship
+from splatmerge.library.task import prepare, score
+from splatmerge.runs.checkpoints import History
+from splatmerge.runs.report import Report
+from splatmerge.runs.summary import closing_table, summary_of
+from splatmerge.scene.model_io import FORMATS, format_of
+from splatmerge.utils.atomic import atomic_write, write_text
+from splatmerge.utils.command import USER_ERROR_STATUS, explain
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+
+Record = dict[str, Any]
+
+
+def shrink(config: Configuration) -> int:
+    options, scene = config[ShrinkOptions], Scene() if config.values["source_path"] else None
+    source, target = as_path(config.values["source"]), as_path(config.values["target"])
+    given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
+    if len(set(given.get("keep") or ())) > 1:
+        raise UserError("shrink writes one file for a model, so give --keep one value. merge makes levels of detail.")
+    check_early(MERGE, given, photos=scene is not None)
+    if source.is_dir() and not target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS)):
+        return _shrink_folder(source, target, given, scene, options)
+    if "format" in config.given and options.format != format_of(target):
+        raise UserError(f"{target} is not a name for --format {options.format}. For one file, the suffix is enough.")
+    _shrink_file(source, target, given, scene, options)
+    return 0
+
+
+def _shrink_folder(source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions) -> int:
+    pairs, rows = pairs_in(source, target, options.format), []
+    for number, (file, out) in enumerate(pairs, 1):
+        log.info(f"[{number}/{len(pairs)}] {file}")
+        row: Record = {"name": str(out.relative_to(target))}
+        try:
+            if not options.overwrite and out.exists():
+                row |= finished_sizes(file, out, given)
+            else:
+                row |= _shrink_file(file, out, given, scene, options)
+        except (UserError, OSError, RuntimeError) as error:
+            if (message := explain(error)) is None:
+                raise
+            log.error(message)
+            row["problem"] = message
+        rows.append(row)
+    log.info(table(rows))
+    return USER_ERROR_STATUS if any("problem" in row for row in rows) else 0
+
+
+def _shrink_file(source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions) -> Record:
+    """Returns the summary."""
+    suffix, page = format_of(target), target.with_name(f"{target.name}.html")
+    _require_writable(source, target, options.overwrite)
+    if options.report:
+        _require_writable(source, page, options.overwrite)
+    given = given | {"export": (suffix,), "method": "sh", "model_path": str(target)}
+    task = prepare(MERGE, given, load(source, device="cpu"), scene)
+    history = History(0, task.score_input(), task.provenance.saw_test_views)
+    report = Report(target.parent, task.split.scored, task.settings) if options.report else None
+    before = report.renders(task.gaussians) if report else []
+    records = [report.sample(0, task.gaussians, before)] if report else []
+
+    loop = task.start_merging()
+    with task.stopwatch.phase("optimisation"):
+        for progress in stepping(loop, "merge"):
+            records += [*progress.records, progress.loss_record] if progress.loss else progress.records
+            if report and any(record["kind"] == "round" for record in progress.records):
+                records.append(report.sample(loop.step, loop.gaussians))
+    with task.stopwatch.phase("packing"):
+        shipped = ship(loop.gaussians, suffix, task.split, task.settings)
+    with atomic_write(target) as file:
+        file.write(shipped.data)
+
+    model, history.phase_seconds = shipped.gaussians, task.stopwatch.read()
+    if model.device.type == "cuda":
+        history.peak_gpu_bytes = torch.cuda.max_memory_allocated(model.device)
+    after = score(model, task.split, task.settings) | {"bytes": len(shipped.data)}
+    summary = summary_of(task.settings, task.split, history, loop.step, model, after) | {"shipped": target.name}
+    if report:
+        renders = report.renders(model)
+        records.append(report.sample(loop.step, model, renders))
+        old, new = ([image.cpu().numpy() for image in images] for images in (before, renders))
+        write_text(page, report.html(summary, records, old, new))
+    log.info(f"{closing_table(summary)}\nSaved {target}" + f" and {page}" * options.report)
+    return summary
+
+
+def _require_writable(source: Path, target: Path, overwrite: bool) -> None:
+    """Before the slow work."""
+    if target.exists() and source.exists() and target.samefile(source):
+        raise UserError(f"{target} is the input, which would be lost. Choose another name.")
+    if target.is_dir() or (target.exists() and not overwrite):
+        raise UserError(f"{target} exists. Choose another name" + ", or add --overwrite" * target.is_file() + ".")
+    folder = next(parent for parent in target.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"Cannot write {target}: {folder} is not a folder that you may write in.")

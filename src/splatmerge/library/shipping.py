@@ -1,0 +1,34 @@
+"""From a model to the bytes that the user ships, and back to what a viewer makes of them."""
+
+from dataclasses import dataclass, replace
+
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.shipping import ShippingOptions
+from splatmerge.library.resolving import setup_of
+from splatmerge.packing.pack import pack
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import decode, encode
+from splatmerge.scene.views import Split
+
+
+@dataclass(frozen=True)
+class Shipped:
+    suffix: str
+    data: bytes
+    gaussians: Gaussians  # decoded, in the frame and on the device of the model that was written
+
+
+def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, fitted: bool = True) -> Shipped:
+    """`model` in a format: `fitted` to its rounding and to `max_bytes` on the training views, or just converted."""
+    options, optimization = settings[ShippingOptions], settings[OptimizationOptions]
+    versions = {"sog_version": options.sog_version, "spz_version": options.spz_version}
+    if fitted:
+        steps = 0 if options.pack_iterations is None and not optimization.iterations else options.pack_iterations
+        setup = setup_of(settings)
+        data = pack(model, split.train, suffix, setup, optimization, options.max_bytes, steps, **versions).data
+    else:
+        data = encode(model, suffix, **versions)
+    # A format without the antialiasing mark is scored as a viewer with that setting shows it.
+    decoded = replace(decode(data, suffix).rebased(model.origin), antialiased=model.antialiased)
+    return Shipped(suffix, data, decoded.to(model.device))
