@@ -52,4 +52,9 @@ class ExportOptions:
     overwrite: bool = option(False, "replace OUT if it exists")
 
 
-EXPORT = Command("export", "Convert a model to the format that OUT's suffix names.", (ExportOptions,), positional=ExportPaths)
+EXPORT = Command(
+    "export",
+    "Convert a model to the format that OUT's suffix names.",
+    (ExportOptions,),
+    positional=ExportPaths,
+)

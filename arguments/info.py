@@ -21,18 +21,6 @@ class InfoOptions:
     json: bool = option(False, "print one JSON object in place of the table")
 
 
-class _InfoCommand(Command):
-    """Takes InfoPath by position."""
-
-    @property
-    def options(self) -> dict[str, Option]:
-        return super().options | {path.name: path for path in options_of(InfoPath)}
-
-    def _parser(self) -> argparse.ArgumentParser:
-        parser, (path,) = super()._parser(), options_of(InfoPath)
-        parser.usage = "%(prog)s FILE [options]"
-        parser.add_argument(path.name, metavar=path.metavar, help=path.help)
-        return parser
-
-
-INFO = _InfoCommand("info", "Print a model's format, count, bands, bounds and bytes.", (InfoOptions,))
+INFO = Command(
+    "info", "Print a model's format, count, bands, bounds and bytes.", (InfoOptions,), positional=InfoPath
+)

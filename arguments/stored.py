@@ -45,7 +45,7 @@ def read_cfg_args(path: Path) -> dict[str, Any]:
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == "Namespace"):
         raise UserError(
             f"{path} is not of the form Namespace(key=value, ...). "
-            "Mend it, or remove it and give the options as flags."
+            "Correct it, or remove it and give the options as flags."
         )
     values = {}
     for keyword in call.keywords:

@@ -31,4 +31,9 @@ class ViewOptions:
     )
 
 
-VIEW = Command("view", "Orbit a model in a browser, and flip between two.", (ViewOptions, DeviceOptions), positional=ViewModels)
+VIEW = Command(
+    "view",
+    "Orbit a model in a browser, and flip between two.",
+    (ViewOptions, DeviceOptions),
+    positional=ViewModels,
+)

@@ -30,10 +30,16 @@ def compare(config: Configuration) -> None:
         for path, model, scores in (_against_photos if photos else _against_input)(config)
     ]
     if config.values["json"]:
-        print(to_json([row | {"scores": {k: asdict(v) for k, v in row["scores"].items()}} for row in rows], indent=1))
+        print(
+            to_json(
+                [row | {"scores": {k: asdict(v) for k, v in row["scores"].items()}} for row in rows], indent=1
+            )
+        )
         return
     print(f"PSNR in dB / SSIM against {'the photos' if photos else 'the input, by view and background'}")
-    print(f"{'Gaussians':>10}" + "".join(f"{name:>16}" for name in rows[0]["scores"]) + f"{'bytes':>15}  model")
+    print(
+        f"{'Gaussians':>10}" + "".join(f"{name:>16}" for name in rows[0]["scores"]) + f"{'bytes':>15}  model"
+    )
     for row in rows:
         cells = "".join(f"{score.psnr:>8.2f} / {score.ssim:.3f}" for score in row["scores"].values())
         print(f"{row['points']:>10,}{cells}{row['bytes']:>15,}  {row['model']}")
@@ -49,7 +55,11 @@ def _against_photos(config: Configuration) -> Iterator[Row]:
         if index == 0:
             warn_of_seen_test_views(model.provenance.saw_test_views, task.settings)
         given |= {name: task.settings.values[name] for name in ("images", "resolution")}
-        yield path, model, {f"{task.split.scored_name} views": quality(task.gaussians, task.split, task.settings)}
+        yield (
+            path,
+            model,
+            {f"{task.split.scored_name} views": quality(task.gaussians, task.split, task.settings)},
+        )
 
 
 def _against_input(config: Configuration) -> Iterator[Row]:
@@ -67,8 +77,12 @@ def _against_input(config: Configuration) -> Iterator[Row]:
         model = load(path, device=device)
         # A viewer that shows the first with antialiasing shows all so.
         drawn = replace(model.rebased(first.origin), antialiased=first.antialiased or model.antialiased)
-        yield path, model, {
-            f"{name}, {shade}": evaluate(drawn, own, background, config.values["rasterizer"])
-            for name, own in views.items()
-            for shade, background in (("black", BLACK), ("white", WHITE))
-        }
+        yield (
+            path,
+            model,
+            {
+                f"{name}, {shade}": evaluate(drawn, own, background, config.values["rasterizer"])
+                for name, own in views.items()
+                for shade, background in (("black", BLACK), ("white", WHITE))
+            },
+        )

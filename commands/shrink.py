@@ -33,17 +33,23 @@ def shrink(config: Configuration) -> int:
     source, target = as_path(config.values["source"]), as_path(config.values["target"])
     given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
     if len(set(given.get("keep") or ())) > 1:
-        raise UserError("shrink writes one file for a model, so give --keep one value. merge makes levels of detail.")
+        raise UserError(
+            "shrink writes one file for a model, so give --keep one value. merge makes levels of detail."
+        )
     check_early(MERGE, given, photos=scene is not None)
     if source.is_dir() and not target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS)):
         return _shrink_folder(source, target, given, scene, options)
     if "format" in config.given and options.format != format_of(target):
-        raise UserError(f"{target} is not a name for --format {options.format}. For one file, the suffix is enough.")
+        raise UserError(
+            f"{target} is not a name for --format {options.format}. For one file, the suffix is enough."
+        )
     _shrink_file(source, target, given, scene, options)
     return 0
 
 
-def _shrink_folder(source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions) -> int:
+def _shrink_folder(
+    source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions
+) -> int:
     pairs, rows = pairs_in(source, target, options.format), []
     for number, (file, out) in enumerate(pairs, 1):
         log.info(f"[{number}/{len(pairs)}] {file}")
@@ -63,7 +69,9 @@ def _shrink_folder(source: Path, target: Path, given: Record, scene: Scene | Non
     return USER_ERROR_STATUS if any("problem" in row for row in rows) else 0
 
 
-def _shrink_file(source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions) -> Record:
+def _shrink_file(
+    source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions
+) -> Record:
     """Returns the summary."""
     suffix, page = format_of(target), target.with_name(f"{target.name}.html")
     _require_writable(source, target, options.overwrite)
@@ -91,7 +99,9 @@ def _shrink_file(source: Path, target: Path, given: Record, scene: Scene | None,
     if model.device.type == "cuda":
         history.peak_gpu_bytes = torch.cuda.max_memory_allocated(model.device)
     after = score(model, task.split, task.settings) | {"bytes": len(shipped.data)}
-    summary = summary_of(task.settings, task.split, history, loop.step, model, after) | {"shipped": target.name}
+    summary = summary_of(task.settings, task.split, history, loop.step, model, after) | {
+        "shipped": target.name
+    }
     if report:
         renders = report.renders(model)
         records.append(report.sample(loop.step, model, renders))
@@ -106,7 +116,9 @@ def _require_writable(source: Path, target: Path, overwrite: bool) -> None:
     if target.exists() and source.exists() and target.samefile(source):
         raise UserError(f"{target} is the input, which would be lost. Choose another name.")
     if target.is_dir() or (target.exists() and not overwrite):
-        raise UserError(f"{target} exists. Choose another name" + ", or add --overwrite" * target.is_file() + ".")
+        raise UserError(
+            f"{target} exists. Choose another name" + ", or add --overwrite" * target.is_file() + "."
+        )
     folder = next(parent for parent in target.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UserError(f"Cannot write {target}: {folder} is not a folder that you may write in.")

@@ -22,8 +22,12 @@ def pairs_in(source: Path, target: Path, suffix: str) -> list[tuple[Path, Path]]
         raise UserError(f"{target} cannot take the results. Name a folder other than the input.")
     models = sorted(_models(source, target.resolve()))
     if not models:
-        raise UserError(f"{source} holds no model: no file ends in {', '.join(f'.{name}' for name in FORMATS)}.")
-    names = [model.relative_to(source).as_posix() if model != source else source.resolve().name for model in models]
+        raise UserError(
+            f"{source} holds no model: no file ends in {', '.join(f'.{name}' for name in FORMATS)}."
+        )
+    names = [
+        model.relative_to(source).as_posix() if model != source else source.resolve().name for model in models
+    ]
     stems = [n if m.is_dir() else n[: -len(format_of(m)) - 1] for m, n in zip(models, names, strict=True)]
     shared = Counter(stem.casefold() for stem in stems)  # a.ply and a.spz keep their whole names
     return [
@@ -70,7 +74,9 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
         after = row["after"]
         scores = f"{after['psnr']:>8.2f}{after['ssim']:>8.4f}" if "views" in row else "  skipped: done before"
         notes = "  needs antialiasing" * bool(row.get("antialiased"))
-        lines.append(f"{row['name']:<{width}}{row['before']['bytes']:>14,}{after['bytes']:>14,}{after['points']:>12,}{scores}{notes}")
+        lines.append(
+            f"{row['name']:<{width}}{row['before']['bytes']:>14,}{after['bytes']:>14,}{after['points']:>12,}{scores}{notes}"
+        )
     if any(row.get("views") == AGREEMENT for row in rows):
         lines.append("PSNR and SSIM are each file's agreement with its input.")
     return "\n".join(lines)

@@ -12,7 +12,7 @@ from torch import Tensor
 from splatmerge.submodules.fused_step import MAX_LOGIT, MAX_SHIFT, MOMENTUM_DECAY, SQUARE_DECAY, TINY
 
 FREE = -1.0  # the quota of decisions that set the count themselves
-START_SPREAD = 2.0  # logits from the cheapest pair to the dearest: a prior that a few steps can overturn
+START_SPREAD = 2.0  # logits from the cheapest pair to the costliest: a prior that a few steps can overturn
 SETTLING_STEPS = 12  # Newton steps that bring the starting logits to their quota
 
 

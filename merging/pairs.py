@@ -132,7 +132,7 @@ def cheapest_pairs(
 def most_similar_pairs(
     gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, share: float
 ) -> Pairs:
-    """Every Gaussian, with its likest free neighbour or alone. Only the likest `share` of neighbours pair.
+    """Every Gaussian, paired or alone. Only the most similar `share` of all neighbours pair.
 
     In a pair only the lesser Gaussian can go, so a floater that outscores its partner would stay.
     """

@@ -9,7 +9,7 @@ from splatmerge.utils.errors import UserError
 DEFAULT_KEEP = 0.1
 MERGING_SHARE = 0.5  # of the steps; the rest tune the final Gaussians
 LEARNING_SHARE = 0.85  # of a round, before its commit; the rest lets the model settle
-FRONT_LOADING = 2.0  # early rounds remove more, while removal is cheap and steps are dear
+FRONT_LOADING = 2.0  # early rounds remove more, while removal is cheap and steps are slow
 LENGTHENING = 1.6  # later rounds get more steps: their decisions are the close ones
 FREE_INTERVAL = 250  # steps in a round without a target: the mean of a default run
 

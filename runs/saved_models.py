@@ -28,7 +28,9 @@ PREVIEW_VIEWS = 16  # cameras behind the one colour that a field model's PLY has
 class Result(NamedTuple):
     gaussians: Gaussians  # of the file that is shipped, read back
     figures: dict[str, Any]  # points, quality and bytes
-    files: dict[str, Any]  # the summary's `model`, `saved`, `exports` and `shipped`, and `baked` if a field was exported
+    files: dict[
+        str, Any
+    ]  # the summary's `model`, `saved`, `exports` and `shipped`, and `baked` if a field was exported
     problems: list[str]  # with the exports that could not be written
 
 

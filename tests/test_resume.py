@@ -11,14 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import train
 import train_merge
 from splatmerge.runs.folder import RunFolder
-from splatmerge.scene.model_io import read_checkpoint
+from splatmerge.scene.model_io import read_checkpoint, save_gaussians, write_checkpoint
+from splatmerge.scene.camera_json import write_cameras_json
 from splatmerge.training import step as steps
 from splatmerge.training.loop import Loop
-from tests.small_scene import call, read_json, small_model, write_model, write_scene
+from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene
 
 ROOT = Path(__file__).resolve().parents[1]
 ALWAYS = ("--checkpoint_minutes", "1e-9")
@@ -98,6 +100,58 @@ def test_ctrl_c_saves_a_training_run_amid_densification(flags, tmp_path, monkeyp
     assert call(train, "--resume", "-m", tmp_path / "cut") == 0
     assert result(tmp_path / "cut") == result(tmp_path / "whole")
     assert result(tmp_path / "cut")[-1]["points"] > 200
+
+
+@pytest.mark.parametrize("change", ["pose", "lens", "photo", "released"])
+def test_changed_views_are_refused(flags, tmp_path, monkeypatch, capsys, change):
+    scene, out = shutil.copytree(flags[1], tmp_path / "scene"), tmp_path / "my run"
+    assert interrupted(monkeypatch, 1, train_merge, *flags, "-s", scene, "-m", out) == 143
+    assert f"--resume -m '{out}'" in capsys.readouterr().err
+    stated = read_json(scene / "transforms.json")
+    if change == "released":  # whose checkpoints hold no cameras
+        model, step, state = read_checkpoint(out / "chkpnt1.pth")
+        write_checkpoint(
+            out / "chkpnt1.pth", model, step, {k: state[k] for k in state.keys() - {"cameras", "photo_means"}}
+        )
+    if change == "photo":
+        Image.open(scene / "images/02.png").point(lambda value: value + 9).save(scene / "images/02.png")
+    elif change == "lens":
+        stated["fl_x"] *= 1.01
+    else:
+        stated["frames"][2]["transform_matrix"][0][3] += 0.01
+    (scene / "transforms.json").write_text(json.dumps(stated))
+    assert call(train_merge, "--resume", "-m", out) == 2
+    assert ("another picture" if change == "photo" else "has changed") in capsys.readouterr().err
+    assert call(train_merge, "--resume", "-m", out, "-s", flags[1]) == 0
+
+
+def test_placed_cameras_are_kept_where_another_device_would_place_others(flags, tmp_path, monkeypatch):
+    arguments = [*flags[2:], "--teacher_views", 4, "--teacher_size", 32, "--iterations", 3]
+    assert call(train_merge, *arguments, "-m", tmp_path / "whole") == 0
+    assert interrupted(monkeypatch, 1, train_merge, *arguments, "-m", tmp_path / "cut") == 143
+    monkeypatch.setattr("splatmerge.photo_free.teacher.derive", lambda *_: 7)
+    assert call(train_merge, "--resume", "-m", tmp_path / "cut") == 0
+    assert result(tmp_path / "cut")[-1] == pytest.approx(result(tmp_path / "whole")[-1], abs=1e-3)
+
+
+def test_a_run_in_the_scans_own_folder_loses_none_of_its_files(tmp_path):
+    save_gaussians(small_model(), tmp_path / "scan.ply")
+    write_cameras_json(tmp_path / "cameras.json", [ring_camera(index, 6) for index in range(6)])
+    (tmp_path / "cfg_args").write_text("Namespace(white_background=True)")
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    arguments = [
+        "--start_checkpoint",
+        tmp_path / "scan.ply",
+        "-m",
+        tmp_path,
+        "--iterations",
+        0,
+        "--overwrite",
+    ]
+    for more in ([], ["--place_cameras", "--teacher_size", 32]):
+        assert call(train_merge, *arguments, *more) == 0
+        assert (tmp_path / "cameras.json").read_bytes() == files["cameras.json"]
+        assert (tmp_path / "cfg_args.old").read_bytes() == files["cfg_args"]
 
 
 def test_a_second_ctrl_c_stops_at_once(flags, tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def run_command(work: Callable[[], int | None]) -> int:
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for an error that the user can mend; None for any other."""
+    """The message for an error that the user can fix; None for any other."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and (error.filename or error.errno in CANNOT_WRITE):

@@ -60,12 +60,12 @@ def load_models(config: Configuration, device: torch.device) -> tuple[list[Shown
     models = [load_model(path) for path in paths]
     origin = models[0].gaussians.origin  # the one frame that both are shown in
     models = [replace(model, gaussians=model.gaussians.rebased(origin)) for model in models]
-    exhibits = [_exhibit(path, model, config, device) for path, model in zip(paths, models, strict=True)]
+    shown = [_shown(path, model, config, device) for path, model in zip(paths, models, strict=True)]
     cameras = next((found for model in models if (found := _cameras(model))), [])
-    return exhibits, first_viewpoint(models[0].gaussians, [camera.relative_to(origin) for camera in cameras])
+    return shown, first_viewpoint(models[0].gaussians, [camera.relative_to(origin) for camera in cameras])
 
 
-def _exhibit(path: Path, model: LoadedModel, config: Configuration, device: torch.device) -> ShownModel:
+def _shown(path: Path, model: LoadedModel, config: Configuration, device: torch.device) -> ShownModel:
     stored, gaussians = stored_options(model), model.gaussians
     if not model.antialiasing_recorded:
         gaussians = replace(gaussians, antialiased=bool(stored.get("antialiasing")))

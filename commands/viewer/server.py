@@ -35,7 +35,7 @@ UPS = {f"{sign}{axis}": float(f"{sign}1") * np.eye(3)[i] for i, axis in enumerat
 class ViewRequest:
     """What a browser wants to see."""
 
-    exhibit: int
+    exhibit: int  # which of the models
     wxyz: tuple[float, ...]  # camera to world, OpenCV axes
     position: tuple[float, ...]
     target: tuple[float, ...]
@@ -62,7 +62,7 @@ class Visitor:
     """One browser, with its own controls."""
 
     def __init__(self, client: Any, exhibits: list[ShownModel], start: Viewpoint) -> None:
-        self._client, self._exhibits, self._start = client, exhibits, start
+        self._client, self._models, self._start = client, exhibits, start
         self._chosen = len(exhibits) - 1
         self._drawn: tuple[ViewRequest, int] | None = None
         self._drawn_at = 0.0
@@ -89,25 +89,29 @@ class Visitor:
         """Send a small frame if the view has changed, and a full one once it has come to rest."""
         eye = self._client.camera
         pose = tuple(eye.wxyz), tuple(eye.position), tuple(eye.look_at)
-        wish = ViewRequest(self._chosen, *pose, eye.fov, eye.image_width, eye.image_height)
-        exhibit = self._exhibits[wish.exhibit]
-        moved = self._drawn is None or replace(self._drawn[0], exhibit=wish.exhibit) != wish
-        side = MOVING_SIDE[exhibit.gaussians.device.type] if moved else MAX_SIDE
+        request = ViewRequest(self._chosen, *pose, eye.fov, eye.image_width, eye.image_height)
+        model = self._models[request.exhibit]
+        moved = self._drawn is None or replace(self._drawn[0], exhibit=request.exhibit) != request
+        side = MOVING_SIDE[model.gaussians.device.type] if moved else MAX_SIDE
         settled = time.monotonic() - self._drawn_at > SETTLE_SECONDS
-        if (wish, side) == self._drawn or not (moved or settled) or (camera := wish.camera(side)) is None:
+        if (
+            (request, side) == self._drawn
+            or not (moved or settled)
+            or (camera := request.camera(side)) is None
+        ):
             return
-        pixels = rendered_bytes(camera, exhibit.gaussians, exhibit.background, "native").cpu().numpy()
+        pixels = rendered_bytes(camera, model.gaussians, model.background, "native").cpu().numpy()
         self._client.scene.set_background_image(pixels, "jpeg", jpeg_quality=JPEG_QUALITY)
-        self._caption.content = self._describe(wish.exhibit)
-        self._drawn, self._drawn_at = (wish, side), time.monotonic()
+        self._caption.content = self._describe(request.exhibit)
+        self._drawn, self._drawn_at = (request, side), time.monotonic()
 
     def _describe(self, index: int) -> str:
-        exhibit = self._exhibits[index]
-        title = ("Before: ", "After: ")[index] if len(self._exhibits) > 1 else ""
+        model = self._models[index]
+        title = ("Before: ", "After: ")[index] if len(self._models) > 1 else ""
         return (
             '<div style="padding: 0.3em 0.75em 0.6em; font-size: 0.85em; overflow-wrap: anywhere">'
-            f"<b>{title}{len(exhibit.gaussians):,} Gaussians, {exhibit.size / 1e6:.2f} MB</b>"
-            f"<br>{escape(exhibit.name)}</div>"
+            f"<b>{title}{len(model.gaussians):,} Gaussians, {model.size / 1e6:.2f} MB</b>"
+            f"<br>{escape(model.name)}</div>"
         )
 
 
@@ -118,7 +122,7 @@ def serve(config: Configuration) -> None:
     except ImportError as error:
         raise UserError("The viewer needs the viser package: pip install viser.") from error
     options = config[ViewOptions]
-    exhibits, start = load_models(config, choose_device(config[DeviceOptions].device))
+    models, start = load_models(config, choose_device(config[DeviceOptions].device))
     server = viser.ViserServer(options.host, _free_port(options), label="splatmerge", verbose=False)
     try:
         server.gui.configure_theme(show_logo=False, show_share_button=False)
@@ -135,9 +139,7 @@ def serve(config: Configuration) -> None:
             visitors: dict[int, Visitor] = {}
             while stop.signal_number is None:
                 due, clients = time.monotonic() + FRAME_SECONDS, server.get_clients()
-                visitors = {
-                    key: visitors.get(key) or Visitor(clients[key], exhibits, start) for key in clients
-                }
+                visitors = {key: visitors.get(key) or Visitor(clients[key], models, start) for key in clients}
                 for visitor in visitors.values():
                     visitor.draw()
                 time.sleep(max(0.0, due - time.monotonic()))

@@ -68,7 +68,13 @@ def merge(
     [3,H,W] and returns a scalar. With `max_bytes` or a `format`, the result is packed: see `pack`.
     The other options are the merge command's, with its defaults and checks.
     """
-    named = {"keep": keep, "target_points": target_points, "max_bytes": max_bytes, "loss": loss, "strategy": strategy}
+    named = {
+        "keep": keep,
+        "target_points": target_points,
+        "max_bytes": max_bytes,
+        "loss": loss,
+        "strategy": strategy,
+    }
     given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         task = prepare(MERGE, given, model, data)

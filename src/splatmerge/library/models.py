@@ -130,7 +130,9 @@ def save(model: Gaussians, path: PathLike, **options: Any) -> int:
             return file.write(packed[1])
     save_gaussians(model, path, **options)
     if packed:
-        log.warning(f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {path} is written anew.")
+        log.warning(
+            f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {path} is written anew."
+        )
     return path.stat().st_size
 
 

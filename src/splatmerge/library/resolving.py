@@ -119,12 +119,16 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
 def _check_budget(settings: Settings) -> None:
     if settings.shipping.max_bytes is None:
         return
-    if sizes := [name for name in ("keep", "target_points", "max_psnr_drop") if settings.values[name] is not None]:
+    if sizes := [
+        name for name in ("keep", "target_points", "max_psnr_drop") if settings.values[name] is not None
+    ]:
         raise UserError(f"--max_bytes and --{sizes[0]} each set the size: give one, not both.")
     if len(set(settings.merge_run.export)) > 1:
         raise UserError("--max_bytes chooses the count for one format. Give only one to --export.")
     if settings.colours.method != "sh" or settings.colours.fit_field:
-        raise UserError("A shipped file cannot hold a colour field. Leave out --method and --fit_field, or --max_bytes.")
+        raise UserError(
+            "A shipped file cannot hold a colour field. Leave out --method and --fit_field, or --max_bytes."
+        )
 
 
 def check_levels(config: Settings) -> None:

@@ -24,9 +24,13 @@ def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, fitted
     options, optimization = settings[ShippingOptions], settings[OptimizationOptions]
     versions = {"sog_version": options.sog_version, "spz_version": options.spz_version}
     if fitted:
-        steps = 0 if options.pack_iterations is None and not optimization.iterations else options.pack_iterations
+        steps = (
+            0 if options.pack_iterations is None and not optimization.iterations else options.pack_iterations
+        )
         setup = setup_of(settings)
-        data = pack(model, split.train, suffix, setup, optimization, options.max_bytes, steps, **versions).data
+        data = pack(
+            model, split.train, suffix, setup, optimization, options.max_bytes, steps, **versions
+        ).data
     else:
         data = encode(model, suffix, **versions)
     # A format without the antialiasing mark is scored as a viewer with that setting shows it.
