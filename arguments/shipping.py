@@ -1,6 +1,7 @@
 """The file that is shipped: its size and its precision."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from splatmerge.arguments.option import Bytes, option
 
@@ -25,3 +26,8 @@ class ShippingOptions:
     )
     sog_version: int = option(2, "the most viewers read 2; 3 is the newest", choices=(2, 3))
     spz_version: int = option(3, "3 is gzip, which older viewers read too; 4 is zstd", choices=(3, 4))
+
+    @property
+    def versions(self) -> dict[str, Any]:
+        """As keywords for writing a file."""
+        return {"sog_version": self.sog_version, "spz_version": self.spz_version}

@@ -8,7 +8,7 @@ from typing import Any
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.merging.schedule import final_counts
-from splatmerge.packing.pack import LEAST_FILL
+from splatmerge.packing.budget import MIN_FILL
 from splatmerge.scene.model_io import FORMATS, format_of, load_model
 from splatmerge.scene.views import AGREEMENT
 from splatmerge.utils.errors import UserError
@@ -52,8 +52,8 @@ def finished_sizes(source: Path, target: Path, given: Mapping[str, Any]) -> dict
     files = {"before": load_model(source), "after": load_model(target)}
     before, after = ({"points": len(file.gaussians), "bytes": file.size} for file in files.values())
     if budget := given.get("max_bytes"):
-        whole = after["points"] >= LEAST_FILL * before["points"]
-        fits = after["bytes"] <= budget and (whole or after["bytes"] >= LEAST_FILL * budget)
+        whole = after["points"] >= MIN_FILL * before["points"]
+        fits = after["bytes"] <= budget and (whole or after["bytes"] >= MIN_FILL * budget)
     else:
         sizes = MergeOptions(**{name: value for name, value in given.items() if name in vars(MergeOptions())})
         fits = "max_psnr_drop" in given or final_counts(sizes, before["points"])[0] in (None, after["points"])

@@ -6,6 +6,7 @@ from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import ShippingOptions
 from splatmerge.library.resolving import setup_of
+from splatmerge.packing.budget import STEPS
 from splatmerge.packing.pack import pack
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import decode, encode
@@ -22,17 +23,13 @@ class Shipped:
 def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, fitted: bool = True) -> Shipped:
     """`model` in a format: `fitted` to its rounding and to `max_bytes` on the training views, or just converted."""
     options, optimization = settings[ShippingOptions], settings[OptimizationOptions]
-    versions = {"sog_version": options.sog_version, "spz_version": options.spz_version}
     if fitted:
-        steps = (
-            0 if options.pack_iterations is None and not optimization.iterations else options.pack_iterations
-        )
-        setup = setup_of(settings)
-        data = pack(
-            model, split.train, suffix, setup, optimization, options.max_bytes, steps, **versions
-        ).data
+        steps, setup = options.pack_iterations, setup_of(settings)
+        if steps is None:
+            steps = STEPS[model.device.type, not split.teacher].pack if optimization.iterations else 0
+        data = pack(model, split.train, suffix, setup, optimization, options.max_bytes, steps, **options.versions).data
     else:
-        data = encode(model, suffix, **versions)
+        data = encode(model, suffix, **options.versions)
     # A format without the antialiasing mark is scored as a viewer with that setting shows it.
     decoded = replace(decode(data, suffix).rebased(model.origin), antialiased=model.antialiased)
     return Shipped(suffix, data, decoded.to(model.device))

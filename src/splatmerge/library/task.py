@@ -1,6 +1,6 @@
 """A model, its views and its settings, made ready to score, train or merge."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from splatmerge.evaluation.renders import Renders
 from splatmerge.library.models import INHERITED, Provenance, provenance_of
 from splatmerge.library.resolving import Values, resolve, setup_of
 from splatmerge.library.scenes import Scene
+from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import to_dataset_frame
@@ -66,6 +67,8 @@ class Task:
     split: Split  # in the frame of `gaussians`
     provenance: Provenance = field(default_factory=Provenance)  # of the input
     recoloured: bool = False  # the colour model is the one that the settings ask for
+    given: Collection[str] = ()  # the options that the user set
+    planned_count: int | None = None  # for `max_bytes`
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.gaussians.device, {})
@@ -84,13 +87,32 @@ class Task:
 
     def start_merging(self) -> Loop:
         self.recolour()
+        if self.settings.shipping.max_bytes and self.planned_count is None:
+            self._plan_budget(self.settings.shipping.max_bytes)
         settings, views = self.settings, self.split.train
+        options = replace(settings.merge, target_points=self.planned_count or settings.merge.target_points)
         with self.stopwatch.phase("optimisation"):
             if isinstance(views, Renders) and settings.optimization.iterations:
                 views.preload()
             return start_merging(
-                self.gaussians, views, settings.merge, settings.optimization, setup_of(settings)
+                self.gaussians, views, options, settings.optimization, setup_of(settings)
             )
+
+    def _plan_budget(self, max_bytes: int) -> None:
+        """Choose the count, the bands and the steps that make the most of `max_bytes`."""
+        settings, model, (suffix, *_) = self.settings, self.gaussians, self.settings.merge_run.export
+        with self.stopwatch.phase("planning"):
+            plan = plan_for(
+                model, self.split.train, suffix, max_bytes, setup_of(settings), settings.optimization,
+                not self.split.teacher, **settings.shipping.versions,
+            )
+        whole = (plan.count, plan.sh_degree) == (len(model), model.sh_degree)
+        steps = {"iterations": 0 if whole else plan.steps.merge}
+        steps["pack_iterations"] = plan.steps.pack if settings.optimization.iterations else 0
+        chosen = {name: value for name, value in steps.items() if name not in self.given}
+        self.settings = Settings.of(settings.command, {**settings.values, **chosen, "sh_degree": plan.sh_degree})
+        self.gaussians, self.planned_count = as_configured(model, self.settings), plan.count
+        log.info(f"For {max_bytes:,} bytes of {suffix}: {plan.count:,} Gaussians at SH degree {plan.sh_degree}.")
 
     def recolour(self) -> None:
         """Cut or add bands, fit a new field, or bake a field to harmonics, as the settings ask."""
@@ -146,7 +168,7 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
         ).gaussians
     gaussians = with_filter(gaussians.copy(device), settings)  # loops work in place
     split = split.relative_to(gaussians.origin)
-    task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance)
+    task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance, given=_named(given))
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
 
@@ -176,19 +198,22 @@ def without_photos(command: Command, given: Values, model: Gaussians, placed: Pl
     settings = resolve(command, given, model, photos=False)
     _log_inherited(settings, given)
     device = choose_device(settings.pipeline.device)
-    if device.type == "cpu" and (open_names := [n for n in EFFORT if given.get(n) is None]):
+    settled = _named(given) | ({"iterations"} if settings.shipping.max_bytes else set())
+    if device.type == "cpu" and (open_names := [n for n in EFFORT if n not in settled]):
         flags = " ".join(f"--{name} {settings.values[name]}" for name in open_names)
         log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
     gaussians = with_filter(model.copy(device), settings)
     split = teacher_views(gaussians, settings, placed)
     settings = resolve(command, given, model, photos=False, measured=position_rates(gaussians, split.train))
-    return Task(settings, gaussians, split, replace(provenance, saw_test_views=None))
+    return Task(settings, gaussians, split, replace(provenance, saw_test_views=None), given=_named(given))
 
 
 def resumed(settings: Settings, gaussians: Gaussians, split: Split) -> Task:
     """A job that goes on with `gaussians`. Its settings were resolved when it began."""
     split = split.relative_to(gaussians.origin).as_seen_with(settings.scene)
-    return Task(settings, gaussians.to(choose_device(settings.pipeline.device)), split, recoloured=True)
+    gaussians = gaussians.to(choose_device(settings.pipeline.device))
+    count = len(gaussians) if settings.shipping.max_bytes else None  # the loop's state has the real one
+    return Task(settings, gaussians, split, recoloured=True, planned_count=count)
 
 
 def prepare(command: Command, given: Values, model: Gaussians, data: Scene | None) -> Task:
@@ -205,6 +230,10 @@ def warn_of_seen_test_views(seen: bool | None, settings: Settings) -> None:
         log.info(
             "Nothing records whether the input model has seen the test views. If so, its scores are too high."
         )
+
+
+def _named(given: Values) -> set[str]:
+    return {name for name, value in given.items() if value is not None}
 
 
 def _log_inherited(settings: Settings, given: Mapping[str, Any]) -> None:
