@@ -31,7 +31,7 @@ class CompareOptions:
 
 COMPARE = Command(
     "compare",
-    "Score models against the first one, on views that no reducer is given; or with -s, all against the photos.",
+    "Score models against the first one, on an orbit that no reducer is given; with -s, against photos.",
     (CompareOptions, ModelOptions, PipelineOptions),
     defaults={"eval": True},
     ignored={"model_path": "the models are given by position", "sh_degree": "each model keeps its own"},

@@ -1,9 +1,8 @@
 """What export.py converts, and how."""
 
-import argparse
 from dataclasses import dataclass
 
-from splatmerge.arguments.option import Option, option, options_of
+from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 
 

@@ -1,9 +1,8 @@
 """What `splatmerge info` describes, and in which form."""
 
-import argparse
 from dataclasses import dataclass
 
-from splatmerge.arguments.option import Option, option, options_of
+from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 
 

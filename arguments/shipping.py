@@ -15,7 +15,7 @@ class ShippingOptions:
 
     max_bytes: Bytes | None = option(
         None,
-        "its size, as 2MB, 500kB or a number; the count, the SH bands and the precision are chosen to fill it",
+        "its size, as 2MB, 500kB or a number; count, SH bands and precision are chosen to fill it",
         minimum=1,
     )
     pack_iterations: int | None = option(

@@ -35,7 +35,7 @@ class ShrinkOptions:
 
 SHRINK = Command(
     "shrink",
-    "Make a model file smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
+    "Make a model smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
     (
         *(ShrinkOptions, ShippingOptions, MergeOptions, ModelOptions),
         *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),

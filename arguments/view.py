@@ -1,9 +1,8 @@
 """What view.py shows, and to whom."""
 
-import argparse
 from dataclasses import dataclass
 
-from splatmerge.arguments.option import Option, option, options_of
+from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import DeviceOptions
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from splatmerge.aliases import adopt
 from splatmerge.arguments.compare import COMPARE
-from splatmerge.arguments.shrink import SHRINK
 from splatmerge.arguments.demo import DEMO
 from splatmerge.arguments.export import EXPORT
 from splatmerge.arguments.info import INFO
@@ -13,6 +12,7 @@ from splatmerge.arguments.metrics import METRICS
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.rerender import RERENDER
+from splatmerge.arguments.shrink import SHRINK
 from splatmerge.arguments.sweep import SWEEP
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.arguments.view import VIEW

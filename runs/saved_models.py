@@ -8,7 +8,6 @@ import torch
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.library.shipping import ship
-from splatmerge.utils.atomic import atomic_write
 from splatmerge.library.task import score as score
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.baking import bake
@@ -18,6 +17,7 @@ from splatmerge.scene.model_io import load_model, save_gaussians
 from splatmerge.scene.model_io.field_files import save_field_model
 from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import bake_and_compare
+from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.stopwatch import Stopwatch
@@ -50,7 +50,7 @@ class SavedModels:
         log.debug(f"Saved {path}.")
 
     def deliver(self, step: int, device: torch.device, stopwatch: Stopwatch | None = None) -> Result:
-        """Read the model of `step` back to `device` and write its exports. The first of them is the result."""
+        """Read the model of `step` back to `device` and write its exports. The first is the result."""
         config, file = self._config, load_model(self._folder.model(step))
         result = model = file.gaussians.rebased(self._split.origin).to(device)
         figures = score(model, self._split, config) | {"bytes": file.size}

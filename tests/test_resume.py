@@ -16,8 +16,8 @@ from PIL import Image
 import train
 import train_merge
 from splatmerge.runs.folder import RunFolder
-from splatmerge.scene.model_io import read_checkpoint, save_gaussians, write_checkpoint
 from splatmerge.scene.camera_json import write_cameras_json
+from splatmerge.scene.model_io import read_checkpoint, save_gaussians, write_checkpoint
 from splatmerge.training import step as steps
 from splatmerge.training.loop import Loop
 from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene

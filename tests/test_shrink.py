@@ -115,7 +115,18 @@ def test_a_merges_summary_is_of_the_first_export(scan, scene, tmp_path, capsys):
 
 
 def test_a_merge_to_a_budget_resumes_to_the_same_file(scan, scene, tmp_path, monkeypatch):
-    flags = ["-s", scene, "--start_checkpoint", scan, "--max_bytes", BUDGET, "--iterations", 4, "--pack_iterations", 2]
+    flags = [
+        "-s",
+        scene,
+        "--start_checkpoint",
+        scan,
+        "--max_bytes",
+        BUDGET,
+        "--iterations",
+        4,
+        "--pack_iterations",
+        2,
+    ]
     assert call(train_merge, *flags, "-m", tmp_path / "whole") == 0
     assert interrupted(monkeypatch, 1, train_merge, *flags, "-m", tmp_path / "cut") == 143
     assert call(train_merge, "--resume", "-m", tmp_path / "cut") == 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.shipping import DEFAULT_FORMAT
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.evaluation.quality import Quality
@@ -18,14 +19,13 @@ from splatmerge.gaussian_renderer import render as rasterise
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
-from splatmerge.arguments.shipping import DEFAULT_FORMAT
-from splatmerge.scene.model_io.formats import find_format
 from splatmerge.library.shipping import ship
 from splatmerge.library.task import Task, from_seed_points, prepare, quality, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
 from splatmerge.merging.strategies import Strategy
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.formats import find_format
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.errors import UserError

@@ -18,9 +18,9 @@ from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import usable_rows
 from splatmerge.utils.atomic import atomic_write
-from splatmerge.utils.log import log
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 PathLike = str | os.PathLike[str]
 SUMMARY = "summary.json"

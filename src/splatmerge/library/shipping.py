@@ -21,13 +21,15 @@ class Shipped:
 
 
 def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, fitted: bool = True) -> Shipped:
-    """`model` in a format: `fitted` to its rounding and to `max_bytes` on the training views, or just converted."""
+    """`model` in a format: `fitted` to its rounding and to `max_bytes`, or just converted."""
     options, optimization = settings[ShippingOptions], settings[OptimizationOptions]
     if fitted:
         steps, setup = options.pack_iterations, setup_of(settings)
         if steps is None:
             steps = STEPS[model.device.type, not split.teacher].pack if optimization.iterations else 0
-        data = pack(model, split.train, suffix, setup, optimization, options.max_bytes, steps, **options.versions).data
+        data = pack(
+            model, split.train, suffix, setup, optimization, options.max_bytes, steps, **options.versions
+        ).data
     else:
         data = encode(model, suffix, **options.versions)
     # A format without the antialiasing mark is scored as a viewer with that setting shows it.

@@ -94,25 +94,33 @@ class Task:
         with self.stopwatch.phase("optimisation"):
             if isinstance(views, Renders) and settings.optimization.iterations:
                 views.preload()
-            return start_merging(
-                self.gaussians, views, options, settings.optimization, setup_of(settings)
-            )
+            return start_merging(self.gaussians, views, options, settings.optimization, setup_of(settings))
 
     def _plan_budget(self, max_bytes: int) -> None:
         """Choose the count, the bands and the steps that make the most of `max_bytes`."""
         settings, model, (suffix, *_) = self.settings, self.gaussians, self.settings.merge_run.export
         with self.stopwatch.phase("planning"):
             plan = plan_for(
-                model, self.split.train, suffix, max_bytes, setup_of(settings), settings.optimization,
-                not self.split.teacher, **settings.shipping.versions,
+                model,
+                self.split.train,
+                suffix,
+                max_bytes,
+                setup_of(settings),
+                settings.optimization,
+                not self.split.teacher,
+                **settings.shipping.versions,
             )
         whole = (plan.count, plan.sh_degree) == (len(model), model.sh_degree)
         steps = {"iterations": 0 if whole else plan.steps.merge}
         steps["pack_iterations"] = plan.steps.pack if settings.optimization.iterations else 0
         chosen = {name: value for name, value in steps.items() if name not in self.given}
-        self.settings = Settings.of(settings.command, {**settings.values, **chosen, "sh_degree": plan.sh_degree})
+        self.settings = Settings.of(
+            settings.command, {**settings.values, **chosen, "sh_degree": plan.sh_degree}
+        )
         self.gaussians, self.planned_count = as_configured(model, self.settings), plan.count
-        log.info(f"For {max_bytes:,} bytes of {suffix}: {plan.count:,} Gaussians at SH degree {plan.sh_degree}.")
+        log.info(
+            f"For {max_bytes:,} bytes of {suffix}: {plan.count:,} Gaussians at SH degree {plan.sh_degree}."
+        )
 
     def recolour(self) -> None:
         """Cut or add bands, fit a new field, or bake a field to harmonics, as the settings ask."""
