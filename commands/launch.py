@@ -54,8 +54,7 @@ class Launch:
 
     def look_at_input(self, task: Task) -> Before:
         report = report_of(task.settings, self.folder, task.split)
-        with task.stopwatch.phase("evaluation"):
-            return Before(task.score_input(), report.renders(task.gaussians) if report else ())
+        return Before(task.score_input(), report.renders(task.gaussians) if report else ())
 
     def begin(self, task: Task, before: Before, loop: Loop, first_step: int = 0) -> int:
         """Replace what the folder holds by a new run, and see it through. Returns the exit status."""
