@@ -10,7 +10,7 @@ import yaml
 
 from splatmerge.arguments.train import MERGE
 from splatmerge.commands.sweeps import driver, plot
-from splatmerge.commands.sweeps.job import RESULT, Job, read_record, write_record
+from splatmerge.commands.sweeps.job import ORDERS, RESULT, Job, read_record, write_record
 from splatmerge.gaussian_renderer import WHITE
 from splatmerge.scene.model_io import save_gaussians
 from splatmerge.utils.version import VERSION, commit
@@ -115,7 +115,11 @@ def test_the_users_code_runs_and_the_results_say_who_made_them(swept):
     assert {(row["version"], row["commit"]) for row in rows} == {(VERSION, commit() or "")}
 
 
-def test_other_defaults_are_refused_until_the_file_gives_the_earlier_values(again, monkeypatch):
+@pytest.mark.parametrize("recorded", [True, False], ids=["in the orders", "in config.yaml alone"])
+def test_other_defaults_are_refused_until_the_file_gives_the_old_ones(again, tmp_path, monkeypatch, recorded):
+    if not recorded:
+        orders = merge_folder(tmp_path) / ORDERS
+        write_record(orders, {key: value for key, value in read_record(orders).items() if key != "defaults"})
     status, warnings = again()
     assert status == 0 and warnings.count("Warning") == 1 and "Copy on scene: It was trained on" in warnings
     earlier = MERGE.defaults["opacity_lr"]
@@ -123,6 +127,27 @@ def test_other_defaults_are_refused_until_the_file_gives_the_earlier_values(agai
     status, errors = again()
     assert status == 2 and f"merge.opacity_lr ({earlier}, now 0.5)" in errors
     assert again(opacity_lr=earlier)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "shipping", [{"export": [["splat", "spz"]]}, {"keep": None, "max_bytes": "5kB"}], ids=str
+)
+def test_a_run_is_tabled_by_the_file_that_it_ships(again, tmp_path, shipping):
+    shutil.rmtree(merge_folder(tmp_path))
+    assert again(iterations=0, **shipping)[0] == 0
+    run, row = merge_folder(tmp_path), table(tmp_path / "out")[-1]
+    summary = read_json(run / "summary.json")
+    (shipped,) = run.glob("point_cloud/*/*.sog" if "max_bytes" in shipping else "point_cloud/*/*.splat")
+    assert float(row["bytes"]) == shipped.stat().st_size <= 5000
+    for key in ("points", "psnr", "ssim"):
+        assert float(row[key]) == pytest.approx(summary["after"][key], rel=1e-5)
+    assert summary["after"]["psnr"] != summary["saved"]["psnr"] and read_record(run / RESULT)["seconds"] > 0
+    assert again(iterations=0, **shipping)[0] == 0, "what a run works out is no change of its options"
+
+    (run / RESULT).unlink()
+    write_record(run / "summary.json", summary | {"exports": {}})
+    status, errors = again(iterations=0, **shipping)
+    assert status == 2 and "could not write its s" in errors
 
 
 def test_results_that_may_not_compare_get_a_warning(again, swept, tmp_path):

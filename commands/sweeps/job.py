@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import splatmerge
 from splatmerge.aliases import ROOT
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.option import options_of
 from splatmerge.arguments.stored import CONFIG, read_stored
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
@@ -22,6 +25,7 @@ RESULT = "sweep_result.json"  # the last thing that a worker writes
 LOG = "sweep.log"
 PROMPT = "$ python "  # opens each command's part of the log
 FORMAT_VERSION = 1
+TUNING = [option.name for group in (OptimizationOptions, MergeOptions) for option in options_of(group)]
 BASELINE, BASELINE_SIZE = "baseline", "size"  # the keys of a baseline's setting
 
 # A worker runs this very copy of the package, installed or not.
@@ -33,7 +37,7 @@ IMPORT_ENVIRONMENT = {
 
 
 class Defaults(NamedTuple):
-    """Tuning options that the sweep file leaves open, for the run in `folder`."""
+    """The default options of the command that makes the run in `folder`."""
 
     folder: Path
     values: dict[str, Any]
@@ -83,15 +87,26 @@ class Job:
         begun = any((self.folder / name).exists() for name in (CONFIG, RESULT))
         return read_record(self.folder / ORDERS) if begun else None
 
+    def _defaults_now(self) -> dict[str, Any]:
+        return {start + name: v for start, run in self.defaults.items() for name, v in run.values.items()}
+
+    def _stored_defaults(self) -> dict[str, Any]:
+        """For orders that do not record them: those of the runs' own values that no run works out."""
+        found = {}
+        for start, run in self.defaults.items():
+            stored = read_stored(run.folder)
+            if stored.get("iterations") == 0:
+                stored.pop("merge_rounds", None)
+            found |= {start + name: stored[name] for name in TUNING if name in stored}
+        return found
+
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """By option, the value of the run that is in the folder and this one's, where they differ."""
         if (orders := self._earlier_orders()) is None:
             return {}
-        old, new = {}, {}
-        for prefix, (folder, defaults) in self.defaults.items():
-            stored = read_stored(folder)  # the run's own record of what the defaults were
-            for name in defaults.keys() & stored.keys():
-                old[prefix + name], new[prefix + name] = stored[name], defaults[name]
+        then, now = orders.get("defaults") or self._stored_defaults(), self._defaults_now()
+        old = {name: then[name] for name in then.keys() & now.keys()}
+        new = {name: now[name] for name in old}
         old, new = old | orders.get("options", {}), json.loads(to_json(new | self.options))
         pairs = {name: (old.get(name), new.get(name)) for name in sorted(old | new)}
         return {name: (was, now) for name, (was, now) in pairs.items() if was != now}
@@ -107,7 +122,7 @@ class Job:
     def write_orders(self) -> None:
         orders = {"options": self.options, "commands": self.commands, "needs": self.needs and str(self.needs)}
         code = (self._earlier_orders() or {}).get("code", self.code)
-        write_record(self.folder / ORDERS, orders | {"code": code})
+        write_record(self.folder / ORDERS, orders | {"defaults": self._defaults_now(), "code": code})
         if "train" in self.commands:
             (self.folder / RESULT).unlink(missing_ok=True)
 

@@ -56,9 +56,11 @@ def _test_images(task: Task) -> str:
 
 
 def _summary(folder: Path | None, file: Path) -> dict[str, Any] | None:
-    """The summary of the run that ended with the model `file`, if it was one of ours."""
-    summary = folder and read_record(folder / SUMMARY)
-    return summary if folder and summary and folder / str(summary.get("model")) == file else None
+    """The summary of the run that ended with the model or the export `file`, if it was one of ours."""
+    if not (folder and (summary := read_record(folder / SUMMARY))):
+        return None
+    written = [summary.get("model"), *(export["path"] for export in summary.get("exports", {}).values())]
+    return summary if any(folder / str(path) == file for path in written) else None
 
 
 @torch.no_grad()

@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from splatmerge.arguments.merge import MergeOptions
-from splatmerge.arguments.optimization import OptimizationOptions
-from splatmerge.arguments.option import options_of
 from splatmerge.arguments.parser import Command, Configuration
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.run_name import run_suffix
@@ -22,7 +19,6 @@ from splatmerge.utils.errors import UserError
 
 INPUTS, BASELINES = "inputs", "baselines"
 NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet")  # on a run's result
-TUNING = [option.name for group in (OptimizationOptions, MergeOptions) for option in options_of(group)]
 PHOTOS = ("images", "resolution")  # a merge inherits these from its input, and a baseline must share them
 AS_TRAINED = ("antialiasing", "ignore_principal_point")  # a baseline has its own
 
@@ -111,9 +107,9 @@ class _ScenePlan:
         return {"source_path": source, "model_path": model, "eval": True} | device | self.scene.options
 
     def _defaults(self, command: Command, folder: Path) -> Defaults:
-        options = command.options
-        names = (name for name in TUNING if name in options and name not in self.scene.options)
-        return Defaults(folder, {name: options[name].default for name in names if not options[name].ignored})
+        given = self._values(folder).keys() | {"device"}
+        values = {name: o.default for name, o in command.options.items() if not (name in given or o.ignored)}
+        return Defaults(folder, _decisive(values))
 
     def _input_defaults(self) -> dict[str, Defaults]:
         """A model from elsewhere is used as it is."""

@@ -12,9 +12,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from splatmerge.arguments.render import RENDER
+from splatmerge.arguments.stored import read_stored
 from splatmerge.commands import run
 from splatmerge.commands.sweeps.job import LOG, ORDERS, PROMPT, RESULT, read_record, write_record
 from splatmerge.commands.sweeps.measure import measure
+from splatmerge.commands.sweeps.plan import flags
+from splatmerge.evaluation.input_check import SETTINGS
+from splatmerge.runs.folder import SUMMARY
 from splatmerge.utils.command import run_command
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -35,11 +39,25 @@ def work(folder: Path) -> int:
         if needs and read_record(Path(needs) / RESULT) is None:  # its folder may hold a half-trained model
             raise UserError(f"The input model did not finish: see {Path(needs) / LOG}.")
         for script, arguments in commands.items():
+            if script == "render" and "train_merge" in commands:
+                arguments.extend(_shipped_file(folder))  # `measure` reads them too
             log.info(f"{PROMPT}{script}.py {shlex.join(arguments)}")
             if status := run(SCRIPTS[script], arguments):
                 return status
         write_record(folder / RESULT, measure(RENDER.parse(commands["render"]), folder))
     return 0
+
+
+def _shipped_file(folder: Path) -> list[str]:
+    """The flags that turn a render of a finished merge to its first export, if it has one."""
+    stored = read_stored(folder)
+    if not stored.get("export"):
+        return []
+    suffix, exports = stored["export"][0], (read_record(folder / SUMMARY) or {}).get("exports", {})
+    if suffix not in exports:  # its PLY must not stand in for it
+        raise UserError(f"The run could not write its {suffix} file: {folder / LOG} says why.")
+    drawn_as = {name: stored[name] for name in SETTINGS}  # not every format records antialiasing
+    return flags(RENDER, {"model_path": folder / exports[suffix]["path"], "output_dir": folder} | drawn_as)
 
 
 def _stop_with_parent() -> None:
