@@ -30,7 +30,8 @@ TRIAL_BYTES = 8.5  # a Gaussian, in the trial of a format that codes entropy: ab
 TRIAL_VIEWS = {"cuda": 64, "cpu": 12}
 # More Gaussians and finer codes gain alike when dropping the median Gaussian loses what this many bits buy.
 BALANCE = 400
-COUNT_GAIN = 0.1  # the loss that one more Gaussian saves, as a share of the loss of dropping the median one
+BARE_PRICE = 0.25  # in a file without its palette, as a share of the price with it
+COUNT_GAIN = 0.12  # the loss that one more Gaussian saves, over the loss of dropping the median one
 PROBE_ROWS = 1024  # whose file tells the bytes of a row
 
 
@@ -166,12 +167,11 @@ def _plan_codes(job: Job, gaussians: Gaussians, max_bytes: int, least: int) -> t
     """For a format that codes entropy: a Gaussian takes what it does in a trial at the balanced price."""
     trial = job.merged(gaussians, max(1, int((max_bytes - least) / TRIAL_BYTES)))
     quantiser = job.quantiser(trial, TRIAL_VIEWS[gaussians.device.type])
-    quantiser.choose_palette()
+    quantiser.choose_palette(quantiser.price * BARE_PRICE)
     quantiser.reorder()
     each = max(1, len(quantiser.to_bytes()) - least) / len(trial)
-    degree = math.isqrt(quantiser.coded().entries.shape[1] + 1) - 1
     count = max(1, int((max_bytes - least) / each))
-    return (count, degree) if count < len(gaussians) else (len(gaussians), gaussians.sh_degree)
+    return (count, quantiser.sh_degree) if count < len(gaussians) else (len(gaussians), gaussians.sh_degree)
 
 
 @torch.no_grad()

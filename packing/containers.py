@@ -48,6 +48,7 @@ class Coded:
 class Container(Protocol):
     lines: dict[str, Line]
     band: int  # rows that share code tables at the least; a tier is a whole number of these
+    palette_costs: tuple[float, int]  # see Tariff: entry_cost and header_bits
 
     def entry_step(self, wanted: float, largest: float) -> tuple[float, int]:
         """A step near `wanted` for palette values up to `largest`, and how many such steps can be stored."""
@@ -74,6 +75,8 @@ def _codebook(values: Tensor, codes: np.ndarray) -> np.ndarray:
 
 class Sog:
     """Lossless WebP images, in which a Gaussian is a pixel and may be predicted from the one before."""
+
+    palette_costs = (1.0, 8 * 700)  # two more images and a codebook
 
     def __init__(self, gaussians: Gaussians, encoding: Encoding) -> None:
         self.model, self.version = gaussians, encoding.sog_version
@@ -151,6 +154,7 @@ class Spz:
     """Arrays of bytes, deflated. It has no palette, but rows that repeat their higher bands cost little."""
 
     band = 1 << 62  # deflate adapts too slowly for tiers
+    palette_costs = (1.6, 0)  # nor does it take green from red and blue
 
     def __init__(self, gaussians: Gaussians, encoding: Encoding) -> None:
         self.model, self.encoding = gaussians, encoding

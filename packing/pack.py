@@ -8,7 +8,16 @@ import torch
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
-from splatmerge.packing.budget import BALANCE, STEPS, Job, job_for, most_that_fit, plan_for, too_small
+from splatmerge.packing.budget import (
+    BALANCE,
+    BARE_PRICE,
+    STEPS,
+    Job,
+    job_for,
+    most_that_fit,
+    plan_for,
+    too_small,
+)
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.quantiser import Quantiser
 from splatmerge.packing.tuning import POSITION_RATE, finish, tune
@@ -25,9 +34,7 @@ AIM = 0.997  # of the budget, since the last steps of training move the size a l
 # Bytes a Gaussian: with fewer, merging is always the better way; with more, the finest codes may fit.
 CROWDED_BYTES, ROOMY_BYTES = 5, 13
 MAX_STRAIN = 8  # a price this far above the balanced one calls for fewer Gaussians
-PALETTE_SHARE = 0.12  # of a file, as a first guess
-PALETTE_TRIALS = 3
-PALETTE_DOUBLINGS = 1.5  # a palette suits prices this far from the one that it was chosen for
+LOWEST_PRICE = 1 / 256  # over the balanced one: below it, most codes are as fine as they can be
 SIZE_TOLERANCE = 0.02  # before training, which corrects the rest
 
 
@@ -57,29 +64,21 @@ def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaus
     return loop.gaussians
 
 
-def _find_price(quantiser: Quantiser, size: float) -> None:
-    """The palette depends on the price, and the price on what the palette leaves of the size."""
-    has_bands = quantiser.gaussians.sh_degree > 0
-    quantiser.reorder()
-    quantiser.fit(size * (1 - PALETTE_SHARE * has_bands), SIZE_TOLERANCE)
-    for _ in range(PALETTE_TRIALS * has_bands):
-        price = quantiser.price
-        quantiser.choose_palette()
-        quantiser.reorder()
-        quantiser.fit(size, SIZE_TOLERANCE)
-        if abs(math.log2(quantiser.price / price)) < PALETTE_DOUBLINGS:
-            break
-
-
 def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None) -> tuple[Quantiser, float]:
     """A quantiser with its price and palette, and that price over the one at which the count is right."""
     quantiser = job.quantiser(ready_to_round(gaussians), MEASURED_VIEWS[gaussians.device.type])
     balanced = quantiser.price
     if max_bytes is None:
         quantiser.set_price(balanced * BALANCE / CAREFUL_BALANCE)
-        quantiser.choose_palette()
+        quantiser.choose_palette(quantiser.price * BARE_PRICE)
     else:
-        _find_price(quantiser, AIM * max_bytes)
+        quantiser.reorder()
+        spare = AIM * max_bytes - quantiser.fit(AIM * max_bytes, SIZE_TOLERANCE)
+        quantiser.choose_palette(max(quantiser.price, balanced * LOWEST_PRICE), max(0, spare))
+        if quantiser.palette:
+            quantiser.price = min(max(quantiser.price, balanced * LOWEST_PRICE) / BARE_PRICE, balanced)
+            quantiser.reorder()
+            quantiser.fit(AIM * max_bytes, SIZE_TOLERANCE)
     return quantiser, quantiser.price / balanced
 
 
@@ -98,7 +97,7 @@ def _coded(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) ->
             raise too_small(max_bytes, job.suffix, len(data))
         count = max(1, math.floor(count * max_bytes / len(data)))
         data = quantiser.to_bytes(count)
-    return Packed(data, count, math.isqrt(quantiser.coded().entries.shape[1] + 1) - 1)
+    return Packed(data, count, quantiser.sh_degree)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ N = Gaussians, E = entries, R = coefficients above the constant term.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,17 +16,35 @@ MAX_PAIRS = {"cuda": 1 << 35, "cpu": 1 << 28}  # of a Gaussian and an entry: a s
 BLOCK_PAIRS = {"cuda": 1 << 27, "cpu": 1 << 22}  # compared at once
 UNSEEN_DIRECTIONS = 0.1  # of a Gaussian's curvature goes to all directions alike, for views not yet taken
 # Neighbours tend to share an entry and so its error, which training can hardly make up for.
-WEIGHT = 2.5
-FIRST_ENTRIES = 8
+WEIGHT = 1.5
+FIRST_DOUBLINGS = 3  # the smallest palette tried has 8 entries
 ITERATIONS = 3  # of Lloyd's, at each size
 POLISHING = 6  # and at the size chosen
+MAX_DOUBLINGS = 64  # of a price: it stays finite
 MIN_LABEL_BITS = 1.0  # of a Huffman code
-HEADER_BITS = 8 * 900  # two more images and a codebook
 
 
 def uniform_step(price: float, curvature: Tensor) -> Tensor:
     """The step Δ at which rounding's loss, curvature·Δ²/12, and `price` times its bits are least together."""
     return (6 * price / math.log(2) / curvature).sqrt()
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """What a palette's bits cost in loss. They come from the other attributes, which miss each one more."""
+
+    price: float  # of the first bit
+    spare_bits: float  # that the others cannot use, so that the price stays
+    doubling_bits: float  # beyond those, each time this many double it
+    entry_cost: float  # an entry's bits in the file, over their entropy
+    header_bits: int
+
+    def marginal(self, bits: float) -> float:
+        return self.price * 2 ** min(max(0, bits - self.spare_bits) / self.doubling_bits, MAX_DOUBLINGS)
+
+    def total(self, bits: float) -> float:
+        rise = (self.marginal(bits) - self.price) * self.doubling_bits / math.log(2)
+        return self.price * min(bits, self.spare_bits) + rise
 
 
 @dataclass(eq=False)
@@ -35,6 +53,7 @@ class Palette:
     labels: Tensor  # [N]
     bits: Tensor  # [E] of each label
     step: float  # to which the entries are worth rounding
+    total_bits: float  # of labels and entries
     cost: float  # loss and priced bits, against no higher bands at all
 
 
@@ -51,23 +70,20 @@ class Metric:
         self.upper = torch.triu_indices(size, size, device=curvature.device).unbind()
 
     def terms(self, rest: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """[n,F] for coefficients `rest` [n,R,3]. Dotted with an entry's `_factors`, they give its cost."""
+        """[n,F] for coefficients `rest` [n,R,3]. Dotted with an entry's `factors`, they give its cost."""
         blocks = self.blocks[rows]
         return torch.cat((blocks[:, *self.upper], (blocks @ rest).flatten(1)), 1)
 
-    def _factors(self, entries: Tensor) -> Tensor:
+    def factors(self, entries: Tensor) -> Tensor:
         entries = torch.nn.functional.pad(entries, (0, 0, 0, self.blocks.shape[1] - entries.shape[1]))
         first, second = self.upper
         products = (entries[:, first] * entries[:, second]).sum(2) * (1 + (first != second))
         return torch.cat((products, -2 * entries.flatten(1)), 1)
 
-    def nearest(self, terms: Tensor, entries: Tensor, charges: Tensor) -> tuple[Tensor, Tensor]:
-        """The costs [n], against all zeros and with the entries' `charges` [E], and the labels [n]."""
-        factors, rows = self._factors(entries).T, BLOCK_PAIRS[terms.device.type] // len(entries)
-        costs, labels = zip(
-            *(torch.addmm(charges, part, factors).min(1) for part in terms.split(rows)), strict=True
-        )
-        return torch.cat(costs), torch.cat(labels)
+    def nearest(self, terms: Tensor, entries: Tensor, charges: Tensor) -> Tensor:
+        """The labels [n] that cost least, with the entries' `charges` [E] added."""
+        factors, rows = self.factors(entries).T, BLOCK_PAIRS[terms.device.type] // len(entries)
+        return torch.cat([torch.addmm(charges, part, factors).argmin(1) for part in terms.split(rows)])
 
     def centres(self, terms: Tensor, labels: Tensor, count: int, ridge: Tensor) -> tuple[Tensor, Tensor]:
         """The best entries [E,r,3] for these labels under a `ridge` [r], and their curvature [E,r,r]."""
@@ -88,58 +104,62 @@ def _entry_bits(entries: Tensor, step: float) -> float:
 
 
 def _settle(
-    metric: Metric, terms: Tensor, entries: Tensor, bits: Tensor, price: float, iterations: int
+    metric: Metric, terms: Tensor, start: Palette, tariff: Tariff, iterations: int
 ) -> tuple[Palette, Tensor]:
-    """Lloyd's iterations with each label charged its bits. Also gives each Gaussian's cost [N]."""
+    """Lloyd's iterations with each label charged its bits. Also gives each Gaussian's loss [N]."""
+    entries, bits, price = start.entries, start.bits, tariff.marginal(start.total_bits)
     for _ in range(iterations):
-        costs, labels = metric.nearest(terms, entries, price * bits)
+        labels = metric.nearest(terms, entries, price * bits)
         _, labels, counts = labels.unique(return_inverse=True, return_counts=True)
         bits = (len(labels) / counts).log2()
         # The rate of a coefficient of variance v is that of a normal distribution: x² / (2·v·ln 2) bits.
-        ridge = price / (2 * math.log(2) * (entries.square().mean((0, 2)) + 1e-8))
+        ridge = tariff.entry_cost * price / (2 * math.log(2) * (entries.square().mean((0, 2)) + 1e-8))
         entries, blocks = metric.centres(terms, labels, len(counts), ridge)
     curvature = blocks.diagonal(dim1=1, dim2=2).mean()
-    step = float(uniform_step(price, curvature))
+    step = float(uniform_step(tariff.entry_cost * price, curvature))
     rounding = float(curvature * (entries - step * (entries / step).round()).square().sum())
-    loss = float((terms * metric._factors(entries)[labels]).sum()) + rounding
+    losses = (terms * metric.factors(entries)[labels]).sum(1)
     label_bits = max(float(bits[labels].sum()), MIN_LABEL_BITS * len(labels))
-    total = label_bits + _entry_bits(entries, step) + HEADER_BITS
-    return Palette(entries, labels, bits, step, loss + price * total), costs
+    total = label_bits + tariff.entry_cost * _entry_bits(entries, step) + tariff.header_bits
+    return Palette(
+        entries, labels, bits, step, total, float(losses.sum()) + rounding + tariff.total(total)
+    ), losses
 
 
 def _grow(
-    metric: Metric, rest: Tensor, terms: Tensor, size: int, price: float, random: torch.Generator
+    metric: Metric, rest: Tensor, terms: Tensor, size: int, tariff: Tariff, random: torch.Generator
 ) -> Palette:
     """The best palette of `size` coefficients: doubled, where it serves worst, while that pays."""
     most = min(MAX_ENTRIES, len(rest), MAX_PAIRS[rest.device.type] // len(rest))
-    costs = whole = (terms[:, -rest[0].numel() :] * rest.flatten(1)).sum(1)  # of having no higher bands
-    entries, bits, best, wanted = torch.zeros_like(rest[:1, :size]), rest.new_zeros(1), None, FIRST_ENTRIES
-    while True:
-        draws = costs.clamp(min=1e-30).log() - torch.empty_like(costs).exponential_(generator=random).log()
-        seeds = rest[draws.topk(min(wanted, most) - len(entries)).indices, :size]
-        bits = torch.cat((bits, bits.new_full((len(seeds),), math.log2(wanted / 2)))) + 1
-        palette, costs = _settle(metric, terms, torch.cat((entries, seeds)), bits, price, ITERATIONS)
-        if best and not palette.cost < best.cost:
-            return best
-        if wanted >= most:
-            return palette
-        costs = costs + whole - price * palette.bits[palette.labels]
-        entries, bits, best, wanted = palette.entries, palette.bits, palette, 2 * wanted
+    losses = bare = (terms[:, -rest[0].numel() :] * rest.flatten(1)).sum(1)  # of having no higher bands
+    best = Palette(torch.zeros_like(rest[:1, :size]), torch.empty(0), rest.new_zeros(1), 0, 0, math.inf)
+    for doublings in range(FIRST_DOUBLINGS, max(FIRST_DOUBLINGS, math.ceil(math.log2(most))) + 1):
+        draws = losses.clamp(min=1e-30).log() - torch.empty_like(losses).exponential_(generator=random).log()
+        seeds = rest[draws.topk(min(2**doublings, most) - len(best.entries)).indices, :size]
+        bits = torch.cat((best.bits + 1, best.bits.new_full((len(seeds),), doublings)))
+        start = replace(best, entries=torch.cat((best.entries, seeds)), bits=bits)
+        palette, changes = _settle(metric, terms, start, tariff, ITERATIONS)
+        if palette.cost >= best.cost:
+            break
+        best, losses = palette, bare + changes
+    return best
 
 
-def choose_palette(metric: Metric, rest: Tensor, price: float, random: torch.Generator) -> Palette | None:
-    """For coefficients `rest` [N,R,3], at `price` in loss per bit. None if no band is worth its bytes."""
+def choose_palette(metric: Metric, rest: Tensor, tariff: Tariff, random: torch.Generator) -> Palette | None:
+    """For coefficients `rest` [N,R,3]. None if no band is worth its bytes."""
     terms, best = metric.terms(rest), None
     for degree in range(math.isqrt(rest.shape[1] + 1) - 1, 0, -1):
-        palette = _grow(metric, rest, terms, (degree + 1) ** 2 - 1, price, random)
+        palette = _grow(metric, rest, terms, (degree + 1) ** 2 - 1, tariff, random)
         if best and not palette.cost < best.cost:
             break
         best = palette
     if best is None or not best.cost < 0:
         return None
-    best = _settle(metric, terms, best.entries, best.bits, price, POLISHING)[0]
+    best = _settle(metric, terms, best, tariff, POLISHING)[0]
     order = best.bits.argsort(stable=True)  # so that a label's upper byte says how rare it is
-    return Palette(best.entries[order], order.argsort()[best.labels], best.bits[order], best.step, best.cost)
+    return replace(
+        best, entries=best.entries[order], labels=order.argsort()[best.labels], bits=best.bits[order]
+    )
 
 
 def band_losses(curvature: Tensor, sh: Tensor) -> list[float]:

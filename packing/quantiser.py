@@ -11,7 +11,7 @@ from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.packing.axes import with_sorted_axes
 from splatmerge.packing.containers import Coded, Container
 from splatmerge.packing.curvature import Curvature, measure
-from splatmerge.packing.palette import Metric, Palette, choose_palette
+from splatmerge.packing.palette import Metric, Palette, Tariff, choose_palette
 from splatmerge.packing.rounding import ATTRIBUTES, MAX_LOGIT, Rounder, tiers_of
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
@@ -19,6 +19,7 @@ from splatmerge.submodules.kdtree.morton import morton_order
 from splatmerge.training.loop import Setup
 
 THINNEST = 0.02  # of the screen filter: a thinner axis looks the same, and would stretch the codebook
+DOUBLING_BITS = 4.7  # that a Gaussian sheds when the price doubles: ½ a channel, less those at their limits
 MAX_TRIALS = 10  # files encoded in one search for a price
 MAX_DOUBLINGS = 6.0  # of the price from one trial to the next
 FINEST_DOUBLING = 0.05  # prices this close that give sizes far apart lie on the two sides of one step
@@ -63,14 +64,23 @@ class Quantiser:
         for name in names:
             self.rounders[name].set_price(price, self.tiers)
 
-    def choose_palette(self) -> None:
-        self.palette = choose_palette(self.metric, self.gaussians.sh[:, 1:], self.price, self.random)
+    def choose_palette(self, price: float, spare_bytes: float = 0) -> None:
+        """`price` is that of a file without one, which leaves `spare_bytes` of its budget unused."""
+        tariff = Tariff(
+            price, 8 * spare_bytes, DOUBLING_BITS * len(self.tiers), *self.container.palette_costs
+        )
+        self.palette = choose_palette(self.metric, self.gaussians.sh[:, 1:], tariff, self.random)
+
+    @property
+    def sh_degree(self) -> int:
+        """Of the file."""
+        return math.isqrt(self.palette.entries.shape[1] + 1) - 1 if self.palette else 0
 
     def tie(self, rows: Tensor) -> None:
         """Give these rows the palette's nearest entries, or no higher bands if there is no palette."""
         if palette := self.palette:
             terms = self.metric.terms(self.gaussians.sh[rows, 1:], rows)
-            palette.labels[rows] = self.metric.nearest(terms, palette.entries, self.price * palette.bits)[1]
+            palette.labels[rows] = self.metric.nearest(terms, palette.entries, self.price * palette.bits)
         self.hand_out(rows)
 
     def hand_out(self, rows: Tensor) -> None:

@@ -23,7 +23,6 @@ MAX_TIERS = 4  # each spreads its Gaussians thinner, so that their positions tak
 MIN_TIER_ROWS = 4096  # a tier has code tables of its own, which fewer would not pay for
 TIER_ITERATIONS = 15
 MIN_SEARCH_GAIN = 0.01  # a determinant below this promises more than the few codes tried can give
-ESCAPE_BITS = 1e9
 
 
 class Attribute(NamedTuple):
@@ -99,26 +98,22 @@ class Rounder:
         means = stiffness.new_zeros(len(sizes), len(self.eye)).index_add_(0, tiers, stiffness) / sizes
         steps = uniform_step(price, means.double()).clamp(1, self.line.max_step)
         self.steps = (steps.log2().round().exp2() if self.line.binary else steps.round()).long()[tiers]
-        self.price = price
         self.round(torch.arange(len(tiers), device=tiers.device))
 
     def round(self, rows: Tensor) -> None:
         """Give these rows the codes that cost least for the values that they have now."""
         for part in rows.split(BLOCK_ROWS[rows.device.type]):
-            self.codes[part], losses = self._best(part, self.steps[part])
-            if ESCAPE_BITS < 1e8:
-                part = part[losses > self.price * ESCAPE_BITS * len(self.eye)]
-                self.codes[part] = self._best(part, (self.steps[part] // 4).clamp(min=1))[0]
+            self.codes[part] = self._best(part)
 
-    def _best(self, rows: Tensor, steps: Tensor) -> Tensor:
+    def _best(self, rows: Tensor) -> Tensor:
         """The nearest code is seldom the best: a flat Gaussian minds a shift across it, but not along it."""
-        line, values, steps = self.line, self.values(rows), steps[:, None]
+        line, values, steps = self.line, self.values(rows), self.steps[rows, None]
         below = ((line.encode(values)[:, None] - line.anchor) / steps).floor().long()
         offsets = torch.cartesian_prod(*[torch.arange(-1, 3, device=rows.device)] * len(self.eye))
         codes = line.on_lattice(below + offsets.view(len(offsets), -1), steps)  # [n,M,C]
         changes = self.attribute.change(values[:, None], line.decode(codes.float()), self.blur[rows])
-        losses, best = (changes @ self.blocks[rows] * changes).sum(2).nan_to_num(torch.inf).min(1)
-        return codes[torch.arange(len(rows), device=rows.device), best], losses
+        best = (changes @ self.blocks[rows] * changes).sum(2).nan_to_num(torch.inf).argmin(1)
+        return codes[torch.arange(len(rows), device=rows.device), best]
 
     def fix(self, rows: Tensor) -> None:
         """Round these rows, and give the model the values that their codes stand for."""

@@ -29,10 +29,8 @@ MIN_STAGE_STEPS = 8  # Adam takes about this long to follow a change
 SHARING_STEPS = 16  # between updates of the palette; its rows drift apart meanwhile
 FIRST_RATE, LAST_RATE = 0.4, 0.1  # as shares of the options' learning rates
 POSITION_RATE = 0.005  # of a Gaussian's width along each of its axes
-QUAT_RATE = 1.0
 REST_RATE = 0.6  # of --feature_lr: an entry averages the noise of many rows, so it can go fast
 FROZEN = 1e36  # as Adam's second moment, this makes a value's steps vanish in every stepper
-RELABEL = (0.0, 0.0, 5)
 
 
 class Freezing:
@@ -53,35 +51,11 @@ class Freezing:
         }
         self.fixed = dict.fromkeys(WINDOWS, 0)  # how many rows, from the start of their turns
         self.learns_entries = quantiser.palette is not None
-        self.pulls, self.pull_count = torch.zeros_like(self.rows.gaussians.sh), 0
 
     def act(self, step: int) -> list[Record]:
         if step % self.stride == 0:
             self.freeze((step + self.stride) / self.total_steps)
-            if (
-                RELABEL[0]
-                and self.learns_entries
-                and step // self.stride % RELABEL[2] == 0
-                and self.pull_count
-            ):
-                self.relabel()
         return []
-
-    def relabel(self) -> None:
-        q, palette = self.quantiser, self.quantiser.palette
-        rows = self.turns["labels"][: self.fixed["labels"]]
-        rows = rows[torch.rand(len(rows), device=rows.device) < RELABEL[1]]
-        if len(rows):
-            g = self.pulls[rows] / self.pull_count
-            g = g[:, 1:] - q.metric.leaning[rows].mT * g[:, :1]
-            terms = q.metric.terms(self.rows.gaussians.sh[rows, 1:], rows)
-            terms[:, -g[0].numel() :] -= RELABEL[0] / 2 * g.flatten(1)
-            old = palette.labels[rows]
-            palette.labels[rows] = q.metric.nearest(terms, palette.entries, q.price * palette.bits)[1]
-            q.changed = round(float((old != palette.labels[rows]).float().mean()), 2)
-            q.hand_out(rows)
-        self.pulls.zero_()
-        self.pull_count = 0
 
     def end_stage(self) -> tuple[list[Record], bool]:
         self.freeze(1.0)
@@ -122,22 +96,16 @@ class Freezing:
             return
         for other, rounder in quantiser.rounders.items():
             rounder.round(self.turns[other][self.fixed[other] :])
-        if name == "colour":
-            quantiser.reorder()
+        quantiser.reorder()
         if self.size:
             names = [other for other in quantiser.rounders if not self.fixed[other]]
             quantiser.fit(self.size, SIZE_TOLERANCES[name], names)
 
-    def share_entries(self, number: int = 0) -> None:
+    def share_entries(self) -> None:
         """Move each entry as Adam would for the summed gradient of its rows, and hand it back to them."""
         palette = self.quantiser.palette
         if palette is None or not self.learns_entries:
             return
-        if number and RELABEL[0]:
-            self.pulls.addcmul_(
-                self.rows.first.sh, (0.9 ** (number - 1 - self.rows.last_step).clamp(min=0))[:, None, None]
-            )
-            self.pull_count += 1
         rows, used = self.turns["labels"][: self.fixed["labels"]], slice(1, 1 + palette.entries.shape[1])
         labels, squares = palette.labels[rows], self.rows.second.sh[rows, used]
         pulls = (self.rows.gaussians.sh[rows, used] - palette.entries[labels]) * squares.sqrt()
@@ -152,7 +120,7 @@ class Freezing:
         return Rates(
             means=0.0,
             log_scales=factor * options.scaling_lr,
-            quats=factor * options.rotation_lr * QUAT_RATE,
+            quats=factor * options.rotation_lr,
             opacity_logits=factor * options.opacity_lr,
             sh_dc=factor * options.feature_lr,
             sh_rest=factor * options.feature_lr * REST_RATE,
@@ -178,7 +146,7 @@ class FreezingLoop(Loop):
     def describe(self, number: int) -> Step:
         """Steppers ask for a step just before they take it, so this is the moment between two steps."""
         if number % SHARING_STEPS == 0:
-            self.plan.share_entries(number)
+            self.plan.share_entries()
         return super().describe(number)
 
 

@@ -47,7 +47,7 @@ class Sample:
     steps: tuple[int, ...] = option((), "steps")
     mode: str = option("x", "mode", choices=("x", "y"))
     text: str = option("", "text")
-    file: Path | None = option(None, "file")  # noqa: RUF009
+    file: Path | None = option(None, "file")
     switch: bool = option(False, "switch")
     no_mask: bool = option(False, "no mask")
 

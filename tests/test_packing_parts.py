@@ -14,7 +14,7 @@ from splatmerge.gaussian_renderer import render
 from splatmerge.packing.axes import with_sorted_axes
 from splatmerge.packing.curvature import MIN_RESIDUAL, measure
 from splatmerge.packing.order import shortest_path
-from splatmerge.packing.palette import Metric, choose_palette
+from splatmerge.packing.palette import Metric, Tariff, choose_palette
 from splatmerge.packing.rounding import ATTRIBUTES
 from splatmerge.training.loop import Setup
 from splatmerge.utils.geometry import covariance_matrices
@@ -78,7 +78,7 @@ def test_a_palette_has_the_entries_and_bands_that_pay():
     kinds, planted = torch.randint(6, (900,), generator=random), torch.randn(6, 8, 3, generator=random)
     planted[:, 3:] = 0
     metric = Metric(torch.eye(9).expand(900, 9, 9))
-    palette = choose_palette(metric, planted[kinds], 1e-3, random)
+    palette = choose_palette(metric, planted[kinds], Tariff(1e-3, 0, 4000, 1, 0), random)
     assert palette.entries.shape == (6, 3, 3)
     assert torch.allclose(palette.entries[palette.labels], planted[kinds, :3], atol=0.02)
-    assert choose_palette(metric, planted[kinds], 100.0, random) is None
+    assert choose_palette(metric, planted[kinds], Tariff(100, 0, 4000, 1, 0), random) is None
