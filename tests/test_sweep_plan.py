@@ -170,6 +170,7 @@ def test_baselines_take_the_photos_of_an_input_that_is_still_to_train(tmp_path):
     for job in theirs:
         given = render.COMMAND.parse(job.commands["render"]).chosen
         assert (given["resolution"], given["images"]) == (4, "images_2") and "antialiasing" not in given
+        assert {"masks", "ignore_split_files"} <= given.keys(), "or the baseline's own folder would decide"
     labels = [setting_label(row.setting) for row in result_rows(jobs) if row.scene == "c"]
     assert labels == ["input", "Mini, size 1", "Mini, size 2", "Part", "merged"]
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from splatmerge.arguments.train import MERGE
-from splatmerge.commands.sweeps import driver, plot
+from splatmerge.commands.sweeps import driver, measure, plot
 from splatmerge.commands.sweeps.job import ORDERS, RESULT, Job, read_record, write_record
 from splatmerge.gaussian_renderer import WHITE
 from splatmerge.scene.model_io import save_gaussians
@@ -36,6 +36,7 @@ def draw():
     with pytest.MonkeyPatch.context() as patch:
         real = plot.write_plots
         patch.setattr(plot, "write_plots", lambda *_: None)
+        patch.setattr(measure, "TIMING_SECONDS", 1e-6)
         yield real
 
 
@@ -168,7 +169,7 @@ def test_results_that_may_not_compare_get_a_warning(again, swept, tmp_path):
 
 def test_a_merge_at_another_resolution_is_not_tabled_beside_its_input_in_silence(again, tmp_path):
     shutil.rmtree(merge_folder(tmp_path))
-    status, warnings = again(resolution=2)
+    status, warnings = again(resolution=2, iterations=0)
     assert status == 0 and "rows of scene were scored on different test images" in warnings
 
 

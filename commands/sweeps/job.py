@@ -92,7 +92,7 @@ class Job:
 
     def _stored_defaults(self) -> dict[str, Any]:
         """For orders that do not record them: those of the runs' own values that no run works out."""
-        found = {}
+        found: dict[str, Any] = {}
         for start, run in self.defaults.items():
             stored = read_stored(run.folder)
             if stored.get("iterations") == 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 from splatmerge.arguments.parser import Command, Configuration
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.run_name import run_suffix
-from splatmerge.arguments.stored import read_stored, stored_command
+from splatmerge.arguments.stored import BEFORE_OPTIONS, read_stored, stored_command
 from splatmerge.arguments.sweep import SweepOptions
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.commands.sweeps.job import BASELINE, BASELINE_SIZE, Defaults, Job
@@ -19,7 +19,8 @@ from splatmerge.utils.errors import UserError
 
 INPUTS, BASELINES = "inputs", "baselines"
 NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet")  # on a run's result
-PHOTOS = ("images", "resolution")  # a merge inherits these from its input, and a baseline must share them
+# A merge inherits these from its input, and a baseline must share them.
+PHOTOS = ("images", "resolution", *BEFORE_OPTIONS)
 AS_TRAINED = ("antialiasing", "ignore_principal_point")  # a baseline has its own
 
 
