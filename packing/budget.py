@@ -9,6 +9,7 @@ import torch
 
 from splatmerge.arguments.merge import MERGE_DEFAULTS
 from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.curvature import Curvature
@@ -29,7 +30,8 @@ MIN_FILL = 0.95  # of the budget, unless the whole model fits
 TRIAL_BYTES = 8.5  # a Gaussian, in the trial of a format that codes entropy: about what is then found
 TRIAL_VIEWS = {"cuda": 64, "cpu": 12}
 # More Gaussians and finer codes gain alike when dropping the median Gaussian loses what this many bits buy.
-BALANCE = 400
+BALANCE = 450
+PHOTO_FACTOR = 3  # on that: with photos, more Gaussians partly fit their noise
 BARE_PRICE = 0.25  # in a file without its palette, as a share of the price with it
 COUNT_GAIN = 0.12  # the loss that one more Gaussian saves, over the loss of dropping the median one
 PROBE_ROWS = 1024  # whose file tells the bytes of a row
@@ -43,7 +45,7 @@ class Steps(NamedTuple):
 # By device, and by whether the views are photos. A model fits its own renders sooner.
 STEPS = {
     ("cuda", True): Steps(24_000, 7200),
-    ("cuda", False): Steps(10_000, 2400),
+    ("cuda", False): Steps(10_000, 3000),
     ("cpu", True): Steps(1200, 300),
     ("cpu", False): Steps(900, 120),
 }
@@ -67,6 +69,10 @@ class Job:
     setup: Setup
     options: OptimizationOptions
     format_options: dict[str, Any]
+
+    @property
+    def photos(self) -> bool:
+        return not isinstance(self.views, Renders)
 
     def size(self, gaussians: Gaussians) -> int:
         """The bytes of the file as `save_gaussians` writes it, whatever it would have to clip."""
@@ -163,10 +169,12 @@ def _plan_rows(job: Job, gaussians: Gaussians, max_bytes: int) -> tuple[int, int
     return counts[degree], degree
 
 
-def _plan_codes(job: Job, gaussians: Gaussians, max_bytes: int, least: int) -> tuple[int, int]:
+def _plan_codes(job: Job, gaussians: Gaussians, max_bytes: int, least: int, photos: bool) -> tuple[int, int]:
     """For a format that codes entropy: a Gaussian takes what it does in a trial at the balanced price."""
     trial = job.merged(gaussians, max(1, int((max_bytes - least) / TRIAL_BYTES)))
     quantiser = job.quantiser(trial, TRIAL_VIEWS[gaussians.device.type])
+    if photos:
+        quantiser.set_price(quantiser.price / PHOTO_FACTOR)
     quantiser.choose_palette(quantiser.price * BARE_PRICE)
     quantiser.reorder()
     each = max(1, len(quantiser.to_bytes()) - least) / len(trial)
@@ -194,7 +202,7 @@ def plan_for(
     if max_bytes < least:
         raise too_small(max_bytes, job.suffix, least)
     if job.suffix in CONTAINERS:
-        count, degree = _plan_codes(job, gaussians, max_bytes, least)
+        count, degree = _plan_codes(job, gaussians, max_bytes, least, photos)
     else:
         count, degree = _plan_rows(job, gaussians, max_bytes)
     return Plan(count, degree, STEPS[gaussians.device.type, photos])

@@ -89,8 +89,12 @@ def measure(gaussians: Gaussians, views: Views, setup: Setup, options: Optimizat
             if image.requires_grad:
                 target, mask = composite(views.image(index), background), mask_of(views, index)
                 noise = _noise(image.detach(), target, mask, options.lambda_dssim, random)
+                with (
+                    torch.enable_grad()
+                ):  # a scalar: given an image's gradient, torch takes seconds to import SymPy
+                    product = (image * noise).sum()
                 leaves = (model.means, model.quats, model.log_scales, model.opacity_logits, model.sh)
-                _add(sums, gaussians, *torch.autograd.grad(image, leaves, noise))
+                _add(sums, gaussians, *torch.autograd.grad(product, leaves))
             distances = (gaussians.means - gaussians.means.new_tensor(camera.centre)).norm(
                 dim=1, keepdim=True
             )

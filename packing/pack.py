@@ -20,7 +20,7 @@ from splatmerge.packing.budget import (
 )
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.quantiser import Quantiser
-from splatmerge.packing.tuning import POSITION_RATE, finish, tune
+from splatmerge.packing.tuning import GROWTH, POSITION_RATE, finish, tune
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.quantise import ready_to_round
@@ -53,7 +53,9 @@ def _plain(job: Job, gaussians: Gaussians) -> Packed:
 
 def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaussians:
     """The model with the count and the bands that the budget calls for."""
-    plan = plan_for(gaussians, job.views, job.suffix, max_bytes, job.setup, job.options, **job.format_options)
+    plan = plan_for(
+        gaussians, job.views, job.suffix, max_bytes, job.setup, job.options, job.photos, **job.format_options
+    )
     if (plan.count, plan.sh_degree) == (len(gaussians), gaussians.sh_degree):
         return gaussians
     rounds = MergeOptions().merge_rounds if steps and gaussians.device.type == "cuda" else 1
@@ -64,7 +66,7 @@ def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaus
     return loop.gaussians
 
 
-def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None) -> tuple[Quantiser, float]:
+def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -> tuple[Quantiser, float]:
     """A quantiser with its price and palette, and that price over the one at which the count is right."""
     quantiser = job.quantiser(ready_to_round(gaussians), MEASURED_VIEWS[gaussians.device.type])
     balanced = quantiser.price
@@ -72,13 +74,14 @@ def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None) -> tuple[Quan
         quantiser.set_price(balanced * BALANCE / CAREFUL_BALANCE)
         quantiser.choose_palette(quantiser.price * BARE_PRICE)
     else:
+        size = AIM * max_bytes * (1 - GROWTH * bool(steps))
         quantiser.reorder()
-        spare = AIM * max_bytes - quantiser.fit(AIM * max_bytes, SIZE_TOLERANCE)
+        spare = size - quantiser.fit(size, SIZE_TOLERANCE)
         quantiser.choose_palette(max(quantiser.price, balanced * LOWEST_PRICE), max(0, spare))
         if quantiser.palette:
             quantiser.price = min(max(quantiser.price, balanced * LOWEST_PRICE) / BARE_PRICE, balanced)
             quantiser.reorder()
-            quantiser.fit(AIM * max_bytes, SIZE_TOLERANCE)
+            quantiser.fit(size, SIZE_TOLERANCE)
     return quantiser, quantiser.price / balanced
 
 
@@ -87,9 +90,9 @@ def _coded(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) ->
     encode(gaussians.with_sh_degree(0), job.suffix, **job.format_options)
     if max_bytes is not None and max_bytes < CROWDED_BYTES * len(gaussians):
         gaussians = _reduced(job, gaussians, max_bytes, steps)
-    quantiser, strain = _priced(job, gaussians, max_bytes)
+    quantiser, strain = _priced(job, gaussians, max_bytes, steps)
     if max_bytes is not None and strain > MAX_STRAIN:
-        quantiser, _ = _priced(job, _reduced(job, gaussians, max_bytes, steps), max_bytes)
+        quantiser, _ = _priced(job, _reduced(job, gaussians, max_bytes, steps), max_bytes, steps)
     tune(quantiser, job.views, job.setup, job.options, steps, max_bytes and AIM * max_bytes)
     count, data = len(quantiser.gaussians), quantiser.to_bytes()
     while max_bytes is not None and len(data) > max_bytes:
@@ -118,7 +121,7 @@ def pack(
     the codes are fine enough to cost little quality. `steps` of training make up for the rounding.
     """
     job = job_for(gaussians, views, suffix, setup, optimization, format_options)
-    steps = STEPS[gaussians.device.type, True].pack if steps is None else steps
+    steps = STEPS[gaussians.device.type, job.photos].pack if steps is None else steps
     if job.suffix not in CONTAINERS:
         if max_bytes is not None and len(gaussians) > most_that_fit(job, gaussians, max_bytes):
             gaussians = _reduced(job, gaussians, max_bytes, steps)

@@ -17,6 +17,7 @@ BLOCK_PAIRS = {"cuda": 1 << 27, "cpu": 1 << 22}  # compared at once
 UNSEEN_DIRECTIONS = 0.1  # of a Gaussian's curvature goes to all directions alike, for views not yet taken
 # Neighbours tend to share an entry and so its error, which training can hardly make up for.
 WEIGHT = 1.5
+OVERFIT = 2  # small clusters fit the noise in their curvature, so an entry must gain this many times its bits
 FIRST_DOUBLINGS = 3  # the smallest palette tried has 8 entries
 ITERATIONS = 3  # of Lloyd's, at each size
 POLISHING = 6  # and at the size chosen
@@ -120,7 +121,7 @@ def _settle(
     rounding = float(curvature * (entries - step * (entries / step).round()).square().sum())
     losses = (terms * metric.factors(entries)[labels]).sum(1)
     label_bits = max(float(bits[labels].sum()), MIN_LABEL_BITS * len(labels))
-    total = label_bits + tariff.entry_cost * _entry_bits(entries, step) + tariff.header_bits
+    total = label_bits + OVERFIT * tariff.entry_cost * _entry_bits(entries, step) + tariff.header_bits
     return Palette(
         entries, labels, bits, step, total, float(losses.sum()) + rounding + tariff.total(total)
     ), losses

@@ -23,7 +23,8 @@ WINDOWS = {
     "opacity": (0.4, 0.8),
     "colour": (0.8, 0.97),
 }
-SIZE_TOLERANCES = {"log_scales": 0.01, "colour": 0.002}  # before these, the price is corrected by the size
+SIZE_TOLERANCES = {"log_scales": 0.005, "colour": 0.002}  # before these, the price is corrected by the size
+GROWTH = 0.01  # of a file's size, as training spreads the values that are still free
 STAGES = 60
 MIN_STAGE_STEPS = 8  # Adam takes about this long to follow a change
 SHARING_STEPS = 16  # between updates of the palette; its rows drift apart meanwhile
@@ -99,7 +100,8 @@ class Freezing:
         quantiser.reorder()
         if self.size:
             names = [other for other in quantiser.rounders if not self.fixed[other]]
-            quantiser.fit(self.size, SIZE_TOLERANCES[name], names)
+            growth = GROWTH * (self.total_steps > 0 and name != "colour")
+            quantiser.fit(self.size * (1 - growth), SIZE_TOLERANCES[name], names)
 
     def share_entries(self) -> None:
         """Move each entry as Adam would for the summed gradient of its rows, and hand it back to them."""
