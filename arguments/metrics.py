@@ -12,13 +12,16 @@ class MetricsOptions:
     """Models to score."""
 
     model_paths: tuple[str, ...] = option(
-        (), "one or more folders that render.py has rendered test views into", short="-m", metavar="DIR"
+        (),
+        "one or more folders that splatmerge render has rendered test views into",
+        short="-m",
+        metavar="DIR",
     )
     skip_lpips: bool = option(False, "leave LPIPS null; it is slow on a CPU and downloads 528 MB once")
 
 
 METRICS = Command(
     "metrics",
-    "Score the test views that render.py wrote: PSNR, SSIM and LPIPS.",
+    "Score the test views that splatmerge render wrote: PSNR, SSIM and LPIPS.",
     (MetricsOptions, DeviceOptions),
 )

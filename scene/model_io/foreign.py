@@ -27,7 +27,7 @@ _VARIANTS = (
 def surfels() -> FormatError:
     return FormatError(
         "holds flat surfels (2DGS or NeST splatting), which need another rasteriser. "
-        "Give a 3D Gaussian model; train.py makes one from the same photos."
+        "Give a 3D Gaussian model; splatmerge train makes one from the same photos."
     )
 
 
@@ -41,14 +41,14 @@ def packed_compact() -> FormatError:
 def point_cloud() -> FormatError:
     return FormatError(
         "is a plain point cloud or mesh, with no scales, rotations or opacities. Give a trained model, "
-        "such as point_cloud/iteration_30000/point_cloud.ply in a model folder; train.py makes one."
+        "such as point_cloud/iteration_30000/point_cloud.ply in a model folder; splatmerge train makes one."
     )
 
 
 def anchors() -> FormatError:
     return FormatError(
         "holds the anchors of Scaffold-GS or a method built on it, which need their own networks to become "
-        "Gaussians, and other ones for each view. Give a plain 3D Gaussian model; train.py makes one from "
+        "Gaussians, and other ones for each view. Give a plain 3D Gaussian model; splatmerge train makes one from "
         "the same photos."
     )
 

@@ -28,7 +28,7 @@ class MissingColours(FormatError):
 
     def __init__(self, problem: str) -> None:
         super().__init__(
-            f"{problem} Or fit a new field to the photos: add --fit_field to train.py or train_merge.py."
+            f"{problem} Or fit a new field to the photos: add --fit_field to splatmerge train or merge."
         )
 
 

@@ -36,7 +36,7 @@ class Ranges:
         if not self.clip:
             raise UserError(
                 f"{self.format_name} cannot hold this model: {problem}. "
-                f"Save it as .ply, or use export.py --clip to {remedy}."
+                f"Save it as .ply, or use splatmerge export --clip to {remedy}."
             )
         log.warning(f"{self.format_name}: {problem}; going on to {remedy}.")
 
@@ -115,7 +115,7 @@ def ready_to_round(gaussians: Gaussians) -> Gaussians:
     if count := int((~usable_rows(gaussians)).sum()):
         raise UserError(
             f"{count:,} Gaussians have NaN, infinity or a zero quaternion, which only .ply can hold. "
-            "Save as .ply first: export.py drops those rows when it reads the file."
+            "Save as .ply first: splatmerge export drops those rows when it reads the file."
         )
     return replace(gaussians, quats=torch.nn.functional.normalize(gaussians.quats, dim=1))
 

@@ -24,7 +24,7 @@ def format_of(path: Path) -> str:
 def _writable(gaussians: Gaussians, target: str) -> Gaussians:
     if gaussians.field is not None:
         raise UserError(
-            f"{target} cannot hold a colour field. Bake it to harmonics first, as export.py does."
+            f"{target} cannot hold a colour field. Bake it to harmonics first, as splatmerge export does."
         )
     if not len(gaussians):
         raise UserError(f"There are no Gaussians to write to {target}.")

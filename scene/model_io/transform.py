@@ -69,7 +69,9 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
     if np.array_equal(similarity, np.eye(4)):
         return gaussians
     if gaussians.field is not None:
-        raise UserError("A colour field cannot be moved to other coordinates. Bake it first, with export.py.")
+        raise UserError(
+            "A colour field cannot be moved to other coordinates. Bake it first, with splatmerge export."
+        )
     linear, shift = similarity[:3, :3], similarity[:3, 3]
     signed_scale = np.cbrt(np.linalg.det(linear))
     # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.
