@@ -74,11 +74,14 @@ class Job:
     def photos(self) -> bool:
         return not isinstance(self.views, Renders)
 
-    def size(self, gaussians: Gaussians) -> int:
-        """The bytes of the file as `save_gaussians` writes it, whatever it would have to clip."""
+    def written(self, gaussians: Gaussians) -> bytes:
+        """The file as `save_gaussians` writes it, whatever it would have to clip."""
         file, how = io.BytesIO(), Encoding(**self.format_options | {"clip": True})
         find_format(self.suffix).write(gaussians.to("cpu"), file, how)
-        return file.tell()
+        return file.getvalue()
+
+    def size(self, gaussians: Gaussians) -> int:
+        return len(self.written(gaussians))
 
     def measured(self, gaussians: Gaussians, views: int) -> tuple[Gaussians, Curvature]:
         return measured(gaussians, spread(self.views, views), self.setup, self.options)

@@ -18,11 +18,14 @@ from splatmerge.packing.budget import (
     plan_for,
     too_small,
 )
+from splatmerge.packing.chunked import tuned_for_chunks
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.quantiser import Quantiser
-from splatmerge.packing.tuning import GROWTH, POSITION_RATE, finish, tune
+from splatmerge.packing.stages import POSITION_RATE, finish
+from splatmerge.packing.tuning import GROWTH, tune
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.formats import find_format
 from splatmerge.scene.model_io.quantise import ready_to_round
 from splatmerge.scene.model_io.save import encode
 from splatmerge.training.loop import Setup
@@ -37,6 +40,9 @@ MAX_STRAIN = 8  # a price this far above the balanced one calls for fewer Gaussi
 LOWEST_PRICE = 1 / 256  # over the balanced one: below it, most codes are as fine as they can be
 SIZE_TOLERANCE = 0.02  # before training, which corrects the rest
 
+# Formats with rows of one size, whose rounding is worth training for.
+TUNERS = {"compressed.ply": tuned_for_chunks}
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -48,7 +54,8 @@ class Packed:
 
 
 def _plain(job: Job, gaussians: Gaussians) -> Packed:
-    return Packed(encode(gaussians, job.suffix, **job.format_options), len(gaussians), gaussians.sh_degree)
+    degree = min(gaussians.sh_degree, find_format(job.suffix).max_sh_degree)
+    return Packed(encode(gaussians, job.suffix, **job.format_options), len(gaussians), degree)
 
 
 def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaussians:
@@ -125,6 +132,8 @@ def pack(
     if job.suffix not in CONTAINERS:
         if max_bytes is not None and len(gaussians) > most_that_fit(job, gaussians, max_bytes):
             gaussians = _reduced(job, gaussians, max_bytes, steps)
+        if steps and job.suffix in TUNERS:
+            gaussians = TUNERS[job.suffix](job, gaussians, steps)
         return _plain(job, gaussians)
     if (
         max_bytes is not None

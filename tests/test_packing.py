@@ -94,6 +94,17 @@ def test_training_makes_up_for_rounding_with_the_users_loss(model, views, read):
     assert after > before + 0.2
 
 
+def test_training_makes_up_for_the_chunks_of_a_compressed_ply(model, views, read):
+    wide = model.copy()
+    wide.means[0] = 150.0  # makes the steps of its chunk's positions about a pixel wide
+    own = Renders(wide, views.cameras, torch.device("cpu"))
+    plain, trained = (
+        read(pack(wide, own, "compressed.ply", steps=n).data, "compressed.ply") for n in (0, 16)
+    )
+    assert torch.equal(trained.means, plain.means)
+    assert evaluate(trained, own, BLACK).psnr > evaluate(plain, own, BLACK).psnr + 0.1
+
+
 def test_without_a_budget_little_is_lost(model, views, read):
     smooth = replace(model, antialiased=True, filter_variance=0.1)
     own = Renders(smooth, views.cameras, torch.device("cpu"))
