@@ -44,10 +44,10 @@ class Steps(NamedTuple):
 
 # By device, and by whether the views are photos. A model fits its own renders sooner.
 STEPS = {
-    ("cuda", True): Steps(24_000, 7200),
+    ("cuda", True): Steps(30_000, 12_000),
     ("cuda", False): Steps(10_000, 3000),
     ("cpu", True): Steps(1200, 300),
-    ("cpu", False): Steps(900, 120),
+    ("cpu", False): Steps(300, 96),
 }
 
 
@@ -134,7 +134,7 @@ def _head(gaussians: Gaussians, count: int) -> Gaussians:
     return gaussians.map(lambda value: value[:count])
 
 
-def most_that_fit(job: Job, gaussians: Gaussians, max_bytes: int) -> int:
+def _most_that_fit(job: Job, gaussians: Gaussians, max_bytes: int) -> int:
     """For a format with rows of one size. It is not limited to the model's count."""
     row = _head(gaussians, 1)
 
@@ -144,7 +144,7 @@ def most_that_fit(job: Job, gaussians: Gaussians, max_bytes: int) -> int:
     first, second = size(PROBE_ROWS), size(2 * PROBE_ROWS)
     count = PROBE_ROWS + (max_bytes - first) * PROBE_ROWS // (second - first)
     if count > 2 * PROBE_ROWS:
-        return count - 1  # for the header's digits, and a last chunk that is not full
+        return count  # to within a few: `pack` drops those that the header or a last chunk have no room for
     while count > 0 and size(count) > max_bytes:
         count -= 1
     return max(count, int(size(1) <= max_bytes))
@@ -153,7 +153,7 @@ def most_that_fit(job: Job, gaussians: Gaussians, max_bytes: int) -> int:
 def _plan_rows(job: Job, gaussians: Gaussians, max_bytes: int) -> tuple[int, int]:
     """For a format with rows of one size: each band is worth its loss, against the Gaussians it displaces."""
     degrees = range(1 + min(gaussians.sh_degree, find_format(job.suffix).max_sh_degree))
-    room = [most_that_fit(job, _head(gaussians, 1).with_sh_degree(degree), max_bytes) for degree in degrees]
+    room = [_most_that_fit(job, _head(gaussians, 1).with_sh_degree(degree), max_bytes) for degree in degrees]
     if room[-1] >= len(gaussians):
         return len(gaussians), gaussians.sh_degree
     counts = {

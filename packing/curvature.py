@@ -22,6 +22,7 @@ from splatmerge.utils.seeding import generator
 
 WINDOW = 5  # pixels: a box about as wide as SSIM's bell
 MIN_RESIDUAL = 1 / 255  # a perfect fit would give L1 no end of curvature
+PRIOR_VIEWS = 2.0  # what is usual for a Gaussian's size counts as much as this many views
 UNSEEN_SHARE = 0.01  # a Gaussian counts at least as much as the one at this quantile of those seen
 
 
@@ -108,7 +109,9 @@ def measure(gaussians: Gaussians, views: Views, setup: Setup, options: Optimizat
     log_scales = (log_scales / slopes[:, :, None] / slopes[:, None]).nan_to_num(0, 0, 0)
     logits = gaussians.opacity_logits[:, None, None]
     opacity = (opacity / (logits.sigmoid() * (-logits).sigmoid()).square()).nan_to_num(0, 0, 0)
-    return _with_floor(Curvature(means, quats, log_scales, opacity, sh, blur), gaussians)
+    return _with_prior(
+        Curvature(means, quats, log_scales, opacity, sh, blur), gaussians, PRIOR_VIEWS / len(views.cameras)
+    )
 
 
 def _add(
@@ -127,13 +130,26 @@ def _add(
         total.addcmul_(grad[:, :, None], grad[:, None])
 
 
-def _with_floor(curvature: Curvature, gaussians: Gaussians) -> Curvature:
-    """A Gaussian that these views hardly see may show in others, so it gets some curvature all the same."""
-    widths = drawn_log_scales(gaussians.log_scales, curvature.blur)[:, 1, None, None].exp()
-    for name in ("means", "quats", "log_scales", "opacity", "sh"):
-        blocks, unit = getattr(curvature, name), widths.square() if name == "means" else 1
-        sizes = (blocks * unit).diagonal(dim1=1, dim2=2).mean(1)
-        seen = sizes[sizes > 0]
-        floor = seen.kthvalue(1 + int(UNSEEN_SHARE * len(seen))).values if len(seen) else 1.0
-        blocks += torch.eye(blocks.shape[1], device=blocks.device) * floor / unit
+def _with_prior(curvature: Curvature, gaussians: Gaussians, share: float) -> Curvature:
+    """A Gaussian that these views hardly see may show in others. So each gets a `share` of the curvature
+    that is usual for its size and opacity, and never less than the least of those that are seen.
+    """
+    widths = drawn_log_scales(gaussians.log_scales, curvature.blur).exp().sort(dim=1, descending=True).values
+    areas = (widths[:, :2] / curvature.blur).prod(1)
+    strengths = areas * gaussians.opacity_logits.sigmoid().square()
+    priors = {
+        "means": (strengths, widths[:, 1].square()),
+        "quats": (strengths * (widths[:, 0] / widths[:, 1]).square(), 1),
+        "log_scales": (strengths, 1),
+        "opacity": (areas, 1),
+        "sh": (strengths, 1),
+    }
+    for name, (prior, unit) in priors.items():
+        blocks = getattr(curvature, name)
+        sizes = blocks.diagonal(dim1=1, dim2=2).mean(1) * unit
+        added = torch.ones_like(sizes)
+        if len(seen := sizes[sizes > 0]):
+            usual = (prior * (seen / prior[sizes > 0]).nanmedian()).nan_to_num(0, 0)
+            added = share * usual + seen.kthvalue(1 + int(UNSEEN_SHARE * len(seen))).values
+        blocks.diagonal(dim1=1, dim2=2).add_((added / unit)[:, None])
     return curvature

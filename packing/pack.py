@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.functional import logsigmoid
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
@@ -14,7 +15,6 @@ from splatmerge.packing.budget import (
     STEPS,
     Job,
     job_for,
-    most_that_fit,
     plan_for,
     too_small,
 )
@@ -31,11 +31,13 @@ from splatmerge.scene.model_io.save import encode
 from splatmerge.training.loop import Setup
 from splatmerge.training.merge_plan import start_merging
 
-MEASURED_VIEWS = {"cuda": 256, "cpu": 48}  # a view costs a CPU as much as a training step
+MEASURED_VIEWS = {"cuda": 256, "cpu": 32}  # a view costs a CPU as much as a training step
 CAREFUL_BALANCE = 3000  # see BALANCE: without a budget, bits are this much cheaper than a Gaussian
+CAREFUL_SPARE_BYTES = 20_000  # and a small model's palette is not worth stinting
 AIM = 0.997  # of the budget, since the last steps of training move the size a little
 # Bytes a Gaussian: with fewer, merging is always the better way; with more, the finest codes may fit.
 CROWDED_BYTES, ROOMY_BYTES = 5, 13
+MAX_EXCESS = 1.01  # of the budget: up to this, the least conspicuous Gaussians are just dropped
 MAX_STRAIN = 8  # a price this far above the balanced one calls for fewer Gaussians
 LOWEST_PRICE = 1 / 256  # over the balanced one: below it, most codes are as fine as they can be
 SIZE_TOLERANCE = 0.02  # before training, which corrects the rest
@@ -73,13 +75,29 @@ def _reduced(job: Job, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaus
     return loop.gaussians
 
 
+def _in_rows(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -> Packed:
+    """For a format with rows of one size."""
+    if max_bytes is not None:
+        if job.size(gaussians) > MAX_EXCESS * max_bytes:
+            gaussians = _reduced(job, gaussians, max_bytes, steps)
+        while (size := job.size(gaussians)) > max_bytes:
+            if len(gaussians) == 1:
+                raise too_small(max_bytes, job.suffix, size)
+            areas = gaussians.log_scales.topk(2, dim=1).values.sum(1) + logsigmoid(gaussians.opacity_logits)
+            kept = areas.topk(max(1, len(gaussians) * max_bytes // size)).indices
+            gaussians = gaussians.select(kept.sort().values)
+    if steps and job.suffix in TUNERS:
+        gaussians = TUNERS[job.suffix](job, gaussians, steps)
+    return _plain(job, gaussians)
+
+
 def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -> tuple[Quantiser, float]:
     """A quantiser with its price and palette, and that price over the one at which the count is right."""
     quantiser = job.quantiser(ready_to_round(gaussians), MEASURED_VIEWS[gaussians.device.type])
     balanced = quantiser.price
     if max_bytes is None:
         quantiser.set_price(balanced * BALANCE / CAREFUL_BALANCE)
-        quantiser.choose_palette(quantiser.price * BARE_PRICE)
+        quantiser.choose_palette(quantiser.price * BARE_PRICE, CAREFUL_SPARE_BYTES)
     else:
         size = AIM * max_bytes * (1 - GROWTH * bool(steps))
         quantiser.reorder()
@@ -130,11 +148,7 @@ def pack(
     job = job_for(gaussians, views, suffix, setup, optimization, format_options)
     steps = STEPS[gaussians.device.type, job.photos].pack if steps is None else steps
     if job.suffix not in CONTAINERS:
-        if max_bytes is not None and len(gaussians) > most_that_fit(job, gaussians, max_bytes):
-            gaussians = _reduced(job, gaussians, max_bytes, steps)
-        if steps and job.suffix in TUNERS:
-            gaussians = TUNERS[job.suffix](job, gaussians, steps)
-        return _plain(job, gaussians)
+        return _in_rows(job, gaussians, max_bytes, steps)
     if (
         max_bytes is not None
         and max_bytes >= ROOMY_BYTES * len(gaussians)

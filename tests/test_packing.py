@@ -60,6 +60,16 @@ def test_a_file_fills_its_budget(model, views, read, suffix, max_bytes):
     assert all(torch.equal(value, getattr(model, name)) for name, value in before.tensors().items())
 
 
+@pytest.mark.parametrize("suffix", ["compressed.ply", "glb"])
+def test_a_planned_count_never_overflows(views, suffix):
+    model = random_gaussians(3400, sh_degree=0, scale=0.01)
+    max_bytes = len(encode(model.select(torch.arange(3329)), suffix)) - 1  # one row into its last chunk
+    planned = model.select(torch.arange(plan_for(model, views, suffix, max_bytes).count))
+    assert (
+        0.99 * max_bytes < len(pack(planned, views, suffix, max_bytes=max_bytes, steps=0).data) <= max_bytes
+    )
+
+
 @pytest.mark.parametrize("suffix", ["sog", "ply"])
 def test_a_model_that_fits_is_written_whole(model, views, suffix):
     plan = plan_for(model, views, suffix, 10**6)
@@ -111,8 +121,8 @@ def test_without_a_budget_little_is_lost(model, views, read):
     packed = pack(smooth, own, "sog", steps=0)
     back = read(packed.data, "sog")
     assert (len(back), back.dilation) == (300, 0.1)
-    assert len(packed.data) < 0.8 * len(encode(smooth, "sog"))
-    assert evaluate(back, own, BLACK).psnr > 37
+    assert len(packed.data) < 0.9 * len(encode(smooth, "sog"))
+    assert evaluate(back, own, BLACK).psnr > 40
 
 
 def assert_file_holds_the_trained_model(model, views, read, suffix, **options):

@@ -33,7 +33,8 @@ def test_sorted_axes_keep_the_shapes(seed):
     assert (turned.quats[:, :1] >= turned.quats.abs() - 1e-6).all()
 
 
-def test_curvature_predicts_the_squared_change_of_the_images():
+def test_curvature_predicts_the_squared_change_of_the_images(monkeypatch):
+    monkeypatch.setattr("splatmerge.packing.curvature.PRIOR_VIEWS", 0)
     model, cameras = with_sorted_axes(random_gaussians(150, sh_degree=1, scale=0.07)), ring_cameras(4, 32, 28)
     model.log_scales.clamp_(max=-2.2)  # or a few large ones would decide the sums
     views = Renders(model, cameras * 4, torch.device("cpu"))
@@ -54,6 +55,15 @@ def test_curvature_predicts_the_squared_change_of_the_images():
         predicted = float((change @ getattr(curvature, name) * change).sum())
         squares = [(render(c, moved).image - render(c, model).image).square().mean() for c in cameras]
         assert predicted == pytest.approx(float(sum(squares)) / 4 / (2 * MIN_RESIDUAL), rel=0.35), name
+
+
+def test_unseen_gaussians_get_the_curvature_of_their_like():
+    model = with_sorted_axes(random_gaussians(200, sh_degree=0, scale=0.07))
+    model.means[100:], model.log_scales[100:] = -model.means[:100], model.log_scales[:100]
+    model.means[100:, 2] += 3.5  # above the view
+    views = Renders(model, ring_cameras(1, 32, 28), torch.device("cpu"))
+    weights = measure(model, views, Setup(), OptimizationOptions()).sh[:, 0, 0]
+    assert weights[100:].mean() > 0.1 * weights[:100].mean()
 
 
 @settings(max_examples=5)

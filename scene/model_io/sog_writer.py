@@ -21,8 +21,8 @@ MAX_SIDE = 16383  # WebP's own limit
 MAX_BUNDLE_BYTES = (1 << 31) - 1  # beyond this zipfile writes Zip64, which PlayCanvas does not read
 
 # libwebp's method and quality. Both only set how long it searches; the pixels stay exact.
-# "tiled" compares all pairs of its 32-pixel tiles for their code tables, which suits runs of like Gaussians.
-EFFORTS = {"quick": (1, 25), "usual": (4, 75), "tiled": (2, 100)}
+# "tiled" chooses code tables for tiles of 32 pixels, not of 8, which suits long runs of like Gaussians.
+EFFORTS = {"quick": (1, 25), "usual": (4, 75), "tiled": (2, 75)}
 
 
 def _grid(rows: np.ndarray, width: int) -> np.ndarray:
