@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
+from splatmerge.arguments.tidy import TidyOptions
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,6 @@ class ExportOptions:
 EXPORT = Command(
     "export",
     "Convert a model to the format that OUT's suffix names.",
-    (ExportOptions,),
+    (ExportOptions, TidyOptions),
     positional=ExportPaths,
 )

@@ -84,11 +84,19 @@ class MergeOptions:
         minimum=0,
     )
 
+    min_psnr: float | None = option(
+        None,
+        "without photos, search for the smallest file that agrees with the input this well",
+        metavar="DB",
+        minimum=0,
+        maximum=55,  # the input's own renders, in 8 bits, are not much closer
+    )
+
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):
             object.__setattr__(self, "keep", tuple(self.keep))
         check_values(self, but="strategy")  # a program may add its own to the table
-        sizes = ("keep", "target_points", "max_psnr_drop")
+        sizes = ("keep", "target_points", "max_psnr_drop", "min_psnr")
         if len(given := [f"--{name}" for name in sizes if getattr(self, name) is not None]) > 1:
             raise UserError(f"{given[0]} and {given[1]} each set the size: give one, not both.")
         if self.keep is not None:

@@ -11,7 +11,7 @@ ALWAYS = {
     "merge_interval": "MI",
     "merge_points_num": "MPN",
 }
-SIZES = ("keep", "target_points", "max_psnr_drop", "max_bytes")  # named whenever they are set
+SIZES = ("keep", "target_points", "max_psnr_drop", "min_psnr", "max_bytes")  # named whenever they are set
 
 
 def run_suffix(values: Mapping[str, Any], others: Iterable[str] = ()) -> str:

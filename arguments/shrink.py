@@ -10,6 +10,7 @@ from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.run import PhotoFreeOptions
 from splatmerge.arguments.shipping import DEFAULT_FORMAT, FORMAT_NAMES, ShippingOptions
+from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.arguments.train import MERGE
 
 
@@ -37,7 +38,7 @@ SHRINK = Command(
     "shrink",
     "Make a model smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
     (
-        *(ShrinkOptions, ShippingOptions, MergeOptions, ModelOptions),
+        *(ShrinkOptions, ShippingOptions, TidyOptions, MergeOptions, ModelOptions),
         *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),
     ),
     defaults=MERGE_DEFAULTS,

@@ -13,7 +13,8 @@ from splatmerge.evaluation.renders import Renders
 from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.library.models import Model, load
 from splatmerge.library.scenes import Scene
-from splatmerge.library.task import quality, warn_of_seen_test_views, with_photos
+from splatmerge.library.scoring import quality
+from splatmerge.library.task import warn_of_seen_test_views, with_photos
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.utils.command import set_quiet

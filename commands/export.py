@@ -1,9 +1,11 @@
 """The work of export.py."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from splatmerge.arguments.export import ExportOptions, ExportPaths
 from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.runs.folder import CAMERAS
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.cameras import Camera
@@ -12,6 +14,7 @@ from splatmerge.scene.model_io.load import load_model
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.save import format_of, save_gaussians
 from splatmerge.scene.model_io.transform import axes_matrix, transform_gaussians
+from splatmerge.scene.tidy import tidied
 from splatmerge.training.colour_model import bake_and_compare
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -19,10 +22,10 @@ from splatmerge.utils.log import log
 
 
 def export(config: Configuration) -> None:
-    convert(config[ExportPaths], config[ExportOptions])
+    convert(config[ExportPaths], config[ExportOptions], config[TidyOptions])
 
 
-def convert(paths: ExportPaths, options: ExportOptions) -> None:
+def convert(paths: ExportPaths, options: ExportOptions, tidy: TidyOptions | None = None) -> None:
     """Read a model and write it again. The cheap checks come before the reading."""
     target = Path(paths.target)
     format_of(target)
@@ -30,6 +33,7 @@ def convert(paths: ExportPaths, options: ExportOptions) -> None:
     if target.exists() and not options.overwrite:
         raise UserError(f"{target} exists. Choose another name, or add --overwrite.")
     model = load_model(Path(paths.source), options.iteration)
+    model = replace(model, gaussians=tidied(model.gaussians, tidy or TidyOptions()))
     gaussians = model.gaussians if model.gaussians.field is None else _baked(model, options)
     if options.sh_degree is not None:
         gaussians = gaussians.with_sh_degree(options.sh_degree)

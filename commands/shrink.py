@@ -2,30 +2,43 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.shrink import ShrinkOptions
+from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.arguments.train import MERGE
 from splatmerge.commands.shrink_folder import finished_sizes, pairs_in, table
 from splatmerge.library.jobs import stepping
 from splatmerge.library.models import as_path, load
 from splatmerge.library.resolving import check_early
 from splatmerge.library.scenes import Scene
+from splatmerge.library.scoring import score
 from splatmerge.library.shipping import ship
-from splatmerge.library.task import prepare, score
+from splatmerge.library.task import prepare
 from splatmerge.runs.checkpoints import History
 from splatmerge.runs.report import Report
 from splatmerge.runs.summary import closing_table, summary_of
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import FORMATS, format_of
+from splatmerge.scene.tidy import tidied
 from splatmerge.utils.atomic import atomic_write, write_text
 from splatmerge.utils.command import USER_ERROR_STATUS, explain
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 Record = dict[str, Any]
+
+
+class _Request(NamedTuple):
+    """What is the same for every file."""
+
+    given: Record  # the merge's options
+    scene: Scene | None
+    options: ShrinkOptions
+    tidy: TidyOptions
 
 
 def shrink(config: Configuration) -> int:
@@ -37,28 +50,32 @@ def shrink(config: Configuration) -> int:
             "shrink writes one file for a model, so give --keep one value. merge makes levels of detail."
         )
     check_early(MERGE, given, photos=scene is not None)
+    request = _Request(given, scene, options, config[TidyOptions])
+    if scene is not None and (request.tidy.box or request.tidy.sphere):
+        raise UserError(
+            "The photos show what --box and --sphere cut away, and training would smear the rest over it. "
+            "Leave out -s; --cameras FILE keeps the capture's views."
+        )
     if source.is_dir() and not target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS)):
-        return _shrink_folder(source, target, given, scene, options)
+        return _shrink_folder(source, target, request)
     if "format" in config.given and options.format != format_of(target):
         raise UserError(
             f"{target} is not a name for --format {options.format}. For one file, the suffix is enough."
         )
-    _shrink_file(source, target, given, scene, options)
+    _shrink_file(source, target, request)
     return 0
 
 
-def _shrink_folder(
-    source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions
-) -> int:
-    pairs, rows = pairs_in(source, target, options.format), []
+def _shrink_folder(source: Path, target: Path, request: _Request) -> int:
+    pairs, rows = pairs_in(source, target, request.options.format), []
     for number, (file, out) in enumerate(pairs, 1):
         log.info(f"[{number}/{len(pairs)}] {file}")
         row: Record = {"name": str(out.relative_to(target))}
         try:
-            if not options.overwrite and out.exists():
-                row |= finished_sizes(file, out, given)
+            if not request.options.overwrite and out.exists():
+                row |= finished_sizes(file, out, request.given, request.tidy)
             else:
-                row |= _shrink_file(file, out, given, scene, options)
+                row |= _shrink_file(file, out, request)
         except (UserError, OSError, RuntimeError) as error:
             if (message := explain(error)) is None:
                 raise
@@ -69,21 +86,23 @@ def _shrink_folder(
     return USER_ERROR_STATUS if any("problem" in row for row in rows) else 0
 
 
-def _shrink_file(
-    source: Path, target: Path, given: Record, scene: Scene | None, options: ShrinkOptions
-) -> Record:
+def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
     """Returns the summary."""
+    given, scene, options, tidy = request
     suffix, page = format_of(target), target.with_name(f"{target.name}.html")
     _require_writable(source, target, options.overwrite)
     if options.report:
         _require_writable(source, page, options.overwrite)
     given = given | {"export": (suffix,), "method": "sh", "model_path": str(target)}
-    task = prepare(MERGE, given, load(source, device="cpu"), scene)
-    history = History(0, task.score_input(), task.provenance.saw_test_views)
-    report = Report(target.parent, task.split.scored, task.settings) if options.report else None
+    model: Gaussians = load(source, device="cpu")
+    whole = {"points": len(model)}
+    task = prepare(MERGE, given, tidied(model, tidy) if scene is None else model, scene)  # a teacher is tidy
+    history = History(0, task.score_input() | whole, task.provenance.saw_test_views)
+    report = Report.of(target.parent, task.split, task.settings) if options.report else None
     before = report.renders(task.gaussians) if report else []
     records = [report.sample(0, task.gaussians, before)] if report else []
 
+    model = task.gaussians = task.gaussians if scene is None else tidied(task.gaussians, tidy)
     loop = task.start_merging()
     with task.stopwatch.phase("optimisation"):
         for progress in stepping(loop, "merge"):
@@ -107,6 +126,8 @@ def _shrink_file(
         records.append(report.sample(loop.step, model, renders))
         old, new = ([image.cpu().numpy() for image in images] for images in (before, renders))
         write_text(page, report.html(summary, records, old, new))
+    if scene is None and tidy != TidyOptions():
+        log.info("The agreement is with the input as tidied.")
     log.info(f"{closing_table(summary)}\nSaved {target}" + f" and {page}" * options.report)
     return summary
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.merging.schedule import final_counts
 from splatmerge.packing.budget import MIN_FILL
 from splatmerge.scene.model_io import FORMATS, format_of, load_model
+from splatmerge.scene.tidy import tidied
 from splatmerge.scene.views import AGREEMENT
 from splatmerge.utils.errors import UserError
 
@@ -47,16 +49,20 @@ def _models(source: Path, skipped: Path) -> Iterator[Path]:
         yield from (Path(place, name) for name in files if name[0] != "." and name.lower().endswith(endings))
 
 
-def finished_sizes(source: Path, target: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+def finished_sizes(source: Path, target: Path, given: Mapping[str, Any], tidy: TidyOptions) -> dict[str, Any]:
     """The sizes of an earlier result, if it is one of this input at the size that is asked for now."""
     files = {"before": load_model(source), "after": load_model(target)}
     before, after = ({"points": len(file.gaussians), "bytes": file.size} for file in files.values())
+    count = len(tidied(files["before"].gaussians, tidy))
     if budget := given.get("max_bytes"):
-        whole = after["points"] >= MIN_FILL * before["points"]
+        whole = after["points"] >= MIN_FILL * count
         fits = after["bytes"] <= budget and (whole or after["bytes"] >= MIN_FILL * budget)
     else:
         sizes = MergeOptions(**{name: value for name, value in given.items() if name in vars(MergeOptions())})
-        fits = "max_psnr_drop" in given or final_counts(sizes, before["points"])[0] in (None, after["points"])
+        fits = bool(given.keys() & {"max_psnr_drop", "min_psnr"}) or final_counts(sizes, count)[0] in (
+            None,
+            after["points"],
+        )
     if not fits or files["before"].path.stat().st_mtime > target.stat().st_mtime:
         cause = "is older than its input" if fits else "has another size than the one asked for"
         raise UserError(f"{target} {cause}. Remove it, or add --overwrite.")

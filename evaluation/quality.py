@@ -28,6 +28,7 @@ class Quality:
     psnr: float
     ssim: float
     l1: float
+    worst_psnr: float | None = None  # of a single view
 
 
 def to_bytes(image: Tensor) -> Tensor:
@@ -87,4 +88,6 @@ def quality_of(renders: Iterable[Tensor], views: Views, background: Colour) -> Q
     ]
     if not scores:
         raise UserError(ALL_MASKED)
-    return Quality(*torch.stack(scores).cpu().double().mean(0).tolist())
+    table = torch.stack(scores).cpu().double()
+    psnr, ssim, l1 = table.mean(0).tolist()
+    return Quality(psnr, ssim, l1, float(table[:, 0].min()))

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +13,14 @@ from splatmerge.arguments.run import PhotoFreeOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.score import pixel_size
+from splatmerge.photo_free.own_camera import own_camera, states_a_camera
+from splatmerge.photo_free.scoring_views import COUNT, SHOWN, from_viewpoints, near_known, side_for
 from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
 from splatmerge.scene.camera_json import CAMERAS, read_cameras_json
 from splatmerge.scene.camera_placement import Layout, near_cameras, with_near_plane
 from splatmerge.scene.cameras import Camera, Origin, Views, camera_extent
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.views import Split
+from splatmerge.scene.views import Selection, Split
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.seeding import derive
@@ -38,14 +39,14 @@ class Effort:
 
     teacher_views: int
     teacher_size: int
-    test_views: int
+    test_views: int  # unused: the views for the figures do not depend on the effort
     iterations: int | None = None  # None leaves the usual default
     merge_rounds: int | None = None
 
 
 # A step or a render costs a CPU some hundred times what it costs a GPU.
-TRAINED = {"cuda": Effort(768, 640, 32), "cpu": Effort(128, 400, 8, iterations=1200, merge_rounds=1)}
-INSTANT = {"cuda": Effort(256, 640, 32), "cpu": Effort(8, 320, 2)}
+TRAINED = {"cuda": Effort(768, 640, COUNT), "cpu": Effort(128, 400, COUNT, iterations=1200, merge_rounds=1)}
+INSTANT = {"cuda": Effort(256, 640, COUNT), "cpu": Effort(8, 320, COUNT)}
 
 
 class Placed(NamedTuple):
@@ -69,46 +70,60 @@ def has_real_cameras(folder: Path) -> bool:
         return (folder / CAMERAS).is_file()
 
 
-def teacher_defaults(settings: Settings, folder: Path | None, device: torch.device) -> dict[str, Any]:
-    """Values for all that the teacher depends on. A cameras.json may lie in the input model's `folder`."""
+def teacher_defaults(
+    settings: Settings, folder: Path | None, device: torch.device, own_camera: bool = False
+) -> dict[str, Any]:
+    """Values for all that the teacher depends on.
+
+    A cameras.json may lie in the input model's `folder`, or the model may have its `own_camera`.
+    """
     effort = {name: value for name, value in vars(_effort(settings, device)).items() if value is not None}
     del effort["test_views"]
     path = _cameras_path(settings.photo_free, folder)
     return effort | {
         "random_background": True,  # over one colour, a model could paint its holes
         "cameras": None if path is None else str(path),
-        "place_cameras": path is None,
+        "place_cameras": path is None and not own_camera,
     }
 
 
 def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | None = None) -> Split:
     """Training and test views of the model as it is now; from new cameras, unless they are `placed`."""
     options, layout = settings.photo_free, layout_of(gaussians)
-    assert options.teacher_views is not None and options.teacher_size is not None
-    rng = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0))
     digest = hashlib.sha256(gaussians.means[:: -(-len(gaussians) // DIGEST_ROWS)].cpu().numpy().tobytes())
+    known = _known_cameras(options, gaussians, layout)
     if options.cameras:
-        known = _known_cameras(Path(options.cameras), gaussians.origin, layout, options.teacher_size)
         digest.update(np.stack([camera.world_to_camera for camera in known]).round(6).tobytes())
-    if placed is None:
-        if options.cameras:
-            place, where = (
-                partial(near_cameras, known, layout),
-                f"near the {len(known)} cameras of {options.cameras}",
-            )
-        else:
-            found = find_viewpoints(gaussians, layout, options.teacher_views, options.teacher_size, rng)
-            place, where = partial(found.cameras), found.description
-        log.info(
-            f"No photos (-s): learning from {options.teacher_views} renders of the input model, {where}. "
-            "PSNR and SSIM measure agreement with the input."
-        )
-        test_count = _effort(settings, gaussians.device).test_views
-        placed = Placed(place(options.teacher_views, rng), place(test_count, rng))
+    placed = placed or _place(gaussians, layout, known, settings)
     frozen = gaussians.copy()  # the loop changes the model in place
     store = torch.device("cpu") if settings.scene.data_device == "cpu" else gaussians.device
     train, test = (Renders(frozen, _finished(c, layout, kind), store) for kind, c in placed._asdict().items())
-    return Split(train, test, digest.hexdigest(), gaussians.origin)
+    shown = Selection(test, range(len(test.cameras))[:SHOWN], test.cameras[:SHOWN])
+    return Split(train, test, digest.hexdigest(), gaussians.origin, shown)
+
+
+def _place(gaussians: Gaussians, layout: Layout, known: Sequence[Camera], settings: Settings) -> Placed:
+    options, side = settings.photo_free, side_for(gaussians)
+    count, size = options.teacher_views, options.teacher_size
+    assert count is not None and size is not None
+    rng, fixed = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0)), np.random.default_rng(0)
+    if known:
+        where = (
+            f"near the {len(known)} cameras of {options.cameras}"
+            if options.cameras
+            else "near its file's camera"
+        )
+        train = near_cameras([camera.within(size) for camera in known], layout, count, rng)
+        test = near_known([camera.within(side) for camera in known], layout, fixed)
+    else:
+        found = find_viewpoints(gaussians, layout, count, size, fixed)
+        where, train = found.description, found.cameras(count, rng)
+        test = [c.resized(side, side) for c in from_viewpoints(found, gaussians.metadata.up, fixed)]
+    log.info(
+        f"No photos (-s): learning from {count} renders of the input model, {where}. "
+        "PSNR and SSIM measure agreement with the input."
+    )
+    return Placed(train, test)
 
 
 def position_rates(gaussians: Gaussians, train: Views) -> dict[str, float]:
@@ -137,15 +152,23 @@ def _cameras_path(options: PhotoFreeOptions, folder: Path | None) -> Path | None
     return folder / CAMERAS
 
 
-def _known_cameras(path: Path, origin: Origin, layout: Layout, size: int) -> list[Camera]:
-    """The file's cameras, made no larger than `size`."""
-    cameras = [camera.relative_to(origin) for camera in read_cameras_json(path)]
+def _known_cameras(options: PhotoFreeOptions, gaussians: Gaussians, layout: Layout) -> list[Camera]:
+    """Those of `--cameras`, or else the one in the model's file, in the model's frame."""
+    if options.cameras:
+        cameras = [
+            camera.relative_to(gaussians.origin) for camera in read_cameras_json(Path(options.cameras))
+        ]
+    elif states_a_camera(gaussians) and not options.place_cameras:
+        cameras = [own_camera(gaussians)]
+    else:
+        return []
     if np.mean([layout.seen_by(camera).any() for camera in cameras]) < MIN_SEEN_SHARE:
         raise UserError(
-            f"Most cameras in {path} do not face the model: they belong to another one, or the model has "
-            "been moved. Give the right file with --cameras, or do without by --place_cameras."
+            f"Most cameras in {options.cameras or 'its file'} do not face the model: they belong to another "
+            "one, or the model has been moved. Give the right file with --cameras, or do without by "
+            "--place_cameras."
         )
-    return [camera.within(size) for camera in cameras]
+    return cameras
 
 
 def _finished(cameras: Sequence[Camera], layout: Layout, kind: str) -> list[Camera]:

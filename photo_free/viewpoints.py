@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
+from splatmerge.photo_free.capture import FIELD_OF_VIEW, fit_anchors, likelihoods, mixture
 from splatmerge.scene.camera_placement import (
     Layout,
     around_object,
@@ -23,11 +26,15 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.submodules.rasterizer import Settings, Splats, rasterize
 
 LAYOUT_POINTS = 4096  # enough for medians and for a choice of targets
-PROXY_SHARE = {"cpu": 1 / 16, "cuda": 1 / 4}  # of the Gaussians; fewer are faster, but blur front and back
+# A run's figures come from these views, so nothing here may depend on the device.
+# Of the Gaussians; fewer are faster, but blur front and back.
+PROXY_SHARE = dict.fromkeys(("cpu", "cuda"), 1 / 16)
+MAX_PROXY_ROWS = 64_000  # some hundred probes of these take a CPU a quarter of a minute
 MIN_PROXY_ROWS = 8000  # a probe of these takes a CPU a few milliseconds
+EVIDENCE_ROWS = 6000  # some tens for each view that is sought
 ROWS_PER_PIXEL = 8  # in a smaller image the Gaussians would fall below the rasteriser's least alpha
 LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened without bound
-SHAPE_PROBES = {"cpu": 12, "cuda": 32}  # directions or places, for each question about the model's shape
+SHAPE_PROBES = dict.fromkeys(("cpu", "cuda"), 16)  # directions or places, for each question about the shape
 SURROUNDINGS_BEYOND = 1.5  # core radii; a cube's corners lie within this
 # Training can put most Gaussians in the background, which the core then takes in. So surroundings also
 # begin at this many times the radius of the heart; a solid ball or a disc ends well before that.
@@ -40,9 +47,14 @@ COVERED = 0.8  # of a view, for it to face a wall, which may have windows
 ROOMY = 0.5  # core radii to the walls; the inside of an object is cluttered with large Gaussians
 HOLLOW = 0.25  # of the places tried must be roomy, as some are in furniture
 MIXED_OUTSIDE_SHARE = 0.4  # of the views where in doubt; shape does not tell a room from a hollow object
-TRIALS = 6  # views tried for each that is kept: about half start behind a surface, and more face one
-MAX_ANCHORS = 256  # as many as a capture has photos
-LOOKING_ABOUT = 0.25  # of the views in a place; the most detailed ones alone would miss sky and background
+TRIALS = 2  # first views tried for each that is kept: about half start behind a surface
+MAX_ANCHORS = 128  # about as many as a capture has photos
+MIN_ANCHORS = 16
+OUTSIDE_TRIALS = 0.25  # of the first views circle the whole model, so that an object is never missed
+OBJECT_TRIALS = 96  # enough to tell whether views from outside do justice to a model
+# Nats a Gaussian that other views may explain an object better than those around it. Places: over 1.5.
+OBJECT_MARGIN = 0.7
+LOOKING_ABOUT = 0.2  # of the views in a place; the most detailed ones alone would miss sky and background
 FINEST_ANGLE = 1e-3  # radians: about a photo's pixel, so that moving further away gains no more detail
 
 
@@ -71,13 +83,30 @@ class Probe:
         ranges = ((gaussians.means - scales.new_tensor(layout.centre)) / layout.core).norm(dim=1)
         cover = opacities * areas / (1 + ranges.square())
         shares = (cover / cover.mean()).nan_to_num(0).clamp(min=LEAST_CHANCE)
-        rows = max(MIN_PROXY_ROWS, PROXY_SHARE[gaussians.device.type] * len(cover))
+        rows = min(max(MIN_PROXY_ROWS, PROXY_SHARE[gaussians.device.type] * len(cover)), MAX_PROXY_ROWS)
         self._size = round(math.sqrt(rows / ROWS_PER_PIXEL))
         chances = (shares * (rows / len(cover))).clamp(max=1)
         kept = (scales.new_tensor(rng.random(len(cover))) < chances).nonzero()[:, 0]
         self._means, self._quats = gaussians.means[kept], gaussians.quats[kept]
         self._opacities, self._scales = opacities[kept], scales[kept] * chances[kept, None].rsqrt()
         self._areas = areas[kept]
+        # The rows whose evidence is weighed, each standing for as many Gaussians as it was drawn from.
+        self._asked = torch.from_numpy(rng.permutation(len(kept))[:EVIDENCE_ROWS]).to(kept.device)
+        self._chances, self._harmonics = chances[kept[self._asked]], gaussians.sh[kept[self._asked], 1:]
+        self.masses = normalize(1 / self._chances, p=1, dim=0)
+
+    def evidence(self, camera: Camera) -> Tensor:
+        """How likely [P] a capture's `camera` is to have given rise to each of a sample of the Gaussians."""
+        small = with_near_plane(camera.resized(self._size, self._size), self._unit)
+        with torch.enable_grad():  # a colour's gradient is the number of pixels that its Gaussian fills
+            colours = torch.zeros_like(self._means, requires_grad=True)
+            splats = Splats(self._means, self._opacities, self._scales, self._quats, colours=colours)
+            image = rasterize(splats, small, Settings(antialiased=True)).image
+            pixels = torch.autograd.grad(image[0].sum(), colours)[0][self._asked, 0]
+        offsets = (self._means[self._asked] - self._means.new_tensor(camera.centre)) / self._unit
+        angles = self._areas[self._asked] / offsets.square().sum(1)
+        resolved = angles / (angles + FINEST_ANGLE**2)
+        return (likelihoods(pixels * self._chances, offsets, self._harmonics) * resolved).nan_to_num(0)
 
     @torch.no_grad()
     def look(self, camera: Camera, beyond: float = 0.0) -> Sight:
@@ -119,17 +148,43 @@ class Viewpoints:
 def find_viewpoints(
     gaussians: Gaussians, layout: Layout, views: int, size: int, rng: np.random.Generator
 ) -> Viewpoints:
-    """Look the model over, for about `views` square views of `size` pixels."""
+    """Look the model over, for square views of `size` pixels. The result is the same for any `views`."""
     probe = Probe(gaussians, layout, rng)
     directions = spread_directions(SHAPE_PROBES[gaussians.device.type], rng)
     surroundings = _surrounded_share(probe, layout, directions)
+    count = min(max(MIN_ANCHORS, math.isqrt(len(gaussians))), MAX_ANCHORS)
     if surroundings < ISOLATED and _roomy_share(probe, layout, directions, rng) < HOLLOW:
-        return Viewpoints(layout, size, (), 1)
-    # Training leaves the finest Gaussians on the side that the photos showed, and large ones behind them.
-    count = min(views, MAX_ANCHORS)
-    tried = inside_scene(layout, TRIALS * count, size, rng)
-    anchors = sorted(tried, key=lambda camera: -probe.look(camera).detail)[:count]
+        tried, outside = _first_views(layout, min(TRIALS * count, OBJECT_TRIALS), rng)
+        evidence = torch.stack([probe.evidence(camera) for camera in tried], 1)
+        if _gain_over(evidence, outside, probe.masses) < OBJECT_MARGIN:
+            return Viewpoints(layout, size, (), 1)
+    anchors = fit_anchors(
+        probe.evidence, probe.masses, _first_views(layout, TRIALS * count, rng)[0], count, layout, rng
+    )
+    anchors = [camera.resized(size, size) for camera in anchors]
     return Viewpoints(layout, size, anchors, 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE)
+
+
+def _first_views(layout: Layout, count: int, rng: np.random.Generator) -> tuple[list[Camera], int]:
+    """`count` views of one lens, and how many of them, from the first, are around the model."""
+    outside = int(OUTSIDE_TRIALS * count)
+    cameras = around_object(layout, outside, 1, rng) + inside_scene(layout, count - outside, 1, rng)
+    return [
+        look_at(c.centre, c.centre + layout.core * c.world_to_camera[2, :3], 1, FIELD_OF_VIEW)
+        for c in cameras
+    ], outside
+
+
+def _gain_over(evidence: Tensor, outside: int, masses: Tensor) -> float:
+    """Nats by which the best mixture of all views explains a Gaussian better than the first `outside`."""
+    shares, explained = mixture(evidence, masses)
+    return float(
+        masses
+        @ (
+            explained(shares)
+            / explained((torch.arange(len(shares), device=shares.device) < outside) / outside)
+        ).log()
+    )
 
 
 def _wide_view(layout: Layout, place: np.ndarray, direction: np.ndarray) -> Camera:

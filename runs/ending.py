@@ -1,5 +1,7 @@
 """The last things that a run writes: its final views, the report and the summary."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from splatmerge.arguments.settings import Settings
@@ -11,6 +13,8 @@ from splatmerge.runs.report import BEFORE_VIEWS
 from splatmerge.runs.saved_models import Result
 from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.runs.view_pairs import write_progress_view, write_strided
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import load_gaussians
 from splatmerge.scene.views import Split
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
@@ -42,7 +46,9 @@ def finish(
         summary["levels"] = [*history.levels, level_of(min(settings.values["keep"]), step, result)]
     try:
         if journal.report:
-            journal.report.write(model, summary, journal.metrics.text, renders)
+            journal.report.write(
+                model, summary, journal.metrics.text, renders, _level_models(summary, folder, model)
+            )
     finally:
         write_text(folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
     (folder.path / BEFORE_VIEWS).unlink(missing_ok=True)
@@ -56,6 +62,15 @@ def finish(
     if problems := history.export_problems + result.problems:
         advice = f"The run is complete: convert {folder.model(step)} with splatmerge export."
         raise UserError("\n".join([*problems, advice]))
+
+
+def _level_models(summary: dict[str, Any], folder: RunFolder, last: Gaussians) -> Iterator[Gaussians]:
+    """Each level as it is shipped, one at a time, up to the first that has been removed."""
+    for level in summary.get("levels", ()):
+        if not (path := folder.path / level.get("shipped", level["model"])).is_file():
+            return
+        model = load_gaussians(path).rebased(last.origin).to(last.device)
+        yield replace(model, antialiased=last.antialiased)
 
 
 def level_of(keep: float, step: int, result: Result) -> dict[str, Any]:

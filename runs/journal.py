@@ -22,7 +22,7 @@ CONSOLE_LEVELS = dict.fromkeys(("round", "level", "trial", "evaluation"), loggin
 
 def report_of(settings: Settings, folder: RunFolder, split: Split) -> Report | None:
     """A merge has a report."""
-    return Report(folder.path, split.scored, settings) if "strategy" in settings.values else None
+    return Report.of(folder.path, split, settings) if "strategy" in settings.values else None
 
 
 class Journal:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splatmerge.arguments.run import RunOptions
 from splatmerge.arguments.settings import Settings
-from splatmerge.library.task import score
+from splatmerge.library.scoring import score
 from splatmerge.runs.checkpoints import Checkpoints, History
 from splatmerge.runs.ending import finish, level_of
 from splatmerge.runs.folder import RunFolder

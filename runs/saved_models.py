@@ -7,8 +7,8 @@ import torch
 
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.settings import Settings
+from splatmerge.library.scoring import score as score
 from splatmerge.library.shipping import ship
-from splatmerge.library.task import score as score
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
@@ -56,7 +56,9 @@ class SavedModels:
         figures = score(model, self._split, config) | {"bytes": file.size}
         files: dict[str, Any] = {"model": self._relative(file.path), "saved": figures, "exports": {}}
         suffixes, problems = dict.fromkeys(config.values.get("export", ())), []
-        fitted = config.values.get("max_bytes") or config.values.get("pack_iterations") is not None
+        fitted = any(
+            config.values.get(name) is not None for name in ("max_bytes", "min_psnr", "pack_iterations")
+        )
         if model.field is not None and suffixes:
             model, files["baked"] = self._bake(model, figures["psnr"])
         for suffix in suffixes:
@@ -65,7 +67,7 @@ class SavedModels:
                 path = self._folder.model(step, "baked.ply" if "baked" in files else "packed.ply")
             try:
                 with (stopwatch or Stopwatch(device, {})).phase("packing" if fitted else "saving"):
-                    shipped = ship(model, suffix, self._split, config, bool(fitted))
+                    shipped = ship(model, suffix, self._split, config, fitted)
                 with atomic_write(path) as target:
                     target.write(shipped.data)
             except UserError as error:

@@ -27,6 +27,7 @@ _ROWS = (
     ("Gaussians", "points", "{:,}"),
     ("Bytes", "bytes", "{:,}"),
     ("PSNR", "psnr", "{:.2f} dB"),
+    ("Worst view", "worst_psnr", "{:.2f} dB"),
     ("SSIM", "ssim", "{:.4f}"),
 )
 
@@ -65,8 +66,10 @@ def closing_table(summary: Mapping[str, Any]) -> str:
     before, after = summary["before"], summary["after"]
     lines = [f"{'':<10}{'before':>17}{'after':>17}{'change':>17}"]
     for label, key, form in _ROWS:
+        if before.get(key) is None or after.get(key) is None:
+            continue  # a run of an earlier release
         cells = (form.format(before[key]), form.format(after[key]), _change(key, before[key], after[key]))
-        if summary["views"] == AGREEMENT and key in ("psnr", "ssim"):
+        if summary["views"] == AGREEMENT and key not in ("points", "bytes"):
             cells = ("", cells[1], "")  # the input differs from its own renders by rounding alone
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
     if summary.get("shipped") != summary.get("model"):
@@ -83,7 +86,7 @@ def closing_table(summary: Mapping[str, Any]) -> str:
 
 
 def _change(key: str, before: float, after: float) -> str:
-    if key == "psnr":
+    if key.endswith("psnr"):
         return f"{after - before:+.2f} dB"
     if key == "ssim":
         return f"{after - before:+.4f}"

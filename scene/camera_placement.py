@@ -91,6 +91,13 @@ def look_at(position: np.ndarray, target: np.ndarray, size: int, degrees: float)
     return Camera("", size, size, focal, focal, size / 2, size / 2, pose)
 
 
+def upright(camera: Camera, up: np.ndarray) -> Camera:
+    """A rigid `camera` rolled so that `up` [3] points up in its image."""
+    x, y, _ = camera.world_to_camera[:3, :3] @ up
+    roll = Rotation.from_rotvec((0, 0, -math.atan2(x, -y))).as_matrix()
+    return replace(camera, world_to_camera=_pose(roll @ camera.world_to_camera[:3, :3], camera.centre))
+
+
 def with_near_plane(camera: Camera, depth: float) -> Camera:
     """The view of a rigid `camera`, with a near plane that suits a subject at `depth`."""
     factor = NEAR / (NEAR_SHARE * depth)

@@ -38,6 +38,7 @@ class Split:
     test: Views
     teacher: str = ""  # a digest of the model whose renders the images are; empty for photos
     origin: Origin = NO_SHIFT  # of the cameras' frame, in the user's
+    shown: Views | None = None  # those of a teacher's test views that suit a person best
 
     @property
     def scored_name(self) -> str:

@@ -20,7 +20,6 @@ from splatmerge.evaluation.renders import Renders, render_rgba
 from splatmerge.gaussian_renderer import BLACK, WHITE, render
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.merging.score import score
-from splatmerge.photo_free import teacher
 from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
 from splatmerge.scene.camera_json import read_cameras_json, write_cameras_json
 from splatmerge.scene.camera_placement import (
@@ -41,11 +40,6 @@ from tests.small_scene import call, read_json, small_model, write_model, write_s
 
 CPU = torch.device("cpu")
 TINY = ("--teacher_views", 6, "--teacher_size", 32, "--keep", 0.5)
-
-
-@pytest.fixture(autouse=True)
-def few_test_views(monkeypatch):
-    monkeypatch.setitem(teacher.TRAINED, "cpu", replace(teacher.TRAINED["cpu"], test_views=2))
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -23,7 +25,15 @@ from splatmerge.utils.errors import UserError
 
 JUDGING_VIEWS = 64  # enough to tell a tenth of a dB between two models on the same views
 FINEST_RATIO = 1.2  # the search stops once a count that passed is this close to one that failed
+FINEST_GOAL_RATIO = 1.1  # for a goal, which is measured without the noise of photos
 SELF_AGREEMENT = 55.0  # dB; above this, the views are the model's own renders
+
+
+class Goal(NamedTuple):
+    """A PSNR to keep, and how to measure it."""
+
+    least: float
+    psnr: Callable[[Gaussians], float]
 
 
 @dataclass(frozen=True)
@@ -112,14 +122,15 @@ class Levels(_Stages):
 class QualitySearch(_Stages):
     """Halves the count until the PSNR falls too far, then bisects. A stage that fails is rolled back.
 
-    It judges on training views. The input has fitted those closely, so they show a loss sooner than new
-    views would, and the size found errs on the large side.
+    Unless it is given a `goal`, it judges on training views. The input has fitted those closely, so they
+    show a loss sooner than new views would, and the size found errs on the large side.
     """
 
-    def __init__(self, gaussians: Gaussians, task: _Task, max_drop: float) -> None:
+    def __init__(self, gaussians: Gaussians, task: _Task, max_drop: float, goal: Goal | None = None) -> None:
         super().__init__(gaussians, task, max(1, len(gaussians) // 2))
-        self._floor = self._judge() - max_drop
-        if self._floor + max_drop > SELF_AGREEMENT:
+        self._goal = goal
+        self._floor = goal.least if goal else self._judge() - max_drop
+        if goal is None and self._floor + max_drop > SELF_AGREEMENT:
             raise UserError(
                 "--max_psnr_drop needs photos (-s), and these views are as good as the model's own renders. "
                 "Use --keep, with several values to compare."
@@ -132,6 +143,8 @@ class QualitySearch(_Stages):
         return self.stage.last_step
 
     def _judge(self) -> float:
+        if self._goal:
+            return self._goal.psnr(self.rows.gaussians)
         views, setup = spread(self.task.views, JUDGING_VIEWS), self.task.setup
         return evaluate(self.rows.gaussians, views, setup.background, setup.rasterizer).psnr
 
@@ -159,7 +172,7 @@ class QualitySearch(_Stages):
             self._roll_back(step)
         count, failed = len(self.rows), self._failed_count
         target = round(math.sqrt(count * failed)) if failed else count // 2
-        if failed < target < count and count > FINEST_RATIO * failed:
+        if failed < target < count and count > (FINEST_GOAL_RATIO if self._goal else FINEST_RATIO) * failed:
             self._start(self.rows.gaussians, step, target)
         figures = {"count": tried, "psnr": psnr, "required_psnr": self._floor, "accepted": passed}
         return [{"kind": "trial", "step": step} | figures]
@@ -179,12 +192,18 @@ def start_merging(
     options: MergeOptions,
     optimization: OptimizationOptions | None = None,
     setup: Setup | None = None,
+    goal: Goal | None = None,
 ) -> Loop:
     """A loop that reduces `gaussians` in place; by default with the merge command's steps and rates."""
     optimization, setup = optimization or OptimizationOptions(**MERGE_DEFAULTS), setup or Setup()
     if setup.rasterizer != "native" and strategy_of(options, optimization.iterations) is learned:
         raise UserError(f"--rasterizer {setup.rasterizer} has no gates, which learned merging needs.")
     task = _Task(views, options, optimization, setup)
-    if options.max_psnr_drop is None:
+    if goal is None and options.min_psnr is not None:
+        judged = spread(views, JUDGING_VIEWS)
+        goal = Goal(
+            options.min_psnr, lambda model: evaluate(model, judged, setup.background, setup.rasterizer).psnr
+        )
+    if options.max_psnr_drop is None and goal is None:
         return Loop(Levels(gaussians, task), views, optimization, setup)
-    return Loop(QualitySearch(gaussians, task, options.max_psnr_drop), views, optimization, setup)
+    return Loop(QualitySearch(gaussians, task, options.max_psnr_drop or 0, goal), views, optimization, setup)

@@ -6,6 +6,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+import numpy as np
+
 from splatmerge.arguments.settings import Settings
 from splatmerge.runs.report.charts import histogram, line_chart
 from splatmerge.runs.report.pictures import ERROR_COLOURS, FULL_ERROR, Comparison, data_uri, error_map
@@ -15,13 +17,23 @@ STUCK_SHIFT = 0.01  # a mean change of logit this small moves a probability by a
 UNDECIDED = 0.4, 0.6  # probabilities this near a coin toss
 UNDECIDED_SHARE = 0.9  # of a round's pairs: with this many undecided, the choice among them is noise
 
+_QUALITIES = (
+    ("PSNR (dB)", "psnr", ".2f"),
+    ("SSIM", "ssim", ".4f"),
+    ("Worst view's PSNR", "worst_psnr", ".2f"),
+)
+
 Record = Mapping[str, Any]
 
 
 def page(
-    config: Settings, summary: Record, records: Sequence[Record], comparisons: Sequence[Comparison]
+    config: Settings,
+    summary: Record,
+    records: Sequence[Record],
+    comparisons: Sequence[Comparison],
+    levels: Sequence[np.ndarray] = (),
 ) -> str:
-    """`summary` and `records` are those of summary.json and metrics.jsonl."""
+    """`summary` and `records` are those of summary.json and metrics.jsonl; `levels` has a render of each."""
     values = config.values
     target = "photo" if values["source_path"] else "input model"
     rounds = [record for record in records if record["kind"] == "round"]
@@ -40,6 +52,7 @@ def page(
         pictures_hidden="" if comparisons else "hidden",
         full_error=f"{FULL_ERROR:g}",
         error_colours=", ".join(f"rgb{colour}" for colour in ERROR_COLOURS),
+        levels=_levels(summary.get("levels", ()), levels),
         curves=_curves(records, target),
         rounds=_rounds(rounds),
         options=_options(config),
@@ -63,8 +76,8 @@ def _figures(summary: Record, has_photos: bool) -> str:
     for label, key in (("Gaussians", "points"), ("Bytes", "bytes")):
         change = f"{after[key] / before[key]:.1%} of the input" if before[key] else ""
         rows.append((label, f"{before[key]:,}", f"{after[key]:,}", change))
-    for label, key, form in (("PSNR (dB)", "psnr", ".2f"), ("SSIM", "ssim", ".4f")):
-        old, new = before.get(key) if has_photos else None, after[key]
+    for label, key, form in _QUALITIES:
+        old, new = before.get(key) if has_photos else None, after.get(key)
         change = "" if old is None or new is None else format(new - old, f"+{form}")
         label = label if has_photos else f"{label}, agreement with the input"
         rows.append((label, _number(old, form), _number(new, form), change))
@@ -100,11 +113,13 @@ def _view(view: Comparison, target: str) -> str:
     def image(pixels: Any, name: str) -> str:
         return f'<img class="{name}" alt="{name}" draggable="false" src="{data_uri(pixels)}">'
 
-    smaller = (
+    smaller: Sequence[tuple[str, str]] = (
         (image(view.target, "target"), f"The {target}"),
         (image(error_map(view.before, view.target), "error"), "Error before"),
         (image(error_map(view.after, view.target), "error"), "Error after"),
     )
+    if target != "photo":  # the input is the target, and the picture before
+        smaller = smaller[2:]
     figures = "".join(f"<figure>{html}<figcaption>{text}</figcaption></figure>" for html, text in smaller)
     height, width, _ = view.after.shape
     return (
@@ -113,6 +128,16 @@ def _view(view: Comparison, target: str) -> str:
         '<input type="range" min="0" max="100" step="0.1" value="50" aria-label="Divider"></div>'
         f'<div class="three">{figures}</div></div>'
     )
+
+
+def _levels(levels: Sequence[Record], renders: Sequence[np.ndarray]) -> str:
+    caption = "keep {keep:g}: {points:,} Gaussians, {bytes:,} bytes, {psnr:.2f} dB, SSIM {ssim:.4f}"
+    figures = "".join(
+        f'<figure><img alt="level" src="{data_uri(pixels)}">'
+        f'<figcaption>{caption.format_map(level)}</figcaption></figure>'
+        for level, pixels in zip(levels, renders, strict=False)
+    )
+    return figures and f'<h2>Levels</h2><div class="three" id="levels">{figures}</div>'
 
 
 def _curves(records: Sequence[Record], target: str) -> str:

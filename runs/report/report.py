@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,20 @@ from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import quality_of, rendered_bytes, target_bytes
+from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.runs.report.page import page
 from splatmerge.runs.report.pictures import Comparison
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.views import spread
+from splatmerge.scene.views import Split, spread
+from splatmerge.submodules.rasterizer import Colour
 from splatmerge.utils.atomic import atomic_write, write_text
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 REPORT = "report.html"
 BEFORE_VIEWS = ".before_views.npz"  # of use only until the run has finished
+DARK = 128  # of 255: a subject below this is shown over white
 VIEWS = 3  # few enough to score after every round, and to send the page by mail
 
 
@@ -33,9 +36,20 @@ class Report:
     A method that takes `renders` draws them itself unless given what `renders(gaussians)` returned.
     """
 
-    def __init__(self, folder: Path, views: Views, config: Settings) -> None:
+    def __init__(
+        self, folder: Path, views: Views, config: Settings, background: Colour | None = None
+    ) -> None:
         self._folder, self._views, self._config = folder, spread(views, VIEWS), config
-        self._rendering = config[ModelOptions].background, config[PipelineOptions].rasterizer
+        self._rendering = background or config[ModelOptions].background, config[PipelineOptions].rasterizer
+
+    @classmethod
+    def of(cls, folder: Path, split: Split, settings: Settings) -> "Report":
+        """On photos, or on a teacher's best views over the background that its subject stands out from."""
+        if split.shown is None:
+            return cls(folder, split.scored, settings)
+        pixels = split.shown.image(0).float()
+        is_dark = (pixels[..., :3].mean(2) * pixels[..., 3]).sum() < DARK * pixels[..., 3].sum()
+        return cls(folder, split.shown, settings, WHITE if is_dark else BLACK)
 
     def keep_before(self, gaussians: Gaussians, renders: Sequence[Tensor] = ()) -> None:
         """Store the input model's renders, since the model itself may be gone when the run is resumed."""
@@ -49,12 +63,17 @@ class Report:
         return {"kind": "sample", "step": step} | figures
 
     def write(
-        self, gaussians: Gaussians, summary: Mapping[str, Any], metrics: str, renders: Sequence[Tensor] = ()
+        self,
+        gaussians: Gaussians,
+        summary: Mapping[str, Any],
+        metrics: str,
+        renders: Sequence[Tensor] = (),
+        levels: Iterable[Gaussians] = (),
     ) -> None:
         """Write the page for the final model. `metrics` is the text of metrics.jsonl."""
         after = [image.cpu().numpy() for image in renders or self.renders(gaussians)]
         before = self._before([image.shape for image in after])
-        html = self.html(summary, [json.loads(line) for line in metrics.splitlines()], before, after)
+        html = self.html(summary, [json.loads(line) for line in metrics.splitlines()], before, after, levels)
         try:
             write_text(self._folder / REPORT, html)
         except UserError as error:
@@ -68,6 +87,7 @@ class Report:
         records: Sequence[Mapping[str, Any]],
         before: Sequence[np.ndarray],
         after: Sequence[np.ndarray],
+        levels: Iterable[Gaussians] = (),
     ) -> str:
         """The page, from both models' `renders`."""
         targets = (target_bytes(self._views.image(i), self._rendering[0]) for i in range(len(after)))
@@ -75,7 +95,10 @@ class Report:
             Comparison(camera.name, target.cpu().numpy(), old, new)
             for camera, target, old, new in zip(self._views.cameras, targets, before, after, strict=False)
         ]
-        return page(self._config, summary, records, comparisons)
+        pictures = [
+            rendered_bytes(self._views.cameras[0], level, *self._rendering).cpu().numpy() for level in levels
+        ]
+        return page(self._config, summary, records, comparisons, pictures)
 
     def renders(self, gaussians: Gaussians) -> list[Tensor]:
         """The report's views of a model, each uint8 [H,W,3]."""

@@ -48,8 +48,8 @@ def point_cloud() -> FormatError:
 def anchors() -> FormatError:
     return FormatError(
         "holds the anchors of Scaffold-GS or a method built on it, which need their own networks to become "
-        "Gaussians, and other ones for each view. Give a plain 3D Gaussian model; splatmerge train makes one from "
-        "the same photos."
+        "Gaussians, and other ones for each view. Give a plain 3D Gaussian model; splatmerge train "
+        "makes one from the same photos."
     )
 
 

@@ -19,8 +19,9 @@ from splatmerge.gaussian_renderer import render as rasterise
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
+from splatmerge.library.scoring import quality
 from splatmerge.library.shipping import ship
-from splatmerge.library.task import Task, from_seed_points, prepare, quality, with_photos, without_photos
+from splatmerge.library.task import Task, from_seed_points, prepare, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
 from splatmerge.merging.strategies import Strategy
 from splatmerge.scene.cameras import Camera
@@ -55,6 +56,7 @@ def merge(
     keep: float | str | tuple[float, ...] | list[float] | None = None,
     target_points: int | None = None,
     max_bytes: int | str | None = None,
+    min_psnr: float | None = None,
     format: str | None = None,
     score: Score | str | None = None,
     loss: Loss | str | None = None,
@@ -72,6 +74,7 @@ def merge(
         "keep": keep,
         "target_points": target_points,
         "max_bytes": max_bytes,
+        "min_psnr": min_psnr,
         "loss": loss,
         "strategy": strategy,
     }
@@ -95,7 +98,7 @@ def pack(
 
     The result's model is the file decoded, and `save` writes that very file.
     """
-    if max_bytes is not None or options.keys() & {"keep", "target_points", "max_psnr_drop"}:
+    if max_bytes is not None or options.keys() & {"keep", "target_points", "max_psnr_drop", "min_psnr"}:
         return merge(model, data, max_bytes=max_bytes, format=format, progress=progress, **options)
     given = _given(MERGE, options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():

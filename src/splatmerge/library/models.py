@@ -2,21 +2,24 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from splatmerge.arguments.stored import BEFORE_OPTIONS, read_stored, stored_command
+from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model, save_gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import usable_rows
+from splatmerge.scene.tidy import tidied
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -141,6 +144,14 @@ def _decodes_to(suffix: str, data: bytes, model: Gaussians) -> bool:
     decoded = decode(data, suffix).rebased(model.origin)
     same = all(torch.equal(value, getattr(model, name).cpu()) for name, value in decoded.tensors().items())
     return same and model.antialiased >= decoded.antialiased
+
+
+def tidy(
+    model: Gaussians, *, box: Sequence[float] = (), sphere: Sequence[float] = (), drop_floaters: bool = False
+) -> Model:
+    """A copy without what lies outside a `box` (two corners) or a `sphere` (centre and radius), or floats."""
+    options = TidyOptions(tuple(np.ravel(box).tolist()), tuple(np.ravel(sphere).tolist()), drop_floaters)
+    return Model.of(tidied(checked(model), options).copy(), replace(provenance_of(model), packed=None))
 
 
 def from_tensors(

@@ -2,7 +2,7 @@
 
 from splatmerge.evaluation.quality import Quality
 from splatmerge.library.jobs import Result, evaluate, merge, pack, render, train
-from splatmerge.library.models import Model, from_tensors, load, save, to_tensors
+from splatmerge.library.models import Model, from_tensors, load, save, tidy, to_tensors
 from splatmerge.library.scenes import Scene, load_scene, scene_from_tensors
 from splatmerge.merging.strategies import Request
 from splatmerge.scene.cameras import Camera, Views
@@ -32,6 +32,7 @@ __all__ = [
     "render",
     "save",
     "scene_from_tensors",
+    "tidy",
     "to_tensors",
     "train",
 ]

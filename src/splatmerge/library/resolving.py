@@ -9,6 +9,7 @@ from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
 from splatmerge.library.models import provenance_of
+from splatmerge.photo_free.own_camera import states_a_camera
 from splatmerge.photo_free.teacher import teacher_defaults
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.training.loop import Setup
@@ -38,7 +39,10 @@ def resolve(
     if not photos and "teacher_views" in options:
         file, device = provenance_of(model).file, choose_device(given.get("device", "auto"))
         values |= teacher_defaults(
-            Settings.of(command, values | given), file.folder if file else None, device
+            Settings.of(command, values | given),
+            file.folder if file else None,
+            device,
+            model is not None and states_a_camera(model),
         )
     if model is not None:
         values |= recorded(command, given, model)
@@ -107,7 +111,11 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
     if not photos and settings.merge.max_psnr_drop is not None:
         raise UserError(
             "--max_psnr_drop needs photos (-s), as the input agrees perfectly with its own renders. "
-            "Give one or more sizes with --keep, and compare their agreement."
+            "Give --min_psnr, the agreement to keep."
+        )
+    if photos and settings.merge.min_psnr is not None:
+        raise UserError(
+            "--min_psnr is agreement with the input, without photos. With -s, give --max_psnr_drop."
         )
     check_levels(settings)
     _check_budget(settings)
@@ -120,7 +128,9 @@ def _check_budget(settings: Settings) -> None:
     if settings.shipping.max_bytes is None:
         return
     if sizes := [
-        name for name in ("keep", "target_points", "max_psnr_drop") if settings.values[name] is not None
+        name
+        for name in ("keep", "target_points", "max_psnr_drop", "min_psnr")
+        if settings.values[name] is not None
     ]:
         raise UserError(f"--max_bytes and --{sizes[0]} each set the size: give one, not both.")
     if len(set(settings.merge_run.export)) > 1:

@@ -1,7 +1,7 @@
 """A model, its views and its settings, made ready to score, train or merge."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.stored import BEFORE_OPTIONS
 from splatmerge.evaluation.input_check import SETTINGS, find_settings
-from splatmerge.evaluation.quality import Quality, evaluate
 from splatmerge.evaluation.renders import Renders
 from splatmerge.library.models import INHERITED, Provenance, provenance_of
 from splatmerge.library.resolving import Values, resolve, setup_of
 from splatmerge.library.scenes import Scene
+from splatmerge.library.scoring import score
+from splatmerge.library.shipping import goal_for
 from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
 from splatmerge.scene.gaussians import Gaussians
@@ -31,17 +32,6 @@ from splatmerge.utils.log import log
 from splatmerge.utils.stopwatch import Stopwatch
 
 EFFORT = ("teacher_views", "teacher_size", "iterations", "merge_rounds")
-
-
-def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
-    """The one way in which a job scores a model: on the split's scored views, drawn as `settings` say."""
-    background, rasterizer = settings[ModelOptions].background, settings[PipelineOptions].rasterizer
-    return evaluate(gaussians.rebased(split.origin), split.scored, background, rasterizer)
-
-
-def score(gaussians: Gaussians, split: Split, config: Settings) -> dict[str, Any]:
-    """A model's count and `quality`, as the logs and the summary give them."""
-    return {"points": len(gaussians)} | asdict(quality(gaussians, split, config))
 
 
 def as_configured(gaussians: Gaussians, config: Settings) -> Gaussians:
@@ -94,7 +84,14 @@ class Task:
         with self.stopwatch.phase("optimisation"):
             if isinstance(views, Renders) and settings.optimization.iterations:
                 views.preload()
-            return start_merging(self.gaussians, views, options, settings.optimization, setup_of(settings))
+            return start_merging(
+                self.gaussians,
+                views,
+                options,
+                settings.optimization,
+                setup_of(settings),
+                goal_for(self.split, settings),
+            )
 
     def _plan_budget(self, max_bytes: int) -> None:
         """Choose the count, the bands and the steps that make the most of `max_bytes`."""

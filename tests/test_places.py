@@ -1,0 +1,121 @@
+"""Without photos: where the views go, what the figure depends on, and tidying."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import splatmerge
+from splatmerge.commands import run
+from splatmerge.photo_free.capture import likelihoods
+from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
+from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.camera_placement import look_at, spread_directions, upright
+from splatmerge.scene.metadata import Metadata, Table
+from splatmerge.scene.model_io import load_gaussians, save_gaussians
+from splatmerge.scene.tidy import floaters
+from splatmerge.submodules.rasterizer.projection import sh_basis
+from tests.small_scene import read_json, small_model
+from tests.test_photo_free import blobs, merge, yard
+
+INSTANT = {"iterations": 0, "teacher_size": 32, "teacher_views": 4, "device": "cpu"}
+
+
+def one_photo(side=24):
+    """A Gaussian to a pixel of a camera at (0, 0, -1): a ball before a far wall."""
+    x, y = np.mgrid[-0.5 : 0.5 : side * 1j, -0.5 : 0.5 : side * 1j].reshape(2, -1)
+    depths = np.where(np.hypot(x, y) < 0.2, 2.0, 30.0)
+    model = blobs(np.stack((x, y, np.ones_like(x)), 1) * depths[:, None] - (0, 0, 1), 0.6 * depths / side)
+    model.sh[:, 0] = torch.tensor(np.stack((x, y, depths < 3), 1))
+    pose = np.eye(4)
+    pose[2, 3] = 1
+    stated = {"extrinsic": pose, "intrinsic": [[50, 0, 24], [0, 50, 24], [0, 0, 1]], "image_size": [48, 48]}
+    tables = (
+        Table(name, ((name, "f4"),), np.array(values, "<f4").tobytes()) for name, values in stated.items()
+    )
+    return replace(model, metadata=Metadata(tables=tuple(tables)))
+
+
+def test_a_model_of_one_photo_is_seen_from_its_camera_and_gets_no_holes(tmp_path):
+    save_gaussians(one_photo(), tmp_path / "scan.ply")
+    assert merge(tmp_path / "scan.ply", tmp_path / "out", "--keep", 0.25, steps=0) == 0
+    source, *others = read_cameras_json(tmp_path / "out/cameras.json")
+    assert source.centre.tolist() == [0, 0, -1] and (source.width, source.fx) == (48, 50)
+    assert all(camera.world_to_camera[2, 2] > 0.8 for camera in others)
+    result = load_gaussians(tmp_path / "out")
+    assert result.metadata == one_photo().metadata
+    black, white = (splatmerge.render(result, source, (shade,) * 3) for shade in (0, 1))
+    assert (white - black)[:, 4:-4, 4:-4].mean() < 0.05
+
+
+def test_harmonics_point_to_the_side_that_trained_them():
+    directions = torch.tensor(spread_directions(200, np.random.default_rng(0))).float()
+    bands = sh_basis(directions[:1], 16)[:, 1:, None].sign() * torch.tensor([0.1, -0.2, 0.05])
+    found = likelihoods(torch.ones(200), directions, bands.expand(200, -1, -1))
+    assert directions[found.argmax()] @ directions[0] > 0.9 and found[0] > 20 * found.median()
+
+
+def test_a_place_that_looks_like_an_object_still_gets_views_inside(monkeypatch):
+    monkeypatch.setattr("splatmerge.photo_free.viewpoints._surrounded_share", lambda *_: 0.0)
+    model = yard()
+    found = find_viewpoints(model, layout_of(model), 8, 32, np.random.default_rng(0))
+    assert found.anchors and np.median([np.linalg.norm(camera.centre) for camera in found.anchors]) < 5
+
+
+def test_the_figures_views_do_not_depend_on_the_effort_or_the_seed(tmp_path):
+    save_gaussians(small_model(), tmp_path / "scan.ply")
+    runs = {"a": ["--seed", 1], "b": ["--teacher_views", 3, "--teacher_size", 16, "--iterations", 0]}
+    for name, flags in runs.items():
+        assert merge(tmp_path / "scan.ply", tmp_path / name, *flags) == 0
+    first, second = (read_json(tmp_path / name / "cameras.json")[:16] for name in runs)
+    assert first == second and all("test" in entry["img_name"] for entry in first)
+    after = read_json(tmp_path / "a/summary.json")["after"]
+    assert after["psnr"] - 15 < after["worst_psnr"] < after["psnr"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_upright_camera_looks_the_same_way_with_up_at_the_top(seed):
+    place, up = np.random.default_rng(seed).normal(size=(2, 3))
+    camera = upright(look_at(place, np.zeros(3), 32, 50), up)
+    (middle, above), _ = camera.project(np.stack((np.zeros(3), 1e-3 * up)))
+    assert middle == pytest.approx([16, 16]) and above[0] == pytest.approx(16) and above[1] < 16
+
+
+@pytest.mark.parametrize("format", [None, "sog"])
+def test_min_psnr_is_kept_and_a_lower_one_gives_a_smaller_file(format, tmp_path):
+    results = [splatmerge.merge(small_model(), min_psnr=db, format=format, **INSTANT) for db in (27, 23)]
+    large, small = (splatmerge.save(result.model, tmp_path / f"a.{format or 'ply'}") for result in results)
+    assert 27 <= results[0].after.psnr < 30 and 23 <= results[1].after.psnr < 26 and small < large
+
+
+def test_min_psnr_beyond_the_format_is_refused():
+    with pytest.raises(splatmerge.UserError, match="more precise format"):
+        splatmerge.pack(small_model(), min_psnr=54, format="splat", **INSTANT)
+
+
+def test_floaters_are_small_clusters_apart_and_not_the_sky_or_specks_on_a_wall():
+    rng = np.random.default_rng(0)
+    parts = {
+        "ground": (rng.uniform(-1, 1, (3000, 3)) * (1, 1, 0), 0.02),
+        "wall": ([[2, 0, 0]], 0.5),
+        "specks on it": (rng.normal((2, 0.4, 0.4), 0.005, (5, 3)), 0.005),
+        "sky": ([[0, 0, 100]], 8),
+        "floater": (rng.normal((-0.5, 0, 1), 0.01, (8, 3)), 0.01),
+    }
+    points, sizes = zip(*parts.values(), strict=True)
+    model = blobs(np.vstack(points), np.repeat(sizes, list(map(len, points))))
+    assert floaters(model).nonzero()[0].tolist() == list(range(len(model) - 8, len(model)))
+
+
+@pytest.mark.parametrize("command", ["export", "shrink"])
+def test_a_box_and_a_sphere_cut_in_the_users_coordinates(command, tmp_path):
+    model = replace(small_model(), origin=(4e5, 0.0, 0.0))
+    save_gaussians(model, tmp_path / "scan.ply")
+    flags = ["--box", 4e5, 9, -9, 5e5, -9, 9, "--sphere", 4e5, 0, 0, 1, "--device", "cpu"]
+    flags += ["--keep", 1, "--iterations", 0, "--teacher_size", 16] * (command == "shrink")
+    assert run(command, list(map(str, [tmp_path / "scan.ply", tmp_path / "cut.ply", *flags]))) == 0
+    inside = (model.means[:, 0] >= 0) & (model.means.norm(dim=1) <= 1)
+    assert len(load_gaussians(tmp_path / "cut.ply")) == int(inside.sum()) > 20
+    with pytest.raises(splatmerge.UserError, match="No Gaussian lies"):
+        splatmerge.tidy(model, sphere=(0, 0, 0, 1))
