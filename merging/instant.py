@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from splatmerge.merging.merged import MergedGaussians, logits_of_depths, starting_logits
+from splatmerge.merging.merged import MIN_ASPECT, MergedGaussians, logits_of_depths, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs
 from splatmerge.merging.round import replace_all_pairs
 from splatmerge.merging.score import Masks, mean_colours, pixel_size, score
@@ -17,12 +17,18 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.utils.eigen import diagonalise
+from splatmerge.utils.geometry import quats_to_matrices, transposed_times
 
 MAX_CPU_VIEWS = 32  # each takes a CPU as long as a tenth of the merging, and more gain next to nothing
 PRIOR_SHARE = 0.1  # of the scores comes from size and opacity alone, for what the views did not see
 NEIGHBOURS = {"cpu": 4, "cuda": 8}
 # Merges per Gaussian in a pass; fewer choose better, and take longer.
 PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
+SMALL_MODEL = 50_000  # Gaussians, which a CPU too can merge as carefully as a GPU does in a few seconds
+FULL_DEPTH = 2.5  # optical; beyond it a Gaussian hides no more by being denser, only by being wider
+SOLID = 0.8  # the product of two opacities, squared: only a solid layer needs widening, and others blur
+FRAMING_SAMPLES = 2048  # Gaussians, enough for a share
 MAX_LOG_PIXELS = 14.0  # larger scales count as this, so that squared areas fit float32
 TINY = 1e-30
 
@@ -43,7 +49,12 @@ def merge_instantly(
     pixel = pixel_size(rows.gaussians.means, cameras)
     if scores is None:
         scores = score(rows.gaussians, cameras, background, "sensitivity", masks)
-        scores += PRIOR_SHARE * _prior(rows.gaussians, cameras, pixel)
+        prior = _prior(rows.gaussians, cameras, pixel)
+        missed = _unframed_share(prior, rows.gaussians.means, cameras) ** 2 * min(
+            1, MAX_CPU_VIEWS / len(cameras)
+        )
+        scores += (PRIOR_SHARE + missed) * prior
+    device = "cuda" if len(rows) <= SMALL_MODEL else device
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[device] * len(rows))))
         pairs = cheapest_pairs(model, mean_colours(model, cameras), scores, pixel, NEIGHBOURS[device])[:count]
@@ -70,14 +81,36 @@ def _prior(model: Gaussians, cameras: Sequence[Camera], pixel: float) -> Tensor:
 
 
 def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gaussians:
-    """The merged Gaussians, as opaque as their parents are drawn: no training will correct them."""
-    merged = MergedGaussians.of(model, pairs, starting_logits(pairs, scores)).base
+    """The merged Gaussians, covering what their parents do: no training will correct them."""
+    logits, (i, j) = starting_logits(pairs, scores), pairs.rows.unbind(1)
+    merged = MergedGaussians.of(model, pairs, logits).base
+    # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further along the pair.
+    opaque = (model.opacity_logits[i].sigmoid() * model.opacity_logits[j].sigmoid()).square()
+    log_unit = merged.log_scales.amax(1, keepdim=True)
+    gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
+    gap = gap.nan_to_num(0, 0, 0) * (opaque * logits.sigmoid() * (-logits).sigmoid()).sqrt()[:, None]
+    spread = torch.diag_embed((2 * (merged.log_scales - log_unit)).exp()) + gap[:, :, None] * gap[:, None]
+    variances, quats = diagonalise(spread, merged.quats)
+    log_scales = 0.5 * variances.clamp(min=MIN_ASPECT**2).log() + log_unit
+
     greater, lesser = (
         softplus(model.opacity_logits[rows]) * _drawn_areas(model, model.log_scales[rows], pixel)
-        for rows in pairs.rows.unbind(1)
+        for rows in (i, j)
     )
-    depths = (greater + pairs.similarity.sqrt() * lesser) / _drawn_areas(model, merged.log_scales, pixel)
-    return replace(merged, opacity_logits=logits_of_depths(depths))
+    depths = (greater + pairs.similarity.sqrt() * lesser) / _drawn_areas(model, log_scales, pixel)
+    growth = (depths / FULL_DEPTH).clamp(1, 2).sqrt().where(opaque > SOLID, 1)  # of the area
+    log_scales += 0.5 * growth.log()[:, None]
+    return replace(
+        merged, log_scales=log_scales, quats=quats, opacity_logits=logits_of_depths(depths / growth)
+    )
+
+
+def _unframed_share(prior: Tensor, means: Tensor, cameras: Sequence[Camera]) -> float:
+    """How much of the `prior` [N] lies outside a typical view: little of an object, and most of a place."""
+    stride = -(-len(prior) // FRAMING_SAMPLES)
+    points, weights = means[::stride].cpu().double().numpy(), prior[::stride].cpu().double().sqrt().numpy()
+    framed = np.mean([camera.frames(points) for camera in evenly(cameras, MAX_CPU_VIEWS)], axis=0)
+    return float(weights @ (1 - framed) / (weights.sum() or 1))
 
 
 def _merged_scores(scores: Tensor, pairs: Pairs) -> Tensor:

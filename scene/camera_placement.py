@@ -73,8 +73,7 @@ class Layout:
 
     def seen_by(self, camera: Camera) -> np.ndarray:
         """Which points [P] lie in the camera's field of view."""
-        pixels, depths = camera.project(self.points)
-        return (depths > 0) & ((pixels > 0) & (pixels < (camera.width, camera.height))).all(axis=1)
+        return camera.frames(self.points)
 
     def depth(self, camera: Camera) -> float:
         """The distance to what `camera` looks at: the median over the points in its view, if any are."""

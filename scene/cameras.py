@@ -46,6 +46,11 @@ class Camera:
         with np.errstate(divide="ignore", invalid="ignore"):
             return local[:, :2] / local[:, 2:] * (self.fx, self.fy) + (self.cx, self.cy), local[:, 2]
 
+    def frames(self, points: np.ndarray) -> np.ndarray:
+        """Which points [P,3] lie in the field of view."""
+        pixels, depths = self.project(points)
+        return (depths > 0) & ((pixels > 0) & (pixels < (self.width, self.height))).all(axis=1)
+
     def resized(self, width: int, height: int) -> "Camera":
         """The same field of view at another image size."""
         x, y = width / self.width, height / self.height

@@ -134,7 +134,7 @@ def _levels(levels: Sequence[Record], renders: Sequence[np.ndarray]) -> str:
     caption = "keep {keep:g}: {points:,} Gaussians, {bytes:,} bytes, {psnr:.2f} dB, SSIM {ssim:.4f}"
     figures = "".join(
         f'<figure><img alt="level" src="{data_uri(pixels)}">'
-        f'<figcaption>{caption.format_map(level)}</figcaption></figure>'
+        f"<figcaption>{caption.format_map(level)}</figcaption></figure>"
         for level, pixels in zip(levels, renders, strict=False)
     )
     return figures and f'<h2>Levels</h2><div class="three" id="levels">{figures}</div>'
