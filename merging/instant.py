@@ -84,7 +84,7 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
     """The merged Gaussians, covering what their parents do: no training will correct them."""
     logits, (i, j) = starting_logits(pairs, scores), pairs.rows.unbind(1)
     merged = MergedGaussians.of(model, pairs, logits).base
-    # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further along the pair.
+    # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further.
     opaque = (model.opacity_logits[i].sigmoid() * model.opacity_logits[j].sigmoid()).square()
     log_unit = merged.log_scales.amax(1, keepdim=True)
     gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
