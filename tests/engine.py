@@ -18,6 +18,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from scripts.fetch_engine import ENGINE
+from splatmerge.evaluation.orbit import orbit
 from splatmerge.gaussian_renderer import render
 from splatmerge.scene.model_io import load_gaussians
 from tests.browser import browser_page
@@ -87,8 +88,6 @@ def psnr(first, second):
 
 def main(source, *files, views=4, size=400):
     """Print the dB of each file, drawn by splatmerge and by the engine, against our render of the input."""
-    from scripts.agreement import orbit
-
     teacher = load_gaussians(source)
     with engine() as browser:
         for distance in (0.5, 1, 2, 4):
