@@ -1,4 +1,4 @@
-"""Pictures from the real PlayCanvas engine. `python -m tests.engine INPUT FILE...` scores them."""
+"""Pictures from the real PlayCanvas engine. `python -m tests.engine DEVICE INPUT FILE...` scores them."""
 
 import base64
 import io
@@ -24,7 +24,19 @@ from splatmerge.scene.model_io import load_gaussians
 from tests.browser import browser_page
 
 TO_ENGINE = np.diag([-1.0, -1, 1])  # from a PLY's axes
-STOCK = {"minPixelSize": 2, "antiAliasFilterSize": 0.1}
+# Software rendering, with no GPU.
+FLAGS = {
+    "webgl2": [],
+    "webgpu": [
+        "--enable-unsafe-webgpu",
+        "--enable-features=Vulkan",
+        "--use-vulkan=swiftshader",
+        "--use-webgpu-adapter=swiftshader",
+        "--use-angle=swiftshader",
+    ],
+}
+NO_SKIPPING = {"minPixelSize": 0, "minContribution": 0}
+STOCK = {"minPixelSize": 2, "minContribution": 2, "antiAliasFilterSize": 0.1}
 TIMEOUT = "new Promise((_, reject) => setTimeout(reject, 120_000, new Error('the engine never finished')))"
 
 
@@ -58,12 +70,12 @@ class Engine:
 
 
 @contextmanager
-def engine():
-    """The engine in headless Chromium, on WebGL 2, with its files served from this machine."""
+def engine(device="webgl2"):
+    """The engine in headless Chromium, on "webgl2" or "webgpu", with its files served from this machine."""
     if not ENGINE.is_file():
         pytest.skip("needs the PlayCanvas engine: install npm, and run python scripts/fetch_engine.py")
     with (
-        browser_page() as (page, problems),
+        browser_page(*FLAGS[device]) as (page, problems),
         tempfile.TemporaryDirectory() as folder,
         ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=folder)) as server,
     ):
@@ -71,7 +83,8 @@ def engine():
         shutil.copy(Path(__file__).with_suffix(".html"), Path(folder, "index.html"))
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:
-            page.goto(f"http://127.0.0.1:{server.server_port}/")
+            page.goto(f"http://127.0.0.1:{server.server_port}/#{device}")
+            page.wait_for_function("'draw' in window")
             yield Engine(page, Path(folder))
             assert not problems
         finally:
@@ -86,10 +99,10 @@ def psnr(first, second):
     return -10 * math.log10(np.mean((np.asarray(first) - second) ** 2))
 
 
-def main(source, *files, views=4, size=400):
+def main(device, source, *files, views=4, size=400):
     """Print the dB of each file, drawn by splatmerge and by the engine, against our render of the input."""
     teacher = load_gaussians(source)
-    with engine() as browser:
+    with engine(device) as browser:
         for distance in (0.5, 1, 2, 4):
             cameras = orbit(teacher, 1, views, size, distance)
             target = [our_picture(camera, teacher) for camera in cameras]
@@ -98,9 +111,9 @@ def main(source, *files, views=4, size=400):
                 ours = [our_picture(camera, model) for camera in cameras]
                 scores = {"ours": psnr(ours, target) if path != source else math.inf}
                 browser.show(path)
-                variants = {"stock": {}, "no skipping": {"minPixelSize": 0}}
+                variants = {"stock": {}, "no skipping": NO_SKIPPING}
                 if model.antialiased:
-                    variants["and its filter"] = {"minPixelSize": 0, "antiAliasFilterSize": model.dilation}
+                    variants["and its filter"] = NO_SKIPPING | {"antiAliasFilterSize": model.dilation}
                 for name, settings in variants.items():
                     scores[name] = psnr([browser.draw(camera, **settings) for camera in cameras], target)
                 cells = ", ".join(f"{name} {score:.2f}" for name, score in scores.items())
@@ -108,4 +121,4 @@ def main(source, *files, views=4, size=400):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(sys.argv[1], *map(Path, sys.argv[2:]))
