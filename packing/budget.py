@@ -159,7 +159,7 @@ def _plan_rows(job: Job, gaussians: Gaussians, max_bytes: int) -> tuple[int, int
     counts = {
         d: min(room[d], len(gaussians)) for d in degrees if 0 < MIN_FILL * room[d] <= len(gaussians) - 1
     }
-    counts = counts or {d: min(room[d], len(gaussians)) for d in degrees if room[d]}
+    counts = counts or {max(d for d in degrees if room[d]): len(gaussians)}  # a tiny model, which fills none
     if len(counts) > 1:
         trial, curvature = job.measured(
             job.merged(gaussians, min(counts.values())), TRIAL_VIEWS[gaussians.device.type]

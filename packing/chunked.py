@@ -24,7 +24,12 @@ def tuned_for_chunks(job: Job, gaussians: Gaussians, steps: int) -> Gaussians:
 
     def as_read(model: Gaussians) -> Gaussians:
         stored = decode(job.written(model), job.suffix).rebased(model.origin).to(model.device)
-        return replace(model, **stored.tensors())
+        return replace(
+            stored,
+            antialiased=model.antialiased,
+            filter_variance=model.filter_variance,
+            metadata=model.metadata,
+        )
 
     def error(model: Gaussians) -> float:
         views = spread(job.views, TRIAL_VIEWS[model.device.type])

@@ -76,7 +76,7 @@ def _codebook(values: Tensor, codes: np.ndarray) -> np.ndarray:
 class Sog:
     """Lossless WebP images, in which a Gaussian is a pixel and may be predicted from the one before."""
 
-    palette_costs = (1.0, 8 * 700)  # two more images and a codebook
+    palette_costs = (1.0, 8 * 400)  # two more images and a codebook
 
     def __init__(self, gaussians: Gaussians, encoding: Encoding) -> None:
         self.model, self.version = gaussians, encoding.sog_version

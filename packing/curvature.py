@@ -137,7 +137,7 @@ def _with_prior(curvature: Curvature, gaussians: Gaussians, share: float) -> Cur
     widths = drawn_log_scales(gaussians.log_scales, curvature.blur).exp().sort(dim=1, descending=True).values
     areas = (widths[:, :2] / curvature.blur).prod(1)
     strengths = areas * gaussians.opacity_logits.sigmoid().square()
-    priors = {
+    priors: dict[str, tuple[Tensor, Tensor | int]] = {
         "means": (strengths, widths[:, 1].square()),
         "quats": (strengths * (widths[:, 0] / widths[:, 1]).square(), 1),
         "log_scales": (strengths, 1),

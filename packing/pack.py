@@ -9,15 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
-from splatmerge.packing.budget import (
-    BALANCE,
-    BARE_PRICE,
-    STEPS,
-    Job,
-    job_for,
-    plan_for,
-    too_small,
-)
+from splatmerge.packing.budget import BALANCE, BARE_PRICE, STEPS, Job, job_for, plan_for, too_small
 from splatmerge.packing.chunked import tuned_for_chunks
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.quantiser import Quantiser

@@ -73,7 +73,7 @@ class Metric:
     def terms(self, rest: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """[n,F] for coefficients `rest` [n,R,3]. Dotted with an entry's `factors`, they give its cost."""
         blocks = self.blocks[rows]
-        return torch.cat((blocks[:, *self.upper], (blocks @ rest).flatten(1)), 1)
+        return torch.cat((blocks[:, self.upper[0], self.upper[1]], (blocks @ rest).flatten(1)), 1)
 
     def factors(self, entries: Tensor) -> Tensor:
         entries = torch.nn.functional.pad(entries, (0, 0, 0, self.blocks.shape[1] - entries.shape[1]))
