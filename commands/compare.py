@@ -12,10 +12,12 @@ from splatmerge.evaluation.quality import Quality, evaluate
 from splatmerge.evaluation.renders import Renders
 from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.library.models import Model, load
+from splatmerge.library.resolving import resolve
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import quality
-from splatmerge.library.task import warn_of_seen_test_views, with_photos
+from splatmerge.library.task import warn_of_seen_test_views, with_filter, with_photos
 from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.utils.command import set_quiet
 from splatmerge.utils.json_text import to_json
@@ -65,8 +67,8 @@ def _against_photos(config: Configuration) -> Iterator[Row]:
 
 def _against_input(config: Configuration) -> Iterator[Row]:
     paths, options, device = config[ComparedModels], config[CompareOptions], config.values["device"]
-    first = load(paths.input, device=device)
-    first = replace(first, antialiased=config.chosen.get("antialiasing", first.antialiased))
+    first: Gaussians = load(paths.input, device=device)
+    first = with_filter(first, resolve(config.command, config.chosen, first, photos=True))
     if options.cameras:
         given = read_cameras_json(Path(options.cameras), lambda: user_positions(first))
         cameras = {"cameras": [camera.relative_to(first.origin) for camera in given]}
@@ -77,7 +79,9 @@ def _against_input(config: Configuration) -> Iterator[Row]:
     for path in paths.models:
         model = load(path, device=device)
         # A viewer that shows the first with antialiasing shows all so.
-        drawn = replace(model.rebased(first.origin), antialiased=first.antialiased or model.antialiased)
+        drawn = model.rebased(first.origin)
+        if first.antialiased and not model.antialiased:
+            drawn = replace(drawn, antialiased=True, filter_variance=first.filter_variance)
         yield (
             path,
             model,

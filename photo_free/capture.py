@@ -17,7 +17,7 @@ from splatmerge.scene.cameras import Camera
 from splatmerge.submodules.rasterizer.projection import sh_basis
 
 FIELD_OF_VIEW = 65.0  # degrees: a phone's main camera
-SIZE_POWER = 0.5  # of a Gaussian's pixels; at 1, close-ups would explain a model as well as the real views
+SIZE_POWER = 0.25  # of a Gaussian's pixels; at 1, close-ups would explain a model as well as the real views
 HARMONIC_WEIGHT = 6.0  # nats for harmonics that fit a direction perfectly; one Gaussian is right to about 40°
 SIGN_SOFTNESS = 0.01  # a basis function whose square is below this changes sign among nearby views
 UNEXPLAINED = 0.02  # of a Gaussian's mean likelihood, so that none can demand a view of its own

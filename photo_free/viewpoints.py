@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from splatmerge.photo_free.capture import FIELD_OF_VIEW, fit_anchors, likelihoods, mixture
+from splatmerge.photo_free.capture import FIELD_OF_VIEW, SIZE_POWER, fit_anchors, likelihoods, mixture
 from splatmerge.scene.camera_placement import (
     Layout,
     around_object,
@@ -32,6 +32,9 @@ PROXY_SHARE = dict.fromkeys(("cpu", "cuda"), 1 / 16)
 MAX_PROXY_ROWS = 64_000  # some hundred probes of these take a CPU a quarter of a minute
 MIN_PROXY_ROWS = 8000  # a probe of these takes a CPU a few milliseconds
 EVIDENCE_ROWS = 6000  # some tens for each view that is sought
+LEAST_SQUARED_RANGE = 0.1  # core radii²: cameras keep their distance from the very centre
+MAX_ANGLE = 0.01  # steradians; a larger Gaussian is haze
+NEARNESS_POWER = 0.35  # this matched the pixels that real cameras give each Gaussian best, on two captures
 ROWS_PER_PIXEL = 8  # in a smaller image the Gaussians would fall below the rasteriser's least alpha
 LEAST_CHANCE = 0.25  # of an even sample's: tiny Gaussians must not be widened without bound
 SHAPE_PROBES = dict.fromkeys(("cpu", "cuda"), 16)  # directions or places, for each question about the shape
@@ -47,12 +50,13 @@ COVERED = 0.8  # of a view, for it to face a wall, which may have windows
 ROOMY = 0.5  # core radii to the walls; the inside of an object is cluttered with large Gaussians
 HOLLOW = 0.25  # of the places tried must be roomy, as some are in furniture
 MIXED_OUTSIDE_SHARE = 0.4  # of the views where in doubt; shape does not tell a room from a hollow object
-TRIALS = 2  # first views tried for each that is kept: about half start behind a surface
+TRIALS = 6  # views tried for each that is kept for its detail: about half start behind a surface
+FIRST_TRIALS = 2  # for each that is fitted; later rounds try more
 MAX_ANCHORS = 128  # about as many as a capture has photos
 MIN_ANCHORS = 16
 OUTSIDE_TRIALS = 0.25  # of the first views circle the whole model, so that an object is never missed
 OBJECT_TRIALS = 96  # enough to tell whether views from outside do justice to a model
-# Nats a Gaussian that other views may explain an object better than those around it. Places: over 1.5.
+# Nats a Gaussian that other views may explain an object better than those around it. Places: over 1.
 OBJECT_MARGIN = 0.7
 LOOKING_ABOUT = 0.2  # of the views in a place; the most detailed ones alone would miss sky and background
 FINEST_ANGLE = 1e-3  # radians: about a photo's pixel, so that moving further away gains no more detail
@@ -94,6 +98,11 @@ class Probe:
         self._asked = torch.from_numpy(rng.permutation(len(kept))[:EVIDENCE_ROWS]).to(kept.device)
         self._chances, self._harmonics = chances[kept[self._asked]], gaussians.sh[kept[self._asked], 1:]
         self.masses = normalize(1 / self._chances, p=1, dim=0)
+        # A background may hold most Gaussians, but gets few of a photo's pixels.
+        nearness = 1 / (ranges[kept].square() + LEAST_SQUARED_RANGE)
+        sizes = (self._areas * nearness).clamp(max=MAX_ANGLE) ** SIZE_POWER
+        weights = (self._opacities * sizes * nearness**NEARNESS_POWER)[self._asked] * self.masses
+        self.weights = normalize(weights, p=1, dim=0)
 
     def evidence(self, camera: Camera) -> Tensor:
         """How likely [P] a capture's `camera` is to have given rise to each of a sample of the Gaussians."""
@@ -154,14 +163,16 @@ def find_viewpoints(
     surroundings = _surrounded_share(probe, layout, directions)
     count = min(max(MIN_ANCHORS, math.isqrt(len(gaussians))), MAX_ANCHORS)
     if surroundings < ISOLATED and _roomy_share(probe, layout, directions, rng) < HOLLOW:
-        tried, outside = _first_views(layout, min(TRIALS * count, OBJECT_TRIALS), rng)
+        tried, outside = _first_views(layout, min(FIRST_TRIALS * count, OBJECT_TRIALS), rng)
         evidence = torch.stack([probe.evidence(camera) for camera in tried], 1)
         if _gain_over(evidence, outside, probe.masses) < OBJECT_MARGIN:
             return Viewpoints(layout, size, (), 1)
-    anchors = fit_anchors(
-        probe.evidence, probe.masses, _first_views(layout, TRIALS * count, rng)[0], count, layout, rng
-    )
-    anchors = [camera.resized(size, size) for camera in anchors]
+    # Each rule fails alone: the first crowds round a long subject, the second strays into a background.
+    tried = inside_scene(layout, TRIALS * count // 2, size, rng)
+    finest = sorted(tried, key=lambda camera: -probe.look(camera).detail)[: count // 2]
+    first = _first_views(layout, FIRST_TRIALS * count, rng)[0]
+    fitted = fit_anchors(probe.evidence, probe.weights, first, count, layout, rng)
+    anchors = finest + [camera.resized(size, size) for camera in fitted[::2]]
     return Viewpoints(layout, size, anchors, 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE)
 
 

@@ -45,6 +45,7 @@ def summary_of(
         "before": history.before,
         "after": after,
         "antialiased": model.antialiased,
+        "filter_variance": model.dilation,
         "views": split.scored_name,
         "view_count": len(split.scored.cameras),
         "input_saw_test_views": history.input_saw_test_views,
@@ -80,7 +81,8 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
     if summary.get("antialiased"):
         lines.append(
-            "The model needs a viewer with antialiasing on: in others its small Gaussians look too thick."
+            f"The model needs a viewer with antialiasing on, at {summary['filter_variance']:g} px² "
+            "(in PlayCanvas: antiAlias, antiAliasFilterSize). In others its small Gaussians look too thick."
         )
     return "\n".join(lines)
 

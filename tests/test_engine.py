@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from splatmerge.evaluation.renders import Renders
+from splatmerge.packing.pack import pack
 from splatmerge.scene.camera_placement import look_at
-from splatmerge.scene.model_io import save_gaussians
+from splatmerge.scene.model_io import load_gaussians, save_gaussians
 from tests.engine import engine, our_picture, psnr
 from tests.scenes import random_gaussians
 
@@ -31,3 +33,8 @@ def test_the_engine_draws_our_files_as_we_do(tmp_path):
             found = psnr(picture, our_picture(camera, written))
             wrong = replace(tiny, antialiased=False) if written is tiny else model.with_sh_degree(2)
             assert found > AGREEMENT > psnr(picture, our_picture(camera, wrong)), name
+        (tmp_path / "e.sog").write_bytes(
+            pack(model, Renders(model, [camera], model.device), "sog", steps=0).data
+        )
+        browser.show(tmp_path / "e.sog")
+        assert psnr(browser.draw(camera), our_picture(camera, load_gaussians(tmp_path / "e.sog"))) > AGREEMENT
