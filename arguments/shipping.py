@@ -5,7 +5,7 @@ from typing import Any
 
 from splatmerge.arguments.option import Bytes, option
 
-FORMAT_NAMES = ("compressed.ply", "glb", "ply", "sog", "splat", "spz")
+FORMAT_NAMES = ("compressed.ply", "ply", "splat", "spz", "sog", "glb")
 DEFAULT_FORMAT = "sog"  # the smallest that stock viewers open
 
 

@@ -90,7 +90,7 @@ sys.exit(max(script.main(["--device", "cpu", "--checkpoint_dir", folder]) for fo
         assert torch.equal(pixels(folder / "rerender_stride_1" / "000_render.png"), image)
         text = (folder / "rerender_stride_1" / "metrics.txt").read_text()
         assert f"Method: {method}\nIteration: {MERGED}\n" in text
-        assert f"PSNR: {read_json(folder / 'summary.json')['after']['psnr']:.4f}" in text
+        assert f"PSNR: {read_json(folder / 'summary.json')['saved']['psnr']:.4f}" in text
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -121,7 +121,7 @@ def test_a_field_run_records_its_method_counts_all_its_bytes_and_opens_in_viewer
     ply = folder / summary["model"]
     files = [ply, folder / f"ngp_{MERGED}.pth", *ply.parent.glob(FEATURES_FILE)]
     assert len(files) == (2 if method == "baseline" else 3)
-    assert summary["after"]["bytes"] == sum(file.stat().st_size for file in files)
+    assert summary["saved"]["bytes"] == sum(file.stat().st_size for file in files)
     assert summary["before"]["bytes"] == read_json(runs / method / "summary.json")["after"]["bytes"]
     assert set(torch.load(files[1], weights_only=True)["model_state_dict"]) == {"0.params", "1.params"}
     vertex = PlyData.read(ply)["vertex"]

@@ -85,7 +85,8 @@ def test_a_merge_writes_its_run_folder(scene, model, out, capsys):
     before, after = summary["before"], summary["after"]
     assert (before["points"], after["points"]) == (200, 100)
     assert before["bytes"] == RunFolder(model).model(30).stat().st_size
-    assert after["bytes"] == (out / summary["model"]).stat().st_size
+    assert summary["saved"]["bytes"] == (out / summary["model"]).stat().st_size
+    assert after["bytes"] == (out / summary["shipped"]).stat().st_size
     assert summary["seconds"] == pytest.approx(sum(summary["phase_seconds"].values()))
     assert min(summary["phase_seconds"].values()) >= 0
     assert len(load_gaussians(out / summary["exports"]["spz"]["path"])) == 100
@@ -100,7 +101,7 @@ def test_a_merge_writes_its_run_folder(scene, model, out, capsys):
     for text in (capsys.readouterr().out, (out / "train.log").read_text()):
         assert "2.0x smaller" in text and "round: round 1" in text
     assert call(render, "-m", out, "--skip_train") == call(metrics, "-m", out, "--skip_lpips") == 0
-    results = read_json(out / "results.json")["ours_4"]
+    results, after = read_json(out / "results.json")["ours_4"], summary["saved"]
     assert (results["PSNR"], results["SSIM"]) == pytest.approx((after["psnr"], after["ssim"]), abs=1e-9)
 
 

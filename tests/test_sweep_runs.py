@@ -13,14 +13,14 @@ from filelock import FileLock
 
 from scripts import sweep
 from splatmerge.arguments.sweep import SweepOptions
-from splatmerge.commands.sweeps import worker
+from splatmerge.commands.sweeps import driver, worker
 from splatmerge.commands.sweeps.job import ORDERS, RESULT, read_record, write_record
 from splatmerge.commands.sweeps.plan import plan_jobs
 from splatmerge.commands.sweeps.slurm import Task
 from splatmerge.commands.sweeps.sweep_file import read_grid
 from splatmerge.utils.errors import UserError
 from tests.small_scene import read_json
-from tests.sweeps import ODD_NAME, finish, in_this_process, start, table, wait_for, write_sweep
+from tests.sweeps import ODD_NAME, in_this_process, start, table, wait_for, write_sweep
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals, and names that Windows refuses")
 
@@ -57,7 +57,7 @@ def test_the_table_holds_each_runs_own_figures(unbroken):
     assert not list((output.parent / "model").glob("test")), "a given model's folder is only read"
 
 
-def test_a_sweep_that_is_killed_halfway_ends_with_the_same_table(unbroken, tmp_path):
+def test_a_sweep_that_is_killed_halfway_ends_with_the_same_table(unbroken, tmp_path, monkeypatch, capsys):
     file, reference = unbroken
     first = start(file, tmp_path)
     halfway = wait_for(lambda: list(tmp_path.glob("a*KEEP_0.5_STRATEGY_prune/chkpnt5.pth")), first)[0].parent
@@ -66,10 +66,12 @@ def test_a_sweep_that_is_killed_halfway_ends_with_the_same_table(unbroken, tmp_p
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.rglob(RESULT)}
     assert len(finished) == 4
 
-    assert "6 of 10 runs are still to do" in finish(start(file, tmp_path))
+    monkeypatch.setattr(driver, "run_locally", lambda jobs, *_: [worker.work(job.folder) for job in jobs])
+    assert sweep.main([str(file), "-o", str(tmp_path)]) == 0
+    assert "6 of 10 runs are still to do" in capsys.readouterr().out
     assert table(tmp_path) == table(reference)
     assert (tmp_path / "plots" / "ssim_bytes.pdf").read_bytes().startswith(b"%PDF")
-    assert "Resuming from step" in (halfway / "sweep.log").read_text()
+    assert "Resuming from step" in (halfway / "train.log").read_text()
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
 
 

@@ -74,7 +74,7 @@ def read_header(file: BinaryIO) -> Header:
         line = file.readline(max(0, MAX_HEADER_BYTES - file.tell()))
         if not line.endswith(b"\n"):
             raise damaged("its PLY header has no end")
-        match [word.decode(errors=_OTHER_BYTES) for word in line.split()]:
+        match [word.decode(errors="backslashreplace") for word in line.split()]:
             case ["end_header"] if byte_order is not None:
                 return Header(byte_order, elements, comments)
             case ["format", encoding, _] if encoding in _BYTE_ORDERS:
