@@ -32,6 +32,7 @@ CROWDED_BYTES, ROOMY_BYTES = 5, 13
 MAX_EXCESS = 1.01  # of the budget: up to this, the least conspicuous Gaussians are just dropped
 MAX_STRAIN = 8  # a price this far above the balanced one calls for fewer Gaussians
 LOWEST_PRICE = 1 / 256  # over the balanced one: below it, most codes are as fine as they can be
+FILLING_TRIALS, CHEAPER = 5, 3  # more palettes to try where there is room, each this much cheaper
 SIZE_TOLERANCE = 0.02  # before training, which corrects the rest
 
 # Formats with rows of one size, whose rounding is worth training for.
@@ -83,6 +84,31 @@ def _in_rows(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) 
     return _plain(job, gaussians)
 
 
+def _add_palette(quantiser: Quantiser, size: float, spare: float, balanced: float) -> None:
+    """Choose the palette for a file of `size` bytes, of which the other attributes leave `spare` unused."""
+    price = max(quantiser.price, balanced * LOWEST_PRICE)
+    start = min(price / BARE_PRICE, balanced)
+
+    def unused() -> float:
+        quantiser.price = start
+        quantiser.reorder()
+        return size - quantiser.fit(size, SIZE_TOLERANCE)
+
+    quantiser.choose_palette(price, spare)
+    left = unused() if quantiser.palette else 0
+    for _ in range(FILLING_TRIALS):
+        if (kept := quantiser.palette) is None or left < 2 * SIZE_TOLERANCE * size:
+            return
+        # The other codes are as fine as they can be, so the palette's bits are cheaper than was thought.
+        price /= CHEAPER
+        quantiser.choose_palette(price, kept.total_bits / 8 * (1 + left / size))
+        if quantiser.palette and -SIZE_TOLERANCE * size <= (now := unused()) < left:
+            left = now
+        else:
+            quantiser.palette = kept
+            unused()
+
+
 def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -> tuple[Quantiser, float]:
     """A quantiser with its price and palette, and that price over the one at which the count is right."""
     quantiser = job.quantiser(ready_to_round(gaussians), MEASURED_VIEWS[gaussians.device.type])
@@ -94,11 +120,7 @@ def _priced(job: Job, gaussians: Gaussians, max_bytes: int | None, steps: int) -
         size = AIM * max_bytes * (1 - GROWTH * bool(steps))
         quantiser.reorder()
         spare = size - quantiser.fit(size, SIZE_TOLERANCE)
-        quantiser.choose_palette(max(quantiser.price, balanced * LOWEST_PRICE), max(0, spare))
-        if quantiser.palette:
-            quantiser.price = min(max(quantiser.price, balanced * LOWEST_PRICE) / BARE_PRICE, balanced)
-            quantiser.reorder()
-            quantiser.fit(size, SIZE_TOLERANCE)
+        _add_palette(quantiser, size, max(0, spare), balanced)
     return quantiser, quantiser.price / balanced
 
 

@@ -20,6 +20,7 @@ WEIGHT = 1.5
 OVERFIT = 2  # small clusters fit the noise in their curvature, so an entry must gain this many times its bits
 FIRST_DOUBLINGS = 3  # the smallest palette tried has 8 entries
 ITERATIONS = 3  # of Lloyd's, at each size
+FILLING_STEPS = 4  # bisections of the last doubling, where bytes would otherwise go unused
 POLISHING = 6  # and at the size chosen
 MAX_DOUBLINGS = 64  # of a price: it stays finite
 MIN_LABEL_BITS = 1.0  # of a Huffman code
@@ -134,15 +135,21 @@ def _grow(
     most = min(MAX_ENTRIES, len(rest), MAX_PAIRS[rest.device.type] // len(rest))
     losses = bare = (terms[:, -rest[0].numel() :] * rest.flatten(1)).sum(1)  # of having no higher bands
     best = Palette(torch.zeros_like(rest[:1, :size]), torch.empty(0), rest.new_zeros(1), 0, 0, math.inf)
-    for doublings in range(FIRST_DOUBLINGS, max(FIRST_DOUBLINGS, math.ceil(math.log2(most))) + 1):
+    count, passed, failed, halvings = min(2**FIRST_DOUBLINGS, most), 1, None, 0
+    while halvings <= FILLING_STEPS * (tariff.spare_bits > tariff.doubling_bits):
         draws = losses.clamp(min=1e-30).log() - torch.empty_like(losses).exponential_(generator=random).log()
-        seeds = rest[draws.topk(min(2**doublings, most) - len(best.entries)).indices, :size]
-        bits = torch.cat((best.bits + 1, best.bits.new_full((len(seeds),), doublings)))
+        seeds = rest[draws.topk(count - len(best.entries)).indices, :size]
+        bits = torch.cat((best.bits + 1, best.bits.new_full((len(seeds),), math.log2(count))))
         start = replace(best, entries=torch.cat((best.entries, seeds)), bits=bits)
         palette, changes = _settle(metric, terms, start, tariff, ITERATIONS)
-        if palette.cost >= best.cost:
+        if palette.cost < best.cost:
+            best, losses, passed = palette, bare + changes, count
+        else:
+            failed = count
+        halvings += failed is not None
+        count = min(2 * passed, most) if failed is None else (passed + failed) // 2
+        if count == passed:
             break
-        best, losses = palette, bare + changes
     return best
 
 

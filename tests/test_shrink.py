@@ -11,6 +11,7 @@ import splatmerge
 import train_merge
 from splatmerge.commands import run
 from splatmerge.scene.model_io import load_gaussians, save_gaussians
+from tests.scenes import random_gaussians
 from tests.small_scene import call, read_json, small_model, write_scene
 from tests.test_resume import interrupted
 
@@ -132,6 +133,14 @@ def test_a_merge_to_a_budget_resumes_to_the_same_file(scan, scene, tmp_path, mon
     assert call(train_merge, "--resume", "-m", tmp_path / "cut") == 0
     whole, cut = (tmp_path / name / "point_cloud/iteration_4/point_cloud.sog" for name in ("whole", "cut"))
     assert whole.read_bytes() == cut.read_bytes() and 0.95 * BUDGET <= whole.stat().st_size <= BUDGET
+
+
+def test_room_beyond_the_finest_codes_goes_to_the_palette(tmp_path):
+    model = random_gaussians(600, scale=0.03)
+    budget = int(0.7 * splatmerge.save(model, tmp_path / "a.spz"))
+    effort = {"iterations": 0, "teacher_views": 3, "teacher_size": 48, "device": "cpu"}
+    packed = splatmerge.pack(model, max_bytes=budget, format="spz", **effort).model
+    assert len(packed) == 600 and 0.95 * budget <= splatmerge.save(packed, tmp_path / "a.spz") <= budget
 
 
 def test_a_packed_model_is_saved_as_its_own_file_until_it_is_changed(scene, tmp_path):
