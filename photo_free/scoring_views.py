@@ -14,7 +14,7 @@ from splatmerge.scene.gaussians import Gaussians
 COUNT = 16
 CLOSE_COUNT = 4  # of them step towards their subject, as a visitor will
 CLOSE_ADVANCE = 0.35  # of the depth
-SIDES = (32, 512)  # pixels; within these, four to a Gaussian, so that a small model is not judged enlarged
+SIDES = (32, 400)  # pixels; within these, four to a Gaussian, so that a small model is not judged enlarged
 SHOWN = 3  # the first views are for people to look at
 PORTRAIT = (45.0, 15.0)  # degrees: the lens for a whole object, and how far it looks down
 DEFAULT_UP = (0.0, -1.0, 0.0)  # in a PLY, as COLMAP leaves it

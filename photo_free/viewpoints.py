@@ -55,7 +55,7 @@ FIRST_TRIALS = 2  # for each that is fitted; later rounds try more
 MAX_ANCHORS = 128  # about as many as a capture has photos
 MIN_ANCHORS = 16
 OUTSIDE_TRIALS = 0.25  # of the first views circle the whole model, so that an object is never missed
-OBJECT_TRIALS = 96  # enough to tell whether views from outside do justice to a model
+OBJECT_TRIALS = 64  # enough to tell whether views from outside do justice to a model
 # Nats a Gaussian that other views may explain an object better than those around it. Places: over 1.
 OBJECT_MARGIN = 0.7
 LOOKING_ABOUT = 0.2  # of the views in a place; the most detailed ones alone would miss sky and background

@@ -81,7 +81,7 @@ def merge(
     given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         task = prepare(MERGE, given, model, data)
-        before = quality(task.gaussians, task.split, task.settings)
+        before = quality(task.gaussians, task.input_split, task.settings)
         return _complete(task, before, task.start_merging(), model.device)
 
 
@@ -103,7 +103,7 @@ def pack(
     given = _given(MERGE, options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         task = prepare(MERGE, given, model, data)
-        before = quality(task.gaussians, task.split, task.settings)
+        before = quality(task.gaussians, task.input_split, task.settings)
         task.recolour()
         return _complete(task, before, None, model.device)
 

@@ -63,9 +63,14 @@ class Task:
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.gaussians.device, {})
 
+    @property
+    def input_split(self) -> Split:
+        """The views to score the input on. It matches its own renders but for rounding, so a few will do."""
+        return self.split if self.split.shown is None else replace(self.split, test=self.split.shown)
+
     def score_input(self) -> dict[str, Any]:
         with self.stopwatch.phase("evaluation"):
-            return score(self.gaussians, self.split, self.settings) | {"bytes": self.provenance.size}
+            return score(self.gaussians, self.input_split, self.settings) | {"bytes": self.provenance.size}
 
     def start_training(self, first_step: int = 0) -> Loop:
         self.recolour()
