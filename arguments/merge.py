@@ -7,6 +7,8 @@ from typing import Any
 from splatmerge.arguments.option import check_values, option
 from splatmerge.utils.errors import UserError
 
+COUNT_OPTIONS = ("keep", "target_points", "max_psnr_drop", "min_psnr")  # each sets the final count
+
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
 MERGE_DEFAULTS: dict[str, Any] = {
     "iterations": 5000,
@@ -96,8 +98,7 @@ class MergeOptions:
         if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):
             object.__setattr__(self, "keep", tuple(self.keep))
         check_values(self, but="strategy")  # a program may add its own to the table
-        sizes = ("keep", "target_points", "max_psnr_drop", "min_psnr")
-        if len(given := [f"--{name}" for name in sizes if getattr(self, name) is not None]) > 1:
+        if len(given := [f"--{name}" for name in COUNT_OPTIONS if getattr(self, name) is not None]) > 1:
             raise UserError(f"{given[0]} and {given[1]} each set the size: give one, not both.")
         if self.keep is not None:
             levels = {*self.keep}

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from splatmerge.arguments.merge import COUNT_OPTIONS
+
 ALWAYS = {
     "iterations": "ITER",
     "densify_interval": "DI",
@@ -11,7 +13,7 @@ ALWAYS = {
     "merge_interval": "MI",
     "merge_points_num": "MPN",
 }
-SIZES = ("keep", "target_points", "max_psnr_drop", "min_psnr", "max_bytes")  # named whenever they are set
+SIZES = (*COUNT_OPTIONS, "max_bytes")  # named whenever they are set
 
 
 def run_suffix(values: Mapping[str, Any], others: Iterable[str] = ()) -> str:

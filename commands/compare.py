@@ -1,7 +1,7 @@
 """splatmerge compare: models scored against the first of them, or against photos."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.library.models import Model, load
 from splatmerge.library.resolving import resolve
 from splatmerge.library.scenes import Scene
-from splatmerge.library.scoring import quality
+from splatmerge.library.scoring import drawn_beside, quality
 from splatmerge.library.task import warn_of_seen_test_views, with_filter, with_photos
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.gaussians import Gaussians
@@ -78,10 +78,7 @@ def _against_input(config: Configuration) -> Iterator[Row]:
     views = {name: Renders(first, own, first.device) for name, own in cameras.items()}
     for path in paths.models:
         model = load(path, device=device)
-        # A viewer that shows the first with antialiasing shows all so.
-        drawn = model.rebased(first.origin)
-        if first.antialiased and not model.antialiased:
-            drawn = replace(drawn, antialiased=True, filter_variance=first.filter_variance)
+        drawn = drawn_beside(model.rebased(first.origin), first)
         yield (
             path,
             model,

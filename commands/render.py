@@ -21,7 +21,7 @@ from splatmerge.runs.view_pairs import write_png, write_strided
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, method_of
-from splatmerge.scene.model_io import LoadedModel, load_model
+from splatmerge.scene.model_io import FORMATS, LoadedModel, load_model
 from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -29,7 +29,8 @@ from splatmerge.utils.log import log
 from splatmerge.utils.progress import progress_bar
 
 SCENE_RECORDS = ("source_path", "eval", "train_test_exp")  # of a model's folder: which views are its own
-MODEL_SUFFIXES = (".ply", ".spz", ".splat", ".sog", ".glb", ".pth", ".pt", ".ckpt")
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
+MODEL_SUFFIXES = (*(f".{suffix}" for suffix in FORMATS), *CHECKPOINT_SUFFIXES)
 WRITERS = 4  # encoding a PNG takes far longer than rendering it on a GPU
 
 
@@ -110,7 +111,7 @@ def method_folder(file: LoadedModel) -> str:
 def _own_name(file: LoadedModel) -> str:
     """What tells a model from the others beside it, where its step does not."""
     if file.iteration is not None and (
-        file.path.name == "point_cloud.ply" or file.path.suffix in MODEL_SUFFIXES[-3:]
+        file.path.name == "point_cloud.ply" or file.path.suffix in CHECKPOINT_SUFFIXES
     ):
         return ""
     others = (

@@ -11,7 +11,6 @@ from splatmerge.arguments.shrink import ShrinkOptions
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.arguments.train import MERGE
 from splatmerge.commands.shrink_folder import finished_sizes, pairs_in, table
-from splatmerge.library.jobs import stepping
 from splatmerge.library.models import as_path, load
 from splatmerge.library.resolving import check_early
 from splatmerge.library.scenes import Scene
@@ -24,6 +23,7 @@ from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import FORMATS, format_of
 from splatmerge.scene.tidy import tidied
+from splatmerge.training.loop import stepping
 from splatmerge.utils.atomic import atomic_write, write_text
 from splatmerge.utils.command import USER_ERROR_STATUS, explain
 from splatmerge.utils.errors import UserError

@@ -20,8 +20,8 @@ WEIGHT = 1.5
 OVERFIT = 2  # small clusters fit the noise in their curvature, so an entry must gain this many times its bits
 FIRST_DOUBLINGS = 3  # the smallest palette tried has 8 entries
 ITERATIONS = 3  # of Lloyd's, at each size
-FILLING_STEPS = 4  # bisections of the last doubling, where bytes would otherwise go unused
 POLISHING = 6  # and at the size chosen
+FILLING_STEPS = 4  # bisections of the last doubling, where bytes would otherwise go unused
 MAX_DOUBLINGS = 64  # of a price: it stays finite
 MIN_LABEL_BITS = 1.0  # of a Huffman code
 

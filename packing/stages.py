@@ -7,8 +7,7 @@ from splatmerge.merging.round import MergeRound
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
-from splatmerge.training.loop import Loop, Record
-from splatmerge.utils.progress import progress_bar
+from splatmerge.training.loop import Loop, Record, stepping
 
 STAGES = 60
 MIN_STAGE_STEPS, MAX_STAGE_STEPS = 8, 200  # Adam takes about 8 steps to follow a change; in 200, FROZEN lasts
@@ -71,10 +70,5 @@ class Stages(ABC):
 
 def finish(loop: Loop, label: str) -> None:
     """Run a loop to its end, with a progress bar."""
-    if not loop.total_steps:
-        loop.advance(0)
-        return
-    with progress_bar(label, loop.total_steps, unit="step") as bar:
-        while not loop.done:
-            before, progress = loop.step, loop.advance(loop.total_steps)
-            bar.update(progress.step - before, progress.loss, progress.count)
+    for _ in stepping(loop, label):
+        pass

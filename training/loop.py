@@ -1,6 +1,7 @@
 """The loop that training and merging share. A `Plan` says what differs between them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +21,7 @@ from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper, Outcome, Step
 from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.progress import progress_bar
 from splatmerge.utils.seeding import derive
 
 FUSED_STRIDE = 100  # steps queued between looks at the GPU: the wait then costs well under 1%
@@ -212,3 +214,13 @@ class Loop:
         self.plan.load_state_dict(state["plan"])
         if self._field:
             self._field.load_state_dict(state["field"])
+
+
+def stepping(loop: Loop, label: str) -> Iterator[Progress]:
+    """Run `loop` to its end under a progress bar."""
+    with progress_bar(label, loop.total_steps, unit="step", initial=loop.step) as bar:
+        while not loop.done:
+            progress = loop.advance(loop.total_steps)
+            bar.total = loop.total_steps
+            bar.update(progress.step - bar.n, progress.loss, progress.count)
+            yield progress

@@ -1,12 +1,13 @@
 """Training, merging, scoring and rendering, from models to models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from splatmerge.arguments.merge import COUNT_OPTIONS
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.settings import Settings
@@ -19,7 +20,7 @@ from splatmerge.gaussian_renderer import render as rasterise
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
-from splatmerge.library.scoring import quality
+from splatmerge.library.scoring import drawn_beside, quality
 from splatmerge.library.shipping import ship
 from splatmerge.library.task import Task, from_seed_points, prepare, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
@@ -28,9 +29,9 @@ from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.formats import find_format
 from splatmerge.submodules.rasterizer import Colour
-from splatmerge.training.loop import Loop, Progress, Record
+from splatmerge.training.loop import Loop, Record, stepping
 from splatmerge.utils.errors import UserError
-from splatmerge.utils.progress import Listener, progress_bar, reporting_to
+from splatmerge.utils.progress import Listener, reporting_to
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -98,7 +99,7 @@ def pack(
 
     The result's model is the file decoded, and `save` writes that very file.
     """
-    if max_bytes is not None or options.keys() & {"keep", "target_points", "max_psnr_drop", "min_psnr"}:
+    if max_bytes is not None or options.keys() & COUNT_OPTIONS:
         return merge(model, data, max_bytes=max_bytes, format=format, progress=progress, **options)
     given = _given(MERGE, options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
@@ -138,9 +139,7 @@ def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quali
     with torch.no_grad():
         if isinstance(data, Gaussians):
             task = without_photos(MERGE, _given(MERGE, options, data, None), data)
-            drawn = checked(model)
-            if task.gaussians.antialiased and not model.antialiased:
-                drawn = replace(drawn, antialiased=True, filter_variance=task.gaussians.filter_variance)
+            drawn = drawn_beside(checked(model), task.gaussians)
             return quality(drawn.to(task.gaussians.device), task.split, task.settings)
         only = {*SCENE_KEYWORDS, "antialiasing", "filter_variance", "rasterizer"}
         given = _given(RENDER, checked_keywords(RENDER, options, "evaluate", only), model, data)
@@ -184,16 +183,6 @@ def _given(
 
 def _shipping_as(format: str | None) -> dict[str, Any]:
     return {} if format is None else {"export": (find_format(format).suffix,), "method": "sh"}
-
-
-def stepping(loop: Loop, label: str) -> Iterator[Progress]:
-    """Run `loop` to its end under a progress bar."""
-    with progress_bar(label, loop.total_steps, unit="step", initial=loop.step) as bar:
-        while not loop.done:
-            progress = loop.advance(loop.total_steps)
-            bar.total = loop.total_steps
-            bar.update(progress.step - bar.n, progress.loss, progress.count)
-            yield progress
 
 
 def _complete(task: Task, before: Quality, loop: Loop | None, device: torch.device) -> Result:

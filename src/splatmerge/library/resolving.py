@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.field import FIELD_SHAPE
+from splatmerge.arguments.merge import COUNT_OPTIONS
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
@@ -127,11 +128,7 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
 def _check_budget(settings: Settings) -> None:
     if settings.shipping.max_bytes is None:
         return
-    if sizes := [
-        name
-        for name in ("keep", "target_points", "max_psnr_drop", "min_psnr")
-        if settings.values[name] is not None
-    ]:
+    if sizes := [name for name in COUNT_OPTIONS if settings.values[name] is not None]:
         raise UserError(f"--max_bytes and --{sizes[0]} each set the size: give one, not both.")
     if len(set(settings.merge_run.export)) > 1:
         raise UserError("--max_bytes chooses the count for one format. Give only one to --export.")

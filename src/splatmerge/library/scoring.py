@@ -1,6 +1,6 @@
 """The one way in which a job scores a model."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from splatmerge.arguments.model import ModelOptions
@@ -9,6 +9,13 @@ from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import Quality, evaluate
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import Split
+
+
+def drawn_beside(model: Gaussians, first: Gaussians) -> Gaussians:
+    """`model` in the viewer that shows `first`: if that antialiases the one, it does both."""
+    if first.antialiased and not model.antialiased:
+        return replace(model, antialiased=True, filter_variance=first.filter_variance)
+    return model
 
 
 def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
