@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from splatmerge.merging.merged import MIN_ASPECT, MergedGaussians, logits_of_depths, starting_logits
+from splatmerge.merging.merged import (
+    MIN_ASPECT,
+    MergedGaussians,
+    logits_of_depths,
+    starting_logits,
+    within_span,
+)
 from splatmerge.merging.pairs import Pairs, cheapest_pairs
 from splatmerge.merging.round import replace_all_pairs
 from splatmerge.merging.score import Masks, mean_colours, pixel_size, score
@@ -88,7 +94,8 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
     opaque = (model.opacity_logits[i].sigmoid() * model.opacity_logits[j].sigmoid()).square()
     log_unit = merged.log_scales.amax(1, keepdim=True)
     gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
-    gap = gap.nan_to_num(0, 0, 0) * (opaque * logits.sigmoid() * (-logits).sigmoid()).sqrt()[:, None]
+    gap = within_span(model, gap.nan_to_num(0, 0, 0))
+    gap *= (opaque * logits.sigmoid() * (-logits).sigmoid()).sqrt()[:, None]
     spread = torch.diag_embed((2 * (merged.log_scales - log_unit)).exp()) + gap[:, :, None] * gap[:, None]
     variances, quats = diagonalise(spread, merged.quats)
     log_scales = 0.5 * variances.clamp(min=MIN_ASPECT**2).log() + log_unit
@@ -102,7 +109,7 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
     log_scales += 0.5 * growth.log()[:, None]
     return replace(
         merged, log_scales=log_scales, quats=quats, opacity_logits=logits_of_depths(depths / growth)
-    )
+    ).flattened()
 
 
 def _unframed_share(prior: Tensor, means: Tensor, cameras: Sequence[Camera]) -> float:

@@ -11,6 +11,8 @@ rows is the learnable correction. The weight acts through w − w₀: in the fra
 is the identity, the covariance is a `core` that is quadratic in w. The rasteriser gets axes·core·axesᵀ, so
 no gradient passes through eigenvectors. The parents are read once, and the weights never touch them.
 
+Two surfels merge into one whose normal is the mean of theirs, and the moments are matched within its plane.
+
 Kernel twin: submodules/fused_step/merged.cuh.
 """
 
@@ -77,6 +79,23 @@ def _into_frames(frames: Tensor, vectors: Tensor) -> Tensor:
     return transposed_times(quats_to_matrices(frames), vectors)
 
 
+def within_span(model: Gaussians, vectors: Tensor) -> Tensor:
+    """`vectors` [M,3,...], given in a row's own frame, less what points along an axis that it lacks."""
+    spanned = torch.arange(3, device=vectors.device) < model.primitive.axes
+    return vectors.where(spanned.view(3, *[1] * (vectors.ndim - 2)), 0)
+
+
+def _towards_mean_normal(normals: Tensor, weight: Tensor) -> Tensor:
+    """The least turns [M,4] from z to its mean with `normals` [M,3], which have `weight` [M,1] and no sense.
+
+    The covariance's thinnest axis would not do: of one surfel behind another, it lies in their plane.
+    """
+    x, y, z = (weight * normals.where(normals[:, 2:] >= 0, -normals)).unbind(1)
+    z = z + 1 - weight[:, 0]
+    length = (x * x + y * y + z * z).sqrt()
+    return normalize(torch.stack((length + z, -y, x, torch.zeros_like(z)), dim=1), dim=1)
+
+
 def starting_logits(pairs: Pairs, scores: Tensor) -> Tensor:
     """Logits [M] for w_i ∝ √S_i and w_j ∝ √(ρ·S_j): an unlike or unimportant partner fades out."""
     greater, lesser = scores[pairs.rows].unbind(1)
@@ -106,23 +125,31 @@ class MergedGaussians:
         gap = (offset * (-log_unit).exp()).nan_to_num(0)
         quats_i, quats_j = model.quats[i], model.quats[j]
 
-        local_gap = _into_frames(quats_i, gap)
-        covariances = weight[:, None] * _gram(_relative_rotation(quats_i, quats_j) * scales_j[:, None])
+        local_gap, axes_j = _into_frames(quats_i, gap), _relative_rotation(quats_i, quats_j)
+        covariances = weight[:, None] * _gram(axes_j * scales_j[:, None])
         covariances += (weight * (1 - weight) * local_gap)[:, :, None] * local_gap[:, None]
         covariances += torch.diag_embed((1 - weight) * scales_i.square())
-        variances, quats = diagonalise(covariances, normalize(quats_i, dim=1))
+        frames = normalize(quats_i, dim=1)
+        if model.primitive.flat:
+            turns = _towards_mean_normal(axes_j[:, :, 2], weight)
+            onto_plane, frames = (
+                within_span(model, quats_to_matrices(turns).mT),
+                multiply_quats(frames, turns),
+            )
+            covariances = multiply_matrices(multiply_matrices(onto_plane, covariances), onto_plane.mT)
+        variances, quats = diagonalise(covariances, frames)
         scales = _not_too_thin(variances.clamp(min=0).sqrt())
 
         def whitened(parent_quats: Tensor, parent_scales: Tensor) -> Tensor:
             axes = _relative_rotation(quats, parent_quats) * parent_scales[:, None] / scales[:, :, None]
-            return pack_symmetric(_gram(axes))
+            return pack_symmetric(_gram(within_span(model, axes)))
 
         depth_i, depth_j = softplus(model.opacity_logits[pairs.rows]).unbind(1)
         mass = depth_i * _areas(scales_i) + pairs.similarity.sqrt() * depth_j * _areas(scales_j)
         faces = _face_areas(scales.square())
         terms = (
             *(offset, weight, whitened(quats_j, scales_j) - whitened(quats_i, scales_i)),
-            *(_into_frames(quats, gap) / scales, faces / faces.sum(1, keepdim=True)),
+            *(within_span(model, _into_frames(quats, gap)) / scales, faces / faces.sum(1, keepdim=True)),
         )
 
         def blended(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,7 +167,7 @@ class MergedGaussians:
             opacity_logits=logits_of_depths(mass / _areas(scales) * ~pairs.alone),
             sh=sh,
             features=features,
-        )
+        ).flattened()
         zeros = torch.zeros_like(logits)
         return cls(
             base,
@@ -188,7 +215,7 @@ class MergedGaussians:
         scales = (base.log_scales - log_unit).exp()
         variances, base.quats = diagonalise(scales[:, :, None] * core * scales[:, None], base.quats)
         base.log_scales = variances.clamp(min=0).sqrt().clamp(min=MIN_RELATIVE_SCALE).log() + log_unit
-        base.opacity_logits = logits_of_depths(depths)
+        base.log_scales, base.opacity_logits = base.flattened().log_scales, logits_of_depths(depths)
         base.sh.addcmul_(change[:, None], self.sh_gaps)
         if base.features is not None and self.feature_gaps is not None:
             base.features.addcmul_(change, self.feature_gaps)

@@ -1,15 +1,18 @@
-"""A set of 3D Gaussians, as model files store them."""
+"""A set of 3D Gaussians or surfels, as model files store them."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from dataclasses import field as field_
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.metadata import Metadata
+from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, Primitive
 from splatmerge.submodules.rasterizer.interface import DILATION, Colour, Settings
 from splatmerge.submodules.rasterizer.interface import SH_C0 as SH_C0
 
@@ -32,6 +35,7 @@ class Gaussians:
     origin: Origin = NO_SHIFT  # `means` count from here, as float32 cannot hold map coordinates
     filter_variance: float = DILATION  # px², of the screen filter if `antialiased`
     metadata: Metadata = Metadata()  # noqa: RUF009 (it is frozen)
+    primitive: Primitive = field_(default=GAUSSIAN, kw_only=True)  # a scale that it lacks means nothing
 
     def __post_init__(self) -> None:
         n = len(self.means)
@@ -108,12 +112,19 @@ class Gaussians:
         """The rows named by an index [M] or a mask [N]."""
         return self.map(lambda value: value[rows])
 
+    def flattened(self, log_thickness: float = FLAT_LOG_SCALE) -> "Gaussians":
+        """The model with one tiny value for each scale that its primitive lacks."""
+        axes = self.primitive.axes
+        if axes == 3:
+            return self
+        return replace(self, log_scales=pad(self.log_scales[:, :axes], (0, 3 - axes), value=log_thickness))
+
     def with_sh_degree(self, degree: int) -> "Gaussians":
         """Higher bands cut off, or added as zeros. A field has no bands, and stays as it is."""
         if self.field:
             return self
         missing = (degree + 1) ** 2 - self.sh.shape[1]
-        return replace(self, sh=torch.nn.functional.pad(self.sh, (0, 0, 0, missing)).contiguous())
+        return replace(self, sh=pad(self.sh, (0, 0, 0, missing)).contiguous())
 
 
 def method_of(gaussians: Gaussians) -> str:

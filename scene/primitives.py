@@ -1,0 +1,45 @@
+"""The kinds of primitive that a model is made of.
+
+A surfel is stored as a Gaussian with no thickness: its first two axes span its plane, and the third is its
+normal. So whatever handles rows, from the optimiser to the file formats, takes both kinds.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+FLAT_LOG_SCALE = -20.0  # stands for −inf: 2e-9 units, and a product of three still fits float32
+
+
+@dataclass(frozen=True)
+class Primitive:
+    name: str  # as --primitive gives it
+    plural: str
+    axes: int  # how many of the three scales it has
+    mark: str | None = None  # in a PLY's SplatRenderMode comment, and as a SOG's `model`
+    recipe: Mapping[str, Any] = field(default_factory=dict, compare=False)  # defaults of options
+
+    @property
+    def flat(self) -> bool:
+        """Whether it has a plane, and so a depth and a normal at each pixel."""
+        return self.axes < 3
+
+
+GAUSSIAN = Primitive("gaussian", "Gaussians", 3)
+SURFEL = Primitive(
+    *("surfel", "Surfels", 2, "2dgs"),
+    # 2DGS's, and NeST's for a field.
+    recipe={
+        "opacity_lr": 0.05,
+        "opacity_cull": 0.05,
+        "lambda_normal": 0.05,
+        "net_lr": 0.02,
+        "net_lr_step": (),
+    },
+)
+PRIMITIVES = {primitive.name: primitive for primitive in (GAUSSIAN, SURFEL)}
+
+
+def marked(mark: object) -> Primitive:
+    """The kind that a file's mark names. Any other mark leaves it at Gaussians."""
+    return next((primitive for primitive in PRIMITIVES.values() if primitive.mark == mark), GAUSSIAN)
