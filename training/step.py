@@ -17,9 +17,9 @@ from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import BETA2, Rates, adam_update
-from splatmerge.submodules.fused_loss import photo_loss
+from splatmerge.submodules.fused_loss import SurfaceWeights, photo_loss, surface_loss
 from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from splatmerge.submodules.rasterizer import Colour, Settings, Splats
+from splatmerge.submodules.rasterizer import Colour, Settings, Splats, SurfelStyle
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.own_axes import move_along_axes
@@ -43,6 +43,14 @@ class Step:
     beta2: float = BETA2  # of Adam; a colour field and its features always use BETA2
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
     mask: Tensor | None = None  # bool [H,W], true for the pixels that count
+    # For surfels, 2DGS's losses on the surface:
+    normal_weight: float = 0.0
+    distortion_weight: float = 0.0
+    depth_ratio: float = 0.0  # normals are compared with those of the expected depth at 0, the median at 1
+
+    @property
+    def surface(self) -> SurfaceWeights:
+        return SurfaceWeights(self.normal_weight, self.distortion_weight, self.depth_ratio)
 
 
 class Outcome(NamedTuple):
@@ -77,14 +85,15 @@ def _leaves(gaussians: Gaussians) -> Gaussians:
 
 def round_splats(model: Gaussians, merged: Splats, gates: Tensor) -> Splats:
     """The N + M rows of a step inside a round. With a colour field they are still to be painted."""
-    assert merged.covariances is not None
-    covariances = pack_symmetric(covariance_matrices(model.log_scales.exp(), model.quats))
+    shapes = {"scales": model.log_scales.exp(), "quats": model.quats}
+    if merged.covariances is not None:
+        shapes = {"covariances": pack_symmetric(covariance_matrices(**shapes))}
     sh = model.sh.new_zeros(len(gates), 0, 3) if merged.sh is None else torch.cat((model.sh, merged.sh))
     return Splats(
         means=torch.cat((model.means, merged.means)),
         opacities=torch.cat((model.opacity_logits.sigmoid(), merged.opacities)),
-        covariances=torch.cat((covariances, merged.covariances)),
         gates=gates,
+        **{name: torch.cat((own, getattr(merged, name))) for name, own in shapes.items()},
         **harmonics(sh),
     )
 
@@ -134,20 +143,33 @@ class AutogradStepper:
         return _update_rows(rows, model, step)[1]
 
     def loss(
-        self, splats: Splats, step: Step, antialiased: bool, dilation: float = DILATION
+        self,
+        splats: Splats,
+        step: Step,
+        antialiased: bool,
+        dilation: float = DILATION,
+        surfels: SurfelStyle | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The loss, and the radii of the rendered rows."""
         raster = draw(
             splats,
             step.camera,
-            Settings(step.background, antialiased, step.sh_degree, dilation),
+            Settings(step.background, antialiased, step.sh_degree, dilation, surfels),
             self.rasterizer,
         )
         image, target = without_masked(raster.image, step.target, step.mask)
         if step.loss is None:
-            return photo_loss(image, target, step.background, step.ssim_weight), raster.radii
-        value, gradient = loss_and_gradient(step.loss, image, target, step.background)
-        return value + (gradient * (image - image.detach())).sum(), raster.radii  # adds the gradient alone
+            loss = photo_loss(image, target, step.background, step.ssim_weight)
+        else:
+            value, gradient = loss_and_gradient(step.loss, image, target, step.background)
+            loss = value + (gradient * (image - image.detach())).sum()  # adds the gradient alone
+        if raster.maps and (step.normal_weight or step.distortion_weight):
+            loss = loss + surface_loss(raster.maps, step.camera, step.surface, step.mask)
+        return loss, raster.radii
+
+    def _model_loss(self, model: Gaussians, splats: Splats, step: Step) -> tuple[Tensor, Tensor]:
+        surfels = model.settings().surfels  # passed only if there is one: subclasses need not know of surfels
+        return self.loss(splats, step, model.antialiased, model.dilation, *([surfels] if surfels else []))
 
     def run(
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
@@ -163,9 +185,7 @@ class AutogradStepper:
     def _plain_step(self, rows: Rows, step: Step) -> tuple[float, int]:
         model = _leaves(rows.gaussians)
         probe = model.means.new_zeros(len(model), 2, requires_grad=True)
-        loss, radii = self.loss(
-            replace(activate(model, step.camera), screen_probe=probe), step, model.antialiased, model.dilation
-        )
+        loss, radii = self._model_loss(model, replace(activate(model, step.camera), screen_probe=probe), step)
         if not loss.isfinite():
             return loss.item(), 0
         loss.backward()
@@ -186,7 +206,7 @@ class AutogradStepper:
             if features is not None and model.features is not None:
                 features = torch.cat((model.features, features))
             splats = paint(splats, model.field, features, step.camera)
-        loss, _ = self.loss(splats, step, model.antialiased, model.dilation)
+        loss, _ = self._model_loss(model, splats, step)
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
             return loss.item(), 0

@@ -32,20 +32,25 @@ def contract(positions: Tensor, lookup: Lookup) -> Tensor:
     return (scaled * ((2 - inverse) * inverse / 4) + 0.5).nan_to_num(0).clamp(0, 1)
 
 
-def _corners(points: Tensor, level: Level) -> tuple[Tensor, Tensor]:
-    """The rows [8,n] and trilinear weights [8,n] of the cells that hold `points` [3,n]."""
-    scaled = points * level.scale + 0.5
+def cell_corners(points: Tensor, scale: float, strides: tuple[int, ...]) -> tuple[tuple[Tensor, ...], Tensor]:
+    """For the cells that hold `points` [3,n]: the corners' x, y and z, each times its stride and
+    broadcasting to [2,2,2,n], and their trilinear weights [8,n].
+    """
+    scaled = points * scale + 0.5
     cells = scaled.floor()
     fractions = scaled - cells
     wx, wy, wz = torch.stack((1 - fractions, fractions), dim=1)
-    strides = HASH_PRIMES if level.hashed else (1, level.resolution, level.resolution**2)
     sides = torch.stack((cells, cells + 1), dim=1).int()
     x, y, z = sides * torch.tensor(strides, device=points.device).int()[:, None, None]  # wraps like uint32
-    if level.hashed:
-        rows = ((z[:, None] ^ y)[:, :, None] ^ x) & (level.rows - 1)
-    else:
-        rows = ((z[:, None] + y)[:, :, None] + x) % level.rows
-    return rows.flatten(0, 2) + level.start, ((wz[:, None] * wy)[:, :, None] * wx).flatten(0, 2)
+    return (x, y[:, None], z[:, None, None]), ((wz[:, None] * wy)[:, :, None] * wx).flatten(0, 2)
+
+
+def _corners(points: Tensor, level: Level) -> tuple[Tensor, Tensor]:
+    """The rows [8,n] and trilinear weights [8,n] of the cells that hold `points` [3,n]."""
+    strides = HASH_PRIMES if level.hashed else (1, level.resolution, level.resolution**2)
+    (x, y, z), weights = cell_corners(points, level.scale, strides)
+    rows = (z ^ y ^ x) & (level.rows - 1) if level.hashed else (z + y + x) % level.rows
+    return rows.flatten(0, 2) + level.start, weights
 
 
 class _HashEncoding(torch.autograd.Function):

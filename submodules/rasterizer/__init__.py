@@ -1,4 +1,4 @@
-"""A differentiable tile rasteriser for 3D Gaussians, on CUDA or on CPU threads."""
+"""A differentiable tile rasteriser for 3D Gaussians and surfels, on CUDA or on CPU threads."""
 
 from types import ModuleType
 
@@ -7,42 +7,61 @@ from torch import Tensor
 
 from splatmerge.submodules.kernels import runs_kernels
 from splatmerge.submodules.rasterizer import cuda
-from splatmerge.submodules.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.rasterizer.interface import (
+    Colour,
+    Maps,
+    Pinhole,
+    Raster,
+    Settings,
+    Splats,
+    SurfelStyle,
+    Texture,
+)
 
 __all__ = [
     "Colour",
+    "Maps",
     "Pinhole",
     "Raster",
     "Settings",
     "Splats",
+    "SurfelStyle",
+    "Texture",
     "add_scores",
     "rasterize",
     "release_buffers",
     "visible_rows",
 ]
 
+_USUAL = Settings()
 
-def _back_end(splats: Splats) -> ModuleType:
-    if runs_kernels(splats.means):
+
+def _back_end(splats: Splats, settings: Settings) -> ModuleType:
+    if settings.surfels and splats.covariances is not None:
+        raise ValueError("surfels need scales and quats")
+    if runs_kernels(splats.means) and not settings.surfels:
         return cuda
-    from splatmerge.submodules.rasterizer import (
-        cpu,  # on demand: Numba is slow to load, and a GPU run never needs it
-    )
+    # On demand: Numba is slow to load, and a GPU run never needs it.
+    from splatmerge.submodules.rasterizer import cpu, cpu_surfels
 
-    return cpu
-
-
-def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
-    """Render one view on the device that holds `splats`."""
-    return _back_end(splats).rasterize(splats, camera, settings)
+    return cpu_surfels if settings.surfels else cpu
 
 
-def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+def rasterize(splats: Splats, camera: Pinhole, settings: Settings, texture: Texture | None = None) -> Raster:
+    """Render one view on the device that holds `splats`. Only surfels take a `texture`."""
+    if texture is None:
+        return _back_end(splats, settings).rasterize(splats, camera, settings)
+    if not settings.surfels or (texture.features is not None and len(texture.features) != len(splats.means)):
+        raise ValueError("a texture needs surfels, and its features a row for each")
+    return _back_end(splats, settings).rasterize(splats, camera, settings, texture)
+
+
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings = _USUAL) -> Tensor:
     """The rows [V] that `rasterize` would give a radius, so that only they need a colour.
 
     This is with the default dilation, so the rows include all that a narrower filter draws.
     """
-    return _back_end(splats).visible_rows(splats, camera)
+    return _back_end(splats, settings).visible_rows(splats, camera, Settings(surfels=settings.surfels))
 
 
 def release_buffers() -> None:
@@ -61,4 +80,4 @@ def add_scores(
     """
     if mask is not None and (mask.shape, mask.dtype) != ((camera.height, camera.width), torch.bool):
         raise ValueError(f"mask must be bool [{camera.height},{camera.width}]")
-    _back_end(splats).add_scores(scores, splats, camera, settings, mask)
+    _back_end(splats, settings).add_scores(scores, splats, camera, settings, mask)

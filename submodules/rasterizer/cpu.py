@@ -36,9 +36,9 @@ def add_scores(
 
 
 @torch.no_grad()
-def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
     """The rows [V] that reach the image, in row order."""
-    return radii_of(splats, camera).nonzero()[:, 0]
+    return radii_of(splats, camera, settings.dilation).nonzero()[:, 0]
 
 
 def _table(projection: Projection, gates: Tensor | None) -> Tensor:

@@ -58,9 +58,9 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     return Projection(rows, centres, whitening, opacities, colours_of(splats, camera, rows), tiles, radii)
 
 
-def radii_of(splats: Splats, camera: Pinhole) -> Tensor:
+def radii_of(splats: Splats, camera: Pinhole, dilation: float = DILATION) -> Tensor:
     """Radii [N], 0 for the rows out of view."""
-    return torch.from_numpy(_onto_screen(splats, camera, DILATION).radii)
+    return torch.from_numpy(_onto_screen(splats, camera, dilation).radii)
 
 
 def _nearest_first(screen: _Screen) -> Tensor:

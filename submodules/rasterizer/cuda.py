@@ -141,9 +141,9 @@ def add_scores(
 
 
 @torch.no_grad()
-def visible_rows(splats: Splats, camera: Pinhole) -> Tensor:
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
     frame, inputs = _take_frame(splats.means), _prepared(splats)
-    _project(frame, inputs, pack_view(camera, Settings(), _sh_stored(inputs)))
+    _project(frame, inputs, pack_view(camera, settings, _sh_stored(inputs)))
     frame.status.zero_()  # forgets the large rectangles, which no binning will consume
     rows = frame.radii.nonzero()[:, 0]
     spare_frames[frame.device] = frame

@@ -1,10 +1,13 @@
 """What every rasteriser back end takes and returns. N = Gaussians, K = SH coefficients, H×W = image."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from splatmerge.submodules.hashgrid.nest import NestLookup
 
 # The reference rasteriser's conventions. The kernels receive these as macros.
 TILE = 16  # pixels on a side; a Gaussian reaches only the tiles that its 3σ square touches
@@ -16,6 +19,12 @@ MIN_ALPHA = 1 / 255  # fainter contributions are skipped
 MAX_ALPHA = 0.99  # keeps 1 − α away from zero; gradients pass straight through this cap
 MIN_TRANSMITTANCE = 1e-4  # a pixel stops before the Gaussian that would take it below this
 SH_C0 = 0.28209479177387814  # the constant basis function: colour = 0.5 + SH_C0 · sh[:, 0]
+
+# Surfels, with diff-surfel-rasterization's conventions.
+FILTER_SHARPNESS = 2.0  # px⁻²: no surfel is fainter than a screen Gaussian of this inverse variance
+DISTORTION_GAIN = (100 / (100 - NEAR)) ** 2  # depths are compared as NDC, whose far plane is at 100
+MAX_DEPTH_RATIO = 1e6  # a ray that meets a surfel's plane at more times its centre's depth runs along it
+MIN_COVER = 1e-6  # the least alpha that a depth is divided by
 
 Colour = tuple[float, float, float]
 
@@ -90,6 +99,34 @@ class Splats:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {shape}")
 
 
+class SurfelStyle(NamedTuple):
+    """Where surfel rasterisers differ. The defaults are 2DGS's; NeST has (4, True, its `tg_beta`)."""
+
+    cutoff: float = 3.0  # standard deviations of the outline that gives the tiles and the filter's centre
+    centre_depth: bool = False  # where the screen filter prevails, depth is the centre's and not the plane's
+    sharpening: float = 0.0  # β, which makes a falloff G into (1 + β)·G / (1 + β·G)
+
+
+@dataclass(frozen=True)
+class Texture:
+    """C values for surfels to blend in place of colours: a hash grid's, plus each surfel's own.
+
+    The grid is read where the ray meets the surfel, or at its centre where the screen filter prevails.
+    """
+
+    lookup: "NestLookup"
+    grid: Tensor  # flat
+    features: Tensor | None = None  # [N,F], added to the first F values
+
+    def __post_init__(self) -> None:
+        lookup = self.lookup
+        size = len(lookup.scales) * lookup.rows * lookup.level_width
+        if self.grid.shape != (size,) or lookup.rows.bit_count() != 1:
+            raise ValueError(f"the grid must have shape ({size},), and levels of a power of two of rows")
+        if self.features is not None and self.features.shape[1] > lookup.channels:
+            raise ValueError(f"the grid has only {lookup.channels} columns to add features to")
+
+
 @dataclass(frozen=True)
 class Settings:
     """How to draw."""
@@ -98,12 +135,51 @@ class Settings:
     antialiased: bool = False
     sh_degree: int = 3  # bands above this one are ignored
     dilation: float = DILATION  # px², above 0
+    # Draw each row as a disc on its first two axes, in place of the two screen filters above.
+    surfels: SurfelStyle | None = None
+
+
+@dataclass(frozen=True)
+class Maps:
+    """The surface that surfels show, from their blending weights w and depths z. All of it has gradients."""
+
+    sums: Tensor  # [8,H,W] Σw, Σw·z, Σw·normal, the median z, Σw·m and Σw·m², with m = near / z
+
+    @property
+    def alpha(self) -> Tensor:
+        """[H,W]"""
+        return self.sums[0]
+
+    @property
+    def depth(self) -> Tensor:
+        """[H,W] the expected depth; 0 where nothing is drawn."""
+        return self.sums[1] / self.alpha.clamp(min=MIN_COVER)
+
+    @property
+    def normals(self) -> Tensor:
+        """[3,H,W] in the camera's frame and facing it. Their length is at most `alpha`."""
+        return self.sums[2:5]
+
+    @property
+    def median_depth(self) -> Tensor:
+        """[H,W] of the last surfel that more than half of the light reaches."""
+        return self.sums[5]
+
+    @property
+    def distortion(self) -> Tensor:
+        """[H,W] the sum over pairs of surfels of w·w′·(their distance in NDC depth)²."""
+        return DISTORTION_GAIN * (self.alpha * self.sums[7] - self.sums[6].square())
+
+    def surface_depth(self, depth_ratio: float) -> Tensor:
+        """[H,W] from the expected depth at 0 to the median at 1."""
+        return self.depth.lerp(self.median_depth, depth_ratio)
 
 
 @dataclass(frozen=True)
 class Raster:
-    """A rendered view. Only `image` carries gradients."""
+    """A rendered view. Of 3D Gaussians, only `image` carries gradients."""
 
-    image: Tensor  # [3,H,W], not clamped
+    image: Tensor  # [3,H,W], not clamped; with a texture [C,H,W], over zeros
     alpha: Tensor | None  # [H,W] one minus the final transmittance; None from diff-gaussian-rasterization
     radii: Tensor  # [N] int32, the reference's 3σ radius in pixels; 0 outside the view
+    maps: Maps | None = None  # of surfels

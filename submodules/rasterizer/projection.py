@@ -129,28 +129,39 @@ def cull(splats: Splats, camera: Pinhole, dilation: float = DILATION) -> tuple[T
     discriminant = ((ellipses.xx - ellipses.yy) / 2).square() + ellipses.xy.square()
     variance = (ellipses.xx + ellipses.yy) / 2 + discriminant.clamp_min(MIN_DISCRIMINANT).sqrt()
     radii = (3 * variance.sqrt()).ceil().clamp_max(MAX_RADIUS)
-    centres = torch.stack((ellipses.u, ellipses.v))
+    centres, total = torch.stack((ellipses.u, ellipses.v)), variance + ellipses.determinant
+    return cull_squares(splats, camera, centres, radii, ellipses.depth, total)
+
+
+def cull_squares(
+    splats: Splats, camera: Pinhole, centres: Tensor, radii: Tensor, depths: Tensor, total: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`cull`, for squares at `centres` [2,N]. `total` [N] sums whatever else must be finite."""
     grid = centres.new_tensor([[-(-camera.width // TILE)], [-(-camera.height // TILE)]])
     first = ((centres - radii) / TILE).floor().clamp_min(0).minimum(grid)
     end = ((centres + radii + (TILE - 1)) / TILE).floor().clamp_min(0).minimum(grid)
 
     # One NaN or infinity makes a sum non-finite.
-    total = ellipses.u + ellipses.v + variance + ellipses.determinant
+    total = total + centres.sum(0)
     for name, value in vars(splats).items():
         if value is not None and name != "screen_probe":
             total += value.unsqueeze(-1).flatten(1).sum(1)
-    visible = total.isfinite() & (ellipses.depth > near_of(camera)) & (first < end).all(0)
+    visible = total.isfinite() & (depths > near_of(camera)) & (first < end).all(0)
     rows = visible.nonzero()[:, 0]
-    rows = rows[ellipses.depth[rows].argsort(stable=True)]
+    rows = rows[depths[rows].argsort(stable=True)]
     return rows, torch.cat((first, end)).T[rows].int().contiguous(), radii.where(visible, 0).int()
+
+
+def in_camera_frame(means: Tensor, pose: Tensor) -> Tensor:
+    """[3,N]. Elementwise, so that a row's depth does not depend on where in a matrix product it falls."""
+    world = means.T.contiguous()
+    return pose[:3, :1] * world[0] + pose[:3, 1:2] * world[1] + pose[:3, 2:3] * world[2] + pose[:3, 3:]
 
 
 def _ellipses(splats: Splats, camera: Pinhole, dilation: float) -> _Ellipses:
     pose = splats.means.new_tensor(camera.world_to_camera)
     right, down, forward = pose[:3, :3, None]  # each [3,1]
-    # Elementwise, so that a row's depth does not depend on where in a matrix product it falls.
-    world = splats.means.T.contiguous()
-    x, y, z = pose[:3, :1] * world[0] + pose[:3, 1:2] * world[1] + pose[:3, 2:3] * world[2] + pose[:3, 3:]
+    x, y, z = in_camera_frame(splats.means, pose)
     x, y = x / z, y / z
     # The rows [3,N] of the Jacobian from world to pixels.
     du = camera.fx / z * (right - _clamp_slope(x, camera.width, camera.fx, camera.cx) * forward)
