@@ -21,7 +21,9 @@ from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, 
 from splatmerge.merging.round import MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, mean_colours, pixel_size, score
 from splatmerge.scene.cameras import Camera, Views, mask_of
+from splatmerge.scene.gaussians import joined
 from splatmerge.scene.rows import Rows
+from splatmerge.scene.views import Surrounded
 from splatmerge.submodules.fused_step import MAX_LOGIT
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.utils.seeding import generator
@@ -70,7 +72,10 @@ def _passes(rows: Rows, quota: int) -> list[int]:
 def _scores(rows: Rows, request: Request) -> Tensor:
     kind = request.options.merge_score
     if kind in COLUMNS:
-        return score(rows.gaussians, request.cameras, request.background, kind, request.mask)
+        drawn, views = rows.gaussians, request.views
+        if isinstance(views, Surrounded) and not views.alone:
+            drawn = joined((drawn, views.surroundings))
+        return score(drawn, request.cameras, request.background, kind, request.mask)[: len(rows)]
     return custom_scores(user_function(kind), rows.gaussians, request.views)
 
 

@@ -1,7 +1,7 @@
 """A set of 3D Gaussians or surfels, as model files store them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as field_
 
@@ -125,6 +125,14 @@ class Gaussians:
             return self
         missing = (degree + 1) ** 2 - self.sh.shape[1]
         return replace(self, sh=pad(self.sh, (0, 0, 0, missing)).contiguous())
+
+
+def joined(parts: Sequence[Gaussians]) -> Gaussians:
+    """The rows of parts of one model, one part after another."""
+    if len(parts) == 1:
+        return parts[0]
+    rows: dict = {name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].tensors()}
+    return replace(parts[0], **rows)
 
 
 def method_of(gaussians: Gaussians) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views, mask_of
+from splatmerge.scene.gaussians import Gaussians
 
 AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
 SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
@@ -28,6 +29,14 @@ class Selection:
 
     def mask(self, index: int) -> Tensor | None:
         return mask_of(self.source, self.indices[index])
+
+
+@dataclass(frozen=True)
+class Surrounded(Selection):
+    """Views of a part of a scene. Training draws the `surroundings` with it, and holds them still."""
+
+    surroundings: Gaussians  # on the part's device, with its bands
+    alone: Collection[int] = ()  # the views that show the part without them
 
 
 @dataclass(frozen=True)

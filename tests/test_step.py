@@ -81,6 +81,25 @@ def test_fused_round_equals_autograd_round(kernel_device, views, rules):
         assert relative_error(actual.decisions.state[:, column], expected.decisions.state[:, column]) < 0.01
 
 
+@pytest.mark.parametrize("pairs", [0, 60])
+def test_surroundings_are_drawn_and_held_still(kernel_device, views, pairs):
+    around, results = random_gaussians(100, seed=5, scale=0.1), []
+    for stepper, device in (
+        (FusedStepper(kernel_device, surroundings=(held := around.copy(kernel_device))), kernel_device),
+        (AutogradStepper(surroundings=around), "cpu"),
+        (AutogradStepper(), "cpu"),
+    ):
+        rows, steps = Rows.fresh(model().to(device)), steps_over(views.to(device))
+        merge = some_round(rows, pairs, 20) if pairs else None
+        outcome = stepper.run(rows, merge, range(1, 5), lambda n, s=steps: replace(s(n), alone=n % 2 == 1))
+        results.append((rows, outcome.losses))
+    (fused, actual), (plain, expected), (_, bare) = results
+    assert actual == pytest.approx(expected, rel=1e-3)
+    assert expected[0] == bare[0] and expected[1] != pytest.approx(bare[1], rel=0.01)
+    assert_rows_agree(fused, plain, model())
+    assert all(torch.equal(getattr(held, name).cpu(), value) for name, value in around.tensors().items())
+
+
 def test_an_overflow_regrows_and_redoes_the_step(kernel_device, views):
     wide = pictures_of(random_gaussians(20), ring_cameras(1, 96, 80))
     mixed = replace(

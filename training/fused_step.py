@@ -6,14 +6,17 @@ lists, that step and all after it have changed nothing; the lists regrow and tho
 Twin: step.py.
 """
 
+import math
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from splatmerge.merging.merged import MergedGaussians
 from splatmerge.merging.round import MergeRound
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
 from splatmerge.submodules.fused_loss import LossKernels
@@ -74,15 +77,26 @@ class _Pipeline:
     """The buffers and bound launches for one fixed set of rows."""
 
     def __init__(
-        self, rows: Rows, merge: MergeRound | None, capacity: int, loss: LossKernels, field: FieldStage | None
+        self,
+        rows: Rows,
+        merge: MergeRound | None,
+        capacity: int,
+        loss: LossKernels,
+        field: FieldStage | None,
+        surroundings: Gaussians | None,
     ) -> None:
         self.model, self.merge, self.loss, self.field = rows.gaussians, merge, loss, field
         device, total = rows.gaussians.device, len(rows) + (len(merge) if merge else 0)
+        moving, total = total, total + len(surroundings or ())
         self.frame = Frame(device, total, capacity or MIN_CAPACITY + total)
         self.moments, self.masses = torch.zeros(total, 8, device=device), torch.zeros(total, device=device)
         self.gates = torch.ones(total, device=device) if merge else None
         self.image = self.grad_image = torch.empty(0, 0, 0, device=device)
         self.groups = [_Group(self, rows, 0, None)]
+        self.still = None
+        if surroundings:  # only ever projected, so they need no optimiser state of their own
+            held = Rows(surroundings, surroundings, surroundings, rows.last_step, rows.stats)
+            self.still = _Group(self, held, moving, None)
         if merge:
             self.groups.append(_Group(self, merge.merged_rows, len(rows), merge.merged))
             deciding = (bytes(_DRAW.size), merge.decisions.state, merge.decisions.totals, merge.parents)
@@ -108,6 +122,9 @@ class _Pipeline:
             group.project(view=view)
             if self.field:
                 self.field.shade(frame, group.rows, group.offset, camera, group.merged)
+        if self.still:
+            blind = replace(camera, near=math.inf)
+            self.still.project(view=pack_view(blind, model.settings(), 0) if step.alone else view)
         frame.build_lists(camera, step.background)
         frame.blend(self.image, None)
         self._differentiate(step, loss)
@@ -146,7 +163,10 @@ class _Pipeline:
 class FusedStepper:
     """Takes steps with the fused kernels."""
 
-    def __init__(self, device: torch.device, field: FieldOptimiser | None = None) -> None:
+    def __init__(
+        self, device: torch.device, field: FieldOptimiser | None = None, surroundings: Gaussians | None = None
+    ) -> None:
+        self._surroundings = surroundings  # drawn, but held still
         self.capacity = 0  # list entries that have sufficed so far
         self._loss = LossKernels(device)
         self._field = FieldStage(field.field, field) if field else None
@@ -155,7 +175,7 @@ class FusedStepper:
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
     ) -> Outcome:
         """Take the steps `plan(number)`, inside the round `merge` if there is one."""
-        pipeline = _Pipeline(rows, merge, self.capacity, self._loss, self._field)
+        pipeline = _Pipeline(rows, merge, self.capacity, self._loss, self._field, self._surroundings)
         losses = torch.zeros(len(numbers), 1, device=rows.gaussians.device)
         done = rejected = 0
         while done < len(numbers):

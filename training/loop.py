@@ -13,6 +13,7 @@ from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Views, mask_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
+from splatmerge.scene.views import Surrounded
 from splatmerge.submodules.adam import Rates
 from splatmerge.submodules.kernels import compile_all, runs_kernels
 from splatmerge.submodules.rasterizer import Colour
@@ -110,10 +111,13 @@ class Loop:
         fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
         field = plan.rows.gaussians.field
         self._field = FieldOptimiser(field) if field else None
+        around, self._alone = (
+            (views.surroundings, views.alone) if isinstance(views, Surrounded) else (None, ())
+        )
         self.stepper = (
-            FusedStepper(means.device, self._field)
+            FusedStepper(means.device, self._field, around)
             if fused
-            else AutogradStepper(setup.rasterizer, self._field)
+            else AutogradStepper(setup.rasterizer, self._field, around)
         )
         self._stride = FUSED_STRIDE if fused else AUTOGRAD_STRIDE
         compile_all(means.device)
@@ -173,6 +177,7 @@ class Loop:
             beta2=options.adam_beta2,
             loss=self.setup.loss,
             mask=mask_of(self.views, view),
+            alone=view in self._alone,
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:

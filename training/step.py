@@ -14,7 +14,7 @@ from torch import Tensor
 from splatmerge.gaussian_renderer import activate, draw, harmonics, paint
 from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Camera
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians, joined
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import BETA2, Rates, adam_update
 from splatmerge.submodules.fused_loss import SurfaceWeights, photo_loss, surface_loss
@@ -47,6 +47,7 @@ class Step:
     normal_weight: float = 0.0
     distortion_weight: float = 0.0
     depth_ratio: float = 0.0  # normals are compared with those of the expected depth at 0, the median at 1
+    alone: bool = False  # the stepper's surroundings are not drawn
 
     @property
     def surface(self) -> SurfaceWeights:
@@ -134,8 +135,17 @@ def _gather_stats(rows: Rows, grad_centres: Tensor, radii: Tensor, camera: Camer
 class AutogradStepper:
     """Takes steps with PyTorch's autograd."""
 
-    def __init__(self, rasterizer: str = "native", field: FieldOptimiser | None = None) -> None:
+    def __init__(
+        self,
+        rasterizer: str = "native",
+        field: FieldOptimiser | None = None,
+        surroundings: Gaussians | None = None,
+    ) -> None:
         self.rasterizer, self.field = rasterizer, field
+        self.surroundings = surroundings  # drawn, but held still
+
+    def _drawn(self, model: Gaussians, step: Step) -> Gaussians:
+        return model if step.alone or not self.surroundings else joined((model, self.surroundings))
 
     def _update_model(self, rows: Rows, model: Gaussians, step: Step) -> int:
         if self.field and model.field:
@@ -184,13 +194,14 @@ class AutogradStepper:
 
     def _plain_step(self, rows: Rows, step: Step) -> tuple[float, int]:
         model = _leaves(rows.gaussians)
-        probe = model.means.new_zeros(len(model), 2, requires_grad=True)
-        loss, radii = self._model_loss(model, replace(activate(model, step.camera), screen_probe=probe), step)
+        drawn = self._drawn(model, step)
+        probe = model.means.new_zeros(len(drawn), 2, requires_grad=True)
+        loss, radii = self._model_loss(model, replace(activate(drawn, step.camera), screen_probe=probe), step)
         if not loss.isfinite():
             return loss.item(), 0
         loss.backward()
         if step.gather_stats:
-            _gather_stats(rows, _grad(probe), radii, step.camera)
+            _gather_stats(rows, _grad(probe)[: len(rows)], radii[: len(rows)], step.camera)
         return loss.item(), self._update_model(rows, model, step)
 
     def _round_step(self, rows: Rows, merge: MergeRound, step: Step) -> tuple[float, int]:
@@ -198,8 +209,9 @@ class AutogradStepper:
         logits, first, second, _ = merge.merged.weights.unbind(1)
         weight_logits, sampling = logits.clone().requires_grad_(), merge.draw(step.number)
         merging = merge.decisions.sample(sampling).requires_grad_()
+        drawn = self._drawn(model, step)
         splats = round_splats(
-            model, merge.merged.splats(base, weight_logits), merge.gates(merging, len(model))
+            drawn, merge.merged.splats(base, weight_logits), merge.gates(merging, len(drawn))
         )
         if model.field:
             features = merge.merged.features(base, weight_logits)

@@ -4,7 +4,8 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -47,6 +48,17 @@ def set_quiet(quiet: bool) -> None:
 
 def is_quiet() -> bool:
     return _console.level > logging.INFO
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Show only warnings and errors in a part of the work that has a progress bar of its own."""
+    quiet = is_quiet()
+    set_quiet(True)
+    try:
+        yield
+    finally:
+        set_quiet(quiet)
 
 
 def shows_news() -> bool:
