@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from splatmerge.submodules.hashgrid.nest import NestLookup, level_scales
-from splatmerge.submodules.rasterizer import Settings, SurfelStyle, Texture, cpu_surfels, rasterize
+from splatmerge.submodules.rasterizer import Settings, SurfelStyle, Texture, cpu_surfels, cuda, rasterize
 from tests.dense_surfels import dense_surfels
-from tests.scenes import leaves, random_camera, random_splats, relative_error
+from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
 
 PLAIN = Settings((0.2, 0.5, 0.9), surfels=SurfelStyle())
 NEST = replace(PLAIN, surfels=SurfelStyle(4.0, True, 5.0))
@@ -81,3 +81,60 @@ def test_plain_scores_follow_the_definition():
     sensitivity = (splats.opacities[:, None, None] * slopes.sum(0) * (alphas > 0)).square().sum((1, 2))
     assert relative_error(scores[:, 0], sensitivity) < 1e-5
     assert relative_error(scores[:, 1], (alphas * slopes).square().sum((0, 2, 3))) < 1e-5
+
+
+def assert_kernels_agree(splats, camera, settings, device, lookup=None, width=0):
+    sides = []
+    for back_end, where in ((cuda, device), (cpu_surfels, "cpu")):
+        own, texture = leaves(splats, where), some_texture(lookup, len(splats.means), width, where)
+        raster = back_end.rasterize(own, camera, settings, texture)
+        sides.append((planes_of(raster), own, texture, raster.radii.cpu()))
+    assert (sides[0][3] != sides[1][3]).float().mean() < 0.02
+    assert_same(sides[0][:3], sides[1][:3], 5e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_follow_the_plain_rasteriser(kernel_device, case):
+    settings, inputs, lookup, width = CASES[case]
+    splats = random_splats(200, seed=1, **inputs)
+    assert_kernels_agree(splats, random_camera(1, 37, 29), settings, kernel_device, lookup, width)
+
+
+def test_kernels_from_among_large_surfels(kernel_device):
+    """Outlines that cross the camera's plane, and rectangles that get a block of their own."""
+    splats = random_splats(40, seed=3, scale=0.25)
+    assert_kernels_agree(splats, random_camera(3, 130, 100, distance=0.8), PLAIN, kernel_device)
+
+
+def test_kernel_scores_and_visible_rows(kernel_device):
+    splats, camera = random_splats(200, gates=True), random_camera(5, distance=1.5)
+    mask = torch.rand(40, 48, generator=torch.Generator().manual_seed(0)) < 0.7
+    actual, expected = torch.zeros(200, 2, device=kernel_device), torch.zeros(200, 2)
+    cuda.add_scores(actual, leaves(splats, kernel_device), camera, PLAIN, mask)
+    cpu_surfels.add_scores(expected, splats, camera, PLAIN, mask)
+    for column in range(2):
+        assert relative_error(actual[:, column], expected[:, column]) < 1e-3
+    seen = cuda.visible_rows(leaves(splats, kernel_device), camera, PLAIN).cpu()
+    assert 0 < len(seen) < 200 and torch.equal(seen, cpu_surfels.visible_rows(splats, camera, PLAIN))
+
+
+@pytest.mark.parametrize("back_end", [cuda, cpu_surfels])
+def test_degenerate_rows_are_dropped(kernel_device, back_end):
+    device, camera = kernel_device if back_end is cuda else "cpu", look_at((3, 0, 0))
+    fields = {name: value.detach() for name, value in vars(random_splats(30)).items() if value is not None}
+    for row, name in enumerate(("means", "opacities", "scales", "quats", "sh")):
+        fields[name][row] = torch.nan
+    fields["scales"][5] = 0
+    fields["means"][6], fields["quats"][6] = 0, torch.tensor([1.0, 0, 0, 0])  # exactly edge-on
+    fields["scales"][7] = 1e-15  # drawn by the filter alone
+    splats = leaves(Splats(**fields), device)
+    planes = planes_of(back_end.rasterize(splats, camera, PLAIN))
+    clean = Splats(**{name: value[7:] for name, value in fields.items()})
+    assert relative_error(planes, planes_of(cpu_surfels.rasterize(clean, camera, PLAIN))) < 1e-4
+    grads = gradients(planes, splats)
+    assert all(grad.isfinite().all() and not grad[:7].any() for grad in grads.values())
+    assert grads["means"][7].any() and not grads["scales"][:, 2].any()
+
+    nothing = back_end.rasterize(splats, look_at((3, 0, 0), target=(9, 0, 0)), PLAIN)
+    assert torch.equal(nothing.image[:, 0, 0].cpu(), torch.tensor(PLAIN.background))
+    assert not nothing.maps.depth.any() and not gradients(nothing.image, splats)["means"].any()

@@ -33,7 +33,7 @@ class _FieldColours(torch.autograd.Function):
     ) -> Tensor:
         group = Group(_aligned(means), None if features is None else _aligned(features))
         status, paints = grid.new_zeros(8, dtype=torch.int32), grid.new_ones(len(means), 4)
-        ctx.frame = pack_pointers(status, None, paints, None, None, None)
+        ctx.frame = pack_pointers(status, None, paints, None, None, None, None)
         ctx.batch, ctx.lookup, ctx.grid_size = Batch(grid.device, len(means), trains), lookup, len(grid)
         ctx.save_for_backward(mlp, group.means, group.features, status, paints)
         ctx.batch.shade(ctx.frame, group.pack(), lookup, grid, mlp, camera_centre)

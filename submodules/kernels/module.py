@@ -77,7 +77,17 @@ class Module:
         self._programs: dict[int, Program] = {}
         self._kernels: dict[tuple[str, int], _Loaded] = {}
         self._lock = threading.Lock()  # argument buffers are reused, and a launch releases the GIL
+        self._variants: dict[frozenset, Module] = {frozenset(self.defines.items()): self}
         registry.append(self)
+
+    def variant(self, **changed: Define) -> "Module":
+        """The same file under other macros. `compile_all` leaves it to those who launch it."""
+        defines = self.defines | changed
+        key = frozenset(defines.items())
+        if key not in self._variants:
+            self._variants[key] = Module(self.path, defines, self.fast_math)
+            registry.remove(self._variants[key])
+        return self._variants[key]
 
     @functools.cached_property
     def source(self) -> Source:

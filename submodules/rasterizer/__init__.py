@@ -39,7 +39,7 @@ _USUAL = Settings()
 def _back_end(splats: Splats, settings: Settings) -> ModuleType:
     if settings.surfels and splats.covariances is not None:
         raise ValueError("surfels need scales and quats")
-    if runs_kernels(splats.means) and not settings.surfels:
+    if runs_kernels(splats.means):
         return cuda
     # On demand: Numba is slow to load, and a GPU run never needs it.
     from splatmerge.submodules.rasterizer import cpu, cpu_surfels

@@ -61,7 +61,8 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings, texture: Text
     else:
         parts = [blend(lines) for lines in bands]
     planes = torch.cat(parts, dim=1).unflatten(1, (camera.height, camera.width))
-    return Raster(planes[:-8], planes[-8], discs.radii, Maps(planes[-8:]))
+    maps = Maps(planes[-Maps.PLANES :])
+    return Raster(planes[: -Maps.PLANES], maps.alpha, discs.radii, maps)
 
 
 @torch.no_grad()

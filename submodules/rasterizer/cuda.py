@@ -17,7 +17,8 @@ from splatmerge.submodules.rasterizer.frame import (
     pack_pointers,
     pack_view,
 )
-from splatmerge.submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.rasterizer.interface import Maps, Pinhole, Raster, Settings, Splats, Texture
+from splatmerge.submodules.rasterizer.surfel_frame import SurfelFrame, new_frame
 
 THREADS = 128
 FORGETTING = 0.95  # per view, so that one crowded view does not inflate every later allocation
@@ -31,18 +32,18 @@ spare_frames: dict[torch.device, Frame] = {}  # setting one up takes longer than
 Inputs = tuple[Tensor | None, ...]
 
 
+def _readable(name: str, value: Tensor | None, device: torch.device) -> Any:
+    """`value` as the kernels read it: float32, contiguous and 16-byte aligned."""
+    if value is None:
+        return None
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but means is on {device}")
+    value = value.float().contiguous()
+    return value.clone() if value.data_ptr() % 16 else value
+
+
 def _prepared(splats: Splats) -> Inputs:
-    """The fields as the kernels read them: float32, contiguous and 16-byte aligned."""
-    prepared = []
-    for name in _NAMES:
-        value = getattr(splats, name)
-        if value is not None:
-            if value.device != splats.means.device:
-                raise ValueError(f"{name} is on {value.device}, but means is on {splats.means.device}")
-            value = value.float().contiguous()
-            value = value.clone() if value.data_ptr() % 16 else value
-        prepared.append(value)
-    return tuple(prepared)
+    return tuple(_readable(name, getattr(splats, name), splats.means.device) for name in _NAMES)
 
 
 def _sh_stored(inputs: Inputs) -> int:
@@ -52,77 +53,81 @@ def _sh_stored(inputs: Inputs) -> int:
 
 def _project(frame: Frame, inputs: Inputs, view: bytes) -> None:
     arguments = (frame.packed, view, pack_pointers(*inputs), inputs[0], frame.rows, _sh_stored(inputs))
-    _kernels.launch("project", blocks(frame.rows, THREADS), THREADS, *arguments)
+    frame.kernels(_kernels).launch("project", blocks(frame.rows, THREADS), THREADS, *arguments)
 
 
-def _take_frame(means: Tensor) -> Frame:
+def _take_frame(means: Tensor, settings: Settings) -> Frame:
     """The device's spare frame if it fits, or a new one. Nobody else can use it until it is put back."""
     frame = spare_frames.pop(means.device, None)
-    if frame is not None and frame.rows == len(means):
+    if frame is not None and (frame.rows, frame.surfels) == (len(means), settings.surfels):
         return frame
     del frame
-    return Frame(
-        means.device, len(means), MIN_CAPACITY + int(HEADROOM * _recent_need.get(means.device, len(means)))
-    )
+    capacity = MIN_CAPACITY + int(HEADROOM * _recent_need.get(means.device, len(means)))
+    return new_frame(means.device, len(means), capacity, settings.surfels)
 
 
-def _draw(inputs: Inputs, camera: Pinhole, settings: Settings) -> tuple[Frame, Raster]:
-    """Draw a view, and again if the lists were too short."""
+def _draw(inputs: Inputs, camera: Pinhole, settings: Settings, texture: Texture | None = None) -> tuple[Frame, Tensor, Tensor]:
+    """Draw a view, and again if the lists were too short. Returns the image, and its alpha or `Maps.sums`."""
     means = inputs[0]
     assert means is not None
-    frame, view = _take_frame(means), pack_view(camera, settings, _sh_stored(inputs))
+    frame, view = _take_frame(means, settings), pack_view(camera, settings, _sh_stored(inputs))
     while True:
         _project(frame, inputs, view)
         frame.build_lists(camera, settings.background)
-        image, alpha = (
-            means.new_empty(3, camera.height, camera.width),
-            means.new_empty(camera.height, camera.width),
-        )
-        frame.blend(image, alpha)
-        raster, status = Raster(image, alpha, frame.radii.clone()), frame.read_status()
+        image = means.new_empty(texture.lookup.channels if texture else 3, camera.height, camera.width)
+        if isinstance(frame, SurfelFrame):
+            frame.blend(image, cover := means.new_empty(Maps.PLANES, *image.shape[1:]), texture)
+        else:
+            frame.blend(image, cover := means.new_empty(image.shape[1:]))
+        status = frame.read_status()
         if not status.halted:
             _recent_need[means.device] = max(status.needed, FORGETTING * _recent_need.get(means.device, 0))
-            return frame, raster
+            return frame, image, cover
         frame.reset(status)
 
 
 class _Rasterize(torch.autograd.Function):
+    """Takes a texture's two tensors beside it, as autograd does not look inside arguments."""
+
     @staticmethod
-    def forward(ctx: Any, camera: Pinhole, settings: Settings, *inputs: Tensor | None) -> Inputs:
-        ctx.frame, raster = _draw(inputs, camera, settings)
-        ctx.view = pack_view(camera, settings, _sh_stored(inputs))
-        ctx.save_for_backward(raster.image, *inputs)
-        ctx.mark_non_differentiable(raster.alpha, raster.radii)
-        return raster.image, raster.alpha, raster.radii
+    def forward(
+        ctx: Any, camera: Pinhole, settings: Settings, texture: Texture | None, *tensors: Tensor | None
+    ) -> Inputs:
+        inputs = tensors[2:]
+        ctx.frame, image, cover = _draw(inputs, camera, settings, texture)
+        ctx.view, ctx.texture = pack_view(camera, settings, _sh_stored(inputs)), texture
+        ctx.save_for_backward(image, cover, *tensors)
+        radii = ctx.frame.radii.clone()
+        ctx.mark_non_differentiable(radii, *([] if settings.surfels else [cover]))
+        return image, cover, radii
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_image: Tensor, *_: Tensor) -> Inputs:
-        image, *inputs = ctx.saved_tensors
-        count = ctx.frame.rows
-        moments, masses = image.new_zeros(count, 8), image.new_zeros(count)
-        ctx.frame.blend_backward(image, grad_image.contiguous(), moments, masses)
-        grads = [None if value is None else torch.zeros_like(value) for value in inputs]
-        _kernels.launch(
-            *("project_backward", blocks(count, THREADS), THREADS, ctx.frame.packed, ctx.view),
-            *(
-                pack_pointers(*inputs),
-                pack_pointers(*grads),
-                moments,
-                masses,
-                count,
-                _sh_stored(tuple(inputs)),
-            ),
+    def backward(ctx: Any, grad_image: Tensor, grad_cover: Tensor, _: Tensor) -> Inputs:
+        image, cover, *tensors = ctx.saved_tensors
+        frame, inputs = ctx.frame, tuple(tensors[2:])
+        moments, masses = image.new_zeros(frame.rows, frame.SUMS), image.new_zeros(frame.rows)
+        grads = [None if value is None else torch.zeros_like(value) for value in tensors]
+        surface = (cover, grad_cover.contiguous(), ctx.texture, *grads[:2]) if frame.surfels else ()
+        frame.blend_backward(image, grad_image.contiguous(), moments, masses, *surface)
+        frame.kernels(_kernels).launch(
+            *("project_backward", blocks(frame.rows, THREADS), THREADS, frame.packed, ctx.view),
+            *(pack_pointers(*inputs), pack_pointers(*grads[2:]), moments, masses, frame.rows, _sh_stored(inputs)),
         )
-        return None, None, *grads
+        return None, None, None, *grads
 
 
-def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
-    inputs = _prepared(splats)
-    if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in inputs):
-        return Raster(*_Rasterize.apply(camera, settings, *inputs))
-    spare_frames[splats.means.device], raster = _draw(inputs, camera, settings)
-    return raster
+def rasterize(splats: Splats, camera: Pinhole, settings: Settings, texture: Texture | None = None) -> Raster:
+    inputs, device = _prepared(splats), splats.means.device
+    grid, features = (_readable(name, getattr(texture, name, None), device) for name in ("grid", "features"))
+    texture = texture and Texture(texture.lookup, grid, features)
+    tensors = (grid, features, *inputs)
+    if torch.is_grad_enabled() and any(value is not None and value.requires_grad for value in tensors):
+        image, cover, radii = _Rasterize.apply(camera, settings, texture, *tensors)
+    else:
+        frame, image, cover = _draw(inputs, camera, settings, texture)
+        radii, spare_frames[device] = frame.radii.clone(), frame
+    return Raster(image, cover[0], radii, Maps(cover)) if settings.surfels else Raster(image, cover, radii)
 
 
 @torch.no_grad()
@@ -133,16 +138,16 @@ def add_scores(
     if (scores.shape, scores.dtype, scores.device) != ((len(means), 2), torch.float32, means.device):
         raise ValueError(f"scores must be float32 [{len(means)},2] on {means.device}")
     inputs = tuple(None if name == "gates" else v for name, v in zip(_NAMES, _prepared(splats), strict=True))
-    frame, raster = _draw(inputs, camera, settings)
+    frame, image, _ = _draw(inputs, camera, settings)
     sums = scores.contiguous()
-    frame.add_scores(raster.image, sums, None if mask is None else mask.to(means.device).contiguous())
+    frame.add_scores(image, sums, None if mask is None else mask.to(means.device).contiguous())
     scores.copy_(sums)  # does nothing unless `scores` is strided
     spare_frames[means.device] = frame
 
 
 @torch.no_grad()
 def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
-    frame, inputs = _take_frame(splats.means), _prepared(splats)
+    frame, inputs = _take_frame(splats.means, settings), _prepared(splats)
     _project(frame, inputs, pack_view(camera, settings, _sh_stored(inputs)))
     frame.status.zero_()  # forgets the large rectangles, which no binning will consume
     rows = frame.radii.nonzero()[:, 0]

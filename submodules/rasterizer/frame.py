@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splatmerge.submodules.kernels import Module
 from splatmerge.submodules.rasterizer import interface
-from splatmerge.submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings, near_of
+from splatmerge.submodules.rasterizer.interface import TILE, Colour, Pinhole, Settings, SurfelStyle, near_of
 from splatmerge.utils.errors import UserError
 
 CHUNK = 2048  # list entries that one block sorts: eight to a thread, 18 KB of shared memory
@@ -25,10 +25,11 @@ HEADROOM = 1.3  # capacity over need when regrowing: views differ, and models gr
 _CONVENTIONS = (
     *("TILE", "FOV_CLAMP", "MIN_COMPENSATION"),
     *("MIN_ALPHA", "MAX_ALPHA", "MIN_TRANSMITTANCE"),
+    *("FILTER_SHARPNESS", "MAX_DEPTH_RATIO"),
 )
-DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS}
+DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS} | {"SURFELS": False}
 
-VIEW, _CANVAS = struct.Struct("21f4i"), struct.Struct("3i3f")
+VIEW, _CANVAS = struct.Struct("21f4ifif"), struct.Struct("3i3f")
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
@@ -53,6 +54,7 @@ def pack_view(camera: Pinhole, settings: Settings, sh_stored: int) -> bytes:
         *(*right[:3], *down[:3], *forward[:3], right[3], down[3], forward[3], *camera.centre.tolist()),
         *(camera.fx, camera.fy, camera.cx, camera.cy, settings.dilation, near_of(camera)),
         *(camera.width, camera.height, settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
+        *(settings.surfels or (0, 0, 0)),
     )
 
 
@@ -72,6 +74,10 @@ class Frame:
     frame: from then on views come out empty, until the caller regrows it and draws them again.
     """
 
+    SUMS = 8  # floats in a row's Moments
+    DISC_WORDS = 0
+    surfels: SurfelStyle | None = None
+
     def __init__(self, device: torch.device, rows: int, capacity: int) -> None:
         self.device, self.rows = device, rows
         self.status = torch.zeros(8, dtype=torch.int32, device=device)
@@ -82,10 +88,15 @@ class Frame:
             self._ints(2 * rows),
             self._ints(rows),
         )
+        self._discs = self._ints(self.DISC_WORDS * rows)
         self.packed = pack_pointers(
-            self.status, self._ellipses, self.paints, self._rects, self.radii, self._large
+            self.status, self._ellipses, self.paints, self._rects, self.radii, self._large, self._discs
         )
         self._allocate_lists(capacity)
+
+    def kernels(self, module: Module) -> Module:
+        """A file that includes primitive.cuh, compiled for this frame's primitive."""
+        return module.variant(SURFELS=self.surfels is not None)
 
     def _ints(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self.device)
@@ -131,14 +142,11 @@ class Frame:
             _binning.bind("sort_chunks", *sorting, self._extra_chunks, self._keys),
             _binning.bind("merge_chunks", *sorting, self._extra_chunks, self._keys),
         )
+        self._bind_blending(tiles * TILE * TILE // BLEND_THREADS, BLEND_THREADS, self.packed, lists)
+
+    def _bind_blending(self, *leading: int | bytes) -> None:
         # The canvas and the images change with every view; `paints` only holds their places.
-        blending = (
-            tiles * TILE * TILE // BLEND_THREADS,
-            BLEND_THREADS,
-            self.packed,
-            lists,
-            bytes(_CANVAS.size),
-        )
+        blending: tuple = (*leading, bytes(_CANVAS.size))
         self._forward = _blend.bind("blend_forward", *blending, self.paints, None)
         self._backward = _blend.bind("blend_backward", *blending, self.paints, None, None, None)
         self._scores = _blend.bind("blend_scores", *blending, self.paints, None, None)
@@ -158,7 +166,7 @@ class Frame:
         self._forward(canvas=self._canvas, image=image, alpha=pack_pointers(alpha))
 
     def blend_backward(self, image: Tensor, grad_image: Tensor, moments: Tensor, masses: Tensor) -> None:
-        """Add each Gaussian's sums over pixels to `moments` [N,8] and `masses` [N]."""
+        """Add each Gaussian's sums over pixels to `moments` [N,SUMS] and `masses` [N]."""
         self._backward(
             canvas=self._canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
         )

@@ -1,7 +1,7 @@
 """What every rasteriser back end takes and returns. N = Gaussians, K = SH coefficients, H×W = image."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -143,6 +143,7 @@ class Settings:
 class Maps:
     """The surface that surfels show, from their blending weights w and depths z. All of it has gradients."""
 
+    PLANES: ClassVar[int] = 8
     sums: Tensor  # [8,H,W] Σw, Σw·z, Σw·normal, the median z, Σw·m and Σw·m², with m = near / z
 
     @property
