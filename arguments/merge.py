@@ -19,6 +19,8 @@ MERGE_DEFAULTS: dict[str, Any] = {
     "rotation_lr": 0.002,
     "net_lr": 0.003,
     "adam_beta2": 0.99,
+    "normal_iter": 0,
+    "dist_iter": 0,
 }
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from splatmerge.arguments.option import option
 
+SURFACE_LOSSES = ("lambda_normal", "lambda_dist", "depth_ratio")  # a merge takes them over from its input
+DEPTH_RATIO = "the depth of surfels, from the expected (0) to the median (1), which suits bounded scenes"
 NO_EXPOSURE = "there is no exposure compensation"
 NO_DEPTH = "there is no depth regularisation"
 
@@ -21,12 +23,16 @@ class OptimizationOptions:
     )
     position_lr_max_steps: int = option(30_000, "steps from the first position rate to the last", minimum=1)
     feature_lr: float = option(0.0025, "learning rate of colours", minimum=0)
-    opacity_lr: float = option(0.025, "learning rate of opacity logits", minimum=0)
+    opacity_lr: float = option(0.025, "learning rate of opacity logits; 0.05 for surfels", minimum=0)
     scaling_lr: float = option(0.005, "learning rate of log scales", minimum=0)
     rotation_lr: float = option(0.001, "learning rate of quaternions", minimum=0)
-    net_lr: float = option(0.01, "learning rate of a colour field's grid and MLP", minimum=0)
+    net_lr: float = option(
+        0.01,
+        "learning rate of a colour field's grid and MLP; surfels train at 0.02, their MLP at a 20th",
+        minimum=0,
+    )
     net_lr_step: tuple[int, ...] = option(
-        (5000, 15_000, 25_000), "steps at which the field's learning rate falls to a third"
+        (5000, 15_000, 25_000), "steps at which the field's learning rate falls to a third; none for surfels"
     )
     lambda_dssim: float = option(0.2, "weight of 1 - SSIM in the loss; L1 has the rest", minimum=0, maximum=1)
     random_background: bool = option(False, "train over a new random background colour at each step")
@@ -61,3 +67,23 @@ class OptimizationOptions:
         choices=("l1_ssim",),
         code=True,
     )
+    field_from_iter: int | None = option(
+        None,
+        "train harmonics until this step, then the field; by default 0, for surfels a third of --iterations",
+        minimum=0,
+    )
+    opacity_cull: float = option(
+        0.005,
+        "densification drops what is less opaque than this; 0.05 for surfels",
+        minimum=1e-6,
+        maximum=0.99,
+    )
+    lambda_normal: float = option(
+        0.0,
+        "weight of the disagreement between surfels' normals and their depth's; 0.05 for surfels",
+        minimum=0,
+    )
+    lambda_dist: float = option(0.0, "weight of the spread of surfels in depth along a ray", minimum=0)
+    normal_iter: int = option(7000, "the normal loss starts after this step", minimum=0)
+    dist_iter: int = option(3000, "the distortion loss starts after this step", minimum=0)
+    depth_ratio: float = option(0.0, DEPTH_RATIO, minimum=0, maximum=1)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from splatmerge.arguments.option import Bytes, Option, options_of
-from splatmerge.arguments.stored import read_yaml
+from splatmerge.arguments.stored import Hints, is_nest_yaml, read_yaml
 from splatmerge.utils.command import run_command, set_quiet
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -19,7 +19,8 @@ from splatmerge.utils.log import log
 Group = TypeVar("Group")
 
 YAML_HELP = (
-    "read options from a YAML file of `name: value` lines, such as a run's config.yaml; flags override it"
+    "read options from a YAML file of `name: value` lines, such as a run's config.yaml; flags override it. "
+    "Or the YAML of a NeST splatting model, to open it"
 )
 EPILOG = "A switch --x is turned off by --no_x."
 
@@ -57,11 +58,12 @@ class Command:
         flags = vars(self._parser().parse_args(argv))
         options = self.options
         file = flags.pop("yaml", None)
-        given = {} if file is None else self._read_yaml(Path(file))
+        nest_yaml = Path(file) if file and is_nest_yaml(Path(file)) else None
+        given = {} if file is None or nest_yaml else self._read_yaml(Path(file))
         self.refuse_stored_code(given, flags, file)
         given |= {name: options[name].convert(value) for name, value in flags.items()}
         defaults = {name: option.default for name, option in options.items()}
-        return Configuration(self, defaults, frozenset(given)).with_values(**given)
+        return Configuration(self, defaults, frozenset(given), nest_yaml).with_values(**given)
 
     def refuse_stored_code(
         self, stored: Mapping[str, Any], flags: Container[str], source: str | Path
@@ -120,6 +122,7 @@ class Configuration:
     command: Command
     values: Mapping[str, Any]
     given: frozenset[str]  # the names that the user set, by flag or --yaml
+    nest_yaml: Path | None = None  # a --yaml that describes the input model, and sets no options
 
     def __getitem__(self, group: type[Group]) -> Group:
         options = options_of(cast(type, group))
@@ -129,6 +132,10 @@ class Configuration:
     def chosen(self) -> dict[str, Any]:
         """The values that the user set."""
         return {name: self.values[name] for name in self.given}
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.nest_yaml, self.chosen.get("method"))
 
     def with_stored(self, stored: Mapping[str, Any], source: str | Path) -> "Configuration":
         """Stored values in place of those that the user did not set. Unknown names are passed over."""

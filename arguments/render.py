@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from splatmerge.arguments.model import ModelOptions
+from splatmerge.arguments.optimization import DEPTH_RATIO
 from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
@@ -30,6 +31,11 @@ class RenderOptions:
         "draw the model with the background, antialiasing and principal point that fit the training photos "
         "best, as a merge does; otherwise the run only says if they differ",
     )
+    maps: bool = option(
+        False, "for surfels, also write vis/depth_N.tiff and vis/normal_N.png beside the renders"
+    )
+    depth_ratio: float = option(0.0, f"{DEPTH_RATIO}; by default as in training", minimum=0, maximum=1)
+    skip_mesh: bool = option(False, "no mesh is made", ignored=True)
 
     def __post_init__(self) -> None:
         if self.skip_train and self.skip_test and self.cameras is None:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -32,6 +32,16 @@ CFG_ARGS_KEYS = (
     "data_device",
     "eval",
 )
+
+
+class Hints(NamedTuple):
+    """What the user says of a NeST splatting model whose folder does not."""
+
+    yaml: Path | None = None
+    method: str | None = None
+
+
+NO_HINTS = Hints()
 
 
 def read_cfg_args(path: Path) -> dict[str, Any]:
@@ -71,6 +81,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {
         key: value for key, value in _read_mapping(path).items() if key not in ("format_version", "command")
     }
+
+
+def is_nest_yaml(path: Path) -> bool:
+    """Whether the file is a configuration of NeST splatting, which has sections where ours has options."""
+    try:
+        return isinstance(read_yaml(path).get("encoding"), dict)
+    except UserError:
+        return False
 
 
 def write_config(folder: Path, command: str, values: Mapping[str, Any]) -> None:

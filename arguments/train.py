@@ -11,7 +11,7 @@ from splatmerge.arguments.shipping import ShippingOptions
 
 TRAIN = Command(
     "train",
-    "Train a 3D Gaussian Splatting model of a scene, by the reference recipe.",
+    "Train a model of a scene: 3D Gaussians by the reference recipe, or surfels by that of 2DGS.",
     (ModelOptions, FieldOptions, RunOptions, PipelineOptions, OptimizationOptions),
 )
 MERGE = Command(
@@ -24,6 +24,8 @@ MERGE = Command(
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
     ignored={
         "opacity_reset_interval": "a merge never resets opacities",
+        "opacity_cull": "a merge drops only what its strategy chooses",
+        "field_from_iter": "a merge keeps its input's colours, unless it is given --fit_field",
         **dict.fromkeys(
             ("densify_from_iter", "densify_until_iter"),
             "a merge densifies only after each round, for --densify_interval steps",

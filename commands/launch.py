@@ -15,6 +15,7 @@ from splatmerge.arguments.run_name import tagged
 from splatmerge.arguments.stored import stored_command, write_cfg_args, write_config
 from splatmerge.library.models import as_path
 from splatmerge.library.resolving import check_early
+from splatmerge.library.scoring import surface_before
 from splatmerge.library.task import Task
 from splatmerge.photo_free.teacher import has_real_cameras
 from splatmerge.runs.checkpoints import History
@@ -40,6 +41,7 @@ class Before(NamedTuple):
 
     figures: dict[str, Any]
     renders: Sequence[Tensor]  # of the report's views
+    surface: Tensor | None = None
 
 
 @dataclass
@@ -54,7 +56,8 @@ class Launch:
 
     def look_at_input(self, task: Task) -> Before:
         report = report_of(task.settings, self.folder, task.split)
-        return Before(task.score_input(), report.renders(task.gaussians) if report else ())
+        surface = surface_before(task.gaussians, task.split, task.settings)
+        return Before(task.score_input(), report.renders(task.gaussians) if report else (), surface)
 
     def begin(self, task: Task, before: Before, loop: Loop, first_step: int = 0) -> int:
         """Replace what the folder holds by a new run, and see it through. Returns the exit status."""
@@ -62,7 +65,7 @@ class Launch:
         self.folder.clear(self.input_step)
         self._write_configuration(task)
         seen, kept = task.provenance.saw_test_views, self.folder.checkpoint_steps()
-        history = History(first_step, before.figures, seen, kept_checkpoints=kept)
+        history = History(first_step, before.figures, seen, kept_checkpoints=kept, surface=before.surface)
         return Run(task.settings, self.folder, task.split, history, task.stopwatch).complete(
             loop, before.renders
         )

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.render import RenderOptions
 from splatmerge.arguments.rerender import RerenderOptions
 from splatmerge.arguments.settings import Settings
-from splatmerge.evaluation.quality import MASK_FOLDER, rendered_bytes, target_bytes
+from splatmerge.evaluation.quality import MASK_FOLDER, rendered_bytes, target_bytes, to_bytes
+from splatmerge.evaluation.surface import surface_maps
 from splatmerge.library.models import as_path, model_of, stored_options
 from splatmerge.library.resolving import resolve
 from splatmerge.library.scenes import Scene
@@ -23,6 +25,7 @@ from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.model_io import FORMATS, LoadedModel, load_model
 from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -31,6 +34,7 @@ from splatmerge.utils.progress import progress_bar
 SCENE_RECORDS = ("source_path", "eval", "train_test_exp")  # of a model's folder: which views are its own
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 MODEL_SUFFIXES = (*(f".{suffix}" for suffix in FORMATS), *CHECKPOINT_SUFFIXES)
+MAPS = "vis"  # beside renders/
 WRITERS = 4  # encoding a PNG takes far longer than rendering it on a GPU
 
 
@@ -41,6 +45,8 @@ def render_model(config: Configuration) -> None:
         raise UserError("Name the model with -m: a model folder, or a model file.")
     device = choose_device(config.values["device"])
     file = load_model(as_path(path), options.iteration)
+    if options.maps and not file.gaussians.primitive.flat:
+        raise UserError(f"--maps is for surfels, and {file.path} holds 3D Gaussians, which have no surface.")
     if not options.cameras:
         _render_splits(
             in_its_scene(config, file), options, Path(options.output_dir or _home(file, path)), file
@@ -53,7 +59,10 @@ def render_model(config: Configuration) -> None:
     if config.chosen.get("ignore_principal_point"):
         cameras = [camera.centred() for camera in cameras]
     folder = Path(options.output_dir or _home(file) / "cameras" / method_folder(file) / "renders")
-    _write_renders(folder, cameras, as_configured(model, settings).to(device), settings)
+    gaussians = as_configured(model, settings).to(device)
+    _write_renders(folder, cameras, gaussians, settings)
+    if options.maps:
+        _write_maps((folder if options.output_dir else folder.parent) / MAPS, cameras, gaussians, settings)
 
 
 def rerender(config: Configuration) -> None:
@@ -140,6 +149,8 @@ def _render_splits(task: Task, options: RenderOptions, root: Path, file: LoadedM
                 folder / "gt", (target_bytes(views.image(i), background) for i in range(count)), count
             )
             _write_masks(folder / MASK_FOLDER, views)
+            if options.maps:
+                _write_maps(folder / MAPS, views.cameras, task.gaussians, task.settings)
             for side in ("renders", "gt", MASK_FOLDER):
                 _remove_surplus(folder / side, count)
 
@@ -150,6 +161,16 @@ def _write_renders(folder: Path, cameras: Sequence[Camera], gaussians: Gaussians
         folder, (rendered_bytes(c, gaussians, background, rasterizer) for c in cameras), len(cameras)
     )
     log.info(f"Rendered {len(cameras)} views to {folder}")
+
+
+def _write_maps(folder: Path, cameras: Sequence[Camera], surfels: Gaussians, settings: Settings) -> None:
+    """Depths as floats and the world's normals as colours, under 2DGS's names."""
+    for index, camera in enumerate(cameras):
+        maps = surface_maps(surfels, camera, settings.optimization.depth_ratio).cpu()
+        with atomic_write(folder / f"depth_{index:05d}.tiff") as file:
+            Image.fromarray(maps[..., 1].numpy()).save(file, "TIFF")
+        write_png(folder / f"normal_{index:05d}.png", to_bytes(maps[..., 2:].permute(2, 0, 1) / 2 + 0.5))
+    log.info(f"Wrote their depths and normals to {folder}")
 
 
 def _write_masks(folder: Path, views: Views) -> None:

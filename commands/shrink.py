@@ -14,7 +14,7 @@ from splatmerge.commands.shrink_folder import finished_sizes, pairs_in, table
 from splatmerge.library.models import as_path, load
 from splatmerge.library.resolving import check_early
 from splatmerge.library.scenes import Scene
-from splatmerge.library.scoring import score
+from splatmerge.library.scoring import score, surface_before
 from splatmerge.library.shipping import ship
 from splatmerge.library.task import prepare
 from splatmerge.runs.checkpoints import History
@@ -98,6 +98,7 @@ def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
     whole = {"points": len(model)}
     task = prepare(MERGE, given, tidied(model, tidy) if scene is None else model, scene)  # a teacher is tidy
     history = History(0, task.score_input() | whole, task.provenance.saw_test_views)
+    history.surface = surface_before(task.gaussians, task.split, task.settings)
     report = Report.of(target.parent, task.split, task.settings) if options.report else None
     before = report.renders(task.gaussians) if report else []
     records = [report.sample(0, task.gaussians, before)] if report else []

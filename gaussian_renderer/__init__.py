@@ -8,7 +8,16 @@ from splatmerge.aliases import adopt
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
-from splatmerge.submodules.rasterizer import Colour, Raster, Settings, Splats, rasterize, visible_rows
+from splatmerge.scene.nest_field import NestField
+from splatmerge.submodules.rasterizer import (
+    Colour,
+    Raster,
+    Settings,
+    Splats,
+    Texture,
+    rasterize,
+    visible_rows,
+)
 
 adopt(__name__)
 
@@ -20,7 +29,7 @@ def paint(splats: Splats, field: ColourField, features: Tensor | None, camera: C
     """`splats` with the colours that `field` gives them from `camera`. Only visible rows are looked up."""
     means = splats.means.detach()
     black = means.new_zeros(len(means), 3)
-    rows = visible_rows(replace(splats, sh=None, colours=black), camera)
+    rows = visible_rows(replace(splats, sh=None, colours=black), camera, Settings(surfels=field.style))
     seen = None if features is None else features.index_select(0, rows)
     colours = field.colours(means[rows], seen, means.new_tensor(camera.centre))
     return replace(splats, sh=None, colours=black.index_copy(0, rows, colours))
@@ -31,15 +40,20 @@ def harmonics(sh: Tensor) -> dict[str, Tensor]:
     return {"sh": sh} if sh.shape[1] else {"colours": sh.new_zeros(len(sh), 3)}
 
 
-def activate(gaussians: Gaussians, camera: Camera | None = None) -> Splats:
-    """The rasteriser's inputs for a model. With a colour field they hold for one `camera` only."""
-    splats = Splats(
+def unpainted(gaussians: Gaussians) -> Splats:
+    """The rasteriser's inputs for a model, but black if a field gives its colours."""
+    return Splats(
         means=gaussians.means,
         opacities=sigmoid(gaussians.opacity_logits),
         scales=gaussians.log_scales.exp(),
         quats=gaussians.quats,
         **harmonics(gaussians.sh),
     )
+
+
+def activate(gaussians: Gaussians, camera: Camera | None = None) -> Splats:
+    """The rasteriser's inputs for a model. With a colour field they hold for one `camera` only."""
+    splats = unpainted(gaussians)
     if gaussians.field is None:
         return splats
     if camera is None:
@@ -58,6 +72,21 @@ def draw(splats: Splats, camera: Camera, settings: Settings, rasterizer: str = "
     raise ValueError(f"unknown rasterizer {rasterizer!r}")
 
 
+def draw_with_field(
+    splats: Splats,
+    field: ColourField | None,
+    features: Tensor | None,
+    camera: Camera,
+    settings: Settings,
+    rasterizer: str = "native",
+) -> Raster:
+    """`draw` for unpainted splats: a `field` colours each row before blending, or each pixel after."""
+    if isinstance(field, NestField):
+        blended = rasterize(splats, camera, settings, Texture(field.lookup, field.grid, features))
+        return field.shade(blended, camera, settings.background)
+    return draw(paint(splats, field, features, camera) if field else splats, camera, settings, rasterizer)
+
+
 def render(
     camera: Camera,
     gaussians: Gaussians,
@@ -67,4 +96,7 @@ def render(
     rasterizer: str = "native",
 ) -> Raster:
     """Render a model. The image is differentiable with respect to the stored values."""
-    return draw(activate(gaussians, camera), camera, gaussians.settings(background, sh_degree), rasterizer)
+    settings = gaussians.settings(background, sh_degree)
+    return draw_with_field(
+        unpainted(gaussians), gaussians.field, gaussians.features, camera, settings, rasterizer
+    )

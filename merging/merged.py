@@ -12,6 +12,7 @@ is the identity, the covariance is a `core` that is quadratic in w. The rasteris
 no gradient passes through eigenvectors. The parents are read once, and the weights never touch them.
 
 Two surfels merge into one whose normal is the mean of theirs, and the moments are matched within its plane.
+Its core stays the identity: the weight moves only its mean and colour, and the correction does the rest.
 
 Kernel twin: submodules/fused_step/merged.cuh.
 """
@@ -142,14 +143,20 @@ class MergedGaussians:
 
         def whitened(parent_quats: Tensor, parent_scales: Tensor) -> Tensor:
             axes = _relative_rotation(quats, parent_quats) * parent_scales[:, None] / scales[:, :, None]
-            return pack_symmetric(_gram(within_span(model, axes)))
+            return pack_symmetric(_gram(axes))
 
         depth_i, depth_j = softplus(model.opacity_logits[pairs.rows]).unbind(1)
         mass = depth_i * _areas(scales_i) + pairs.similarity.sqrt() * depth_j * _areas(scales_j)
         faces = _face_areas(scales.square())
+        core = torch.cat(
+            (whitened(quats_j, scales_j) - whitened(quats_i, scales_i), _into_frames(quats, gap) / scales),
+            dim=1,
+        )
         terms = (
-            *(offset, weight, whitened(quats_j, scales_j) - whitened(quats_i, scales_i)),
-            *(within_span(model, _into_frames(quats, gap)) / scales, faces / faces.sum(1, keepdim=True)),
+            offset,
+            weight,
+            core.zero_() if model.primitive.flat else core,
+            faces / faces.sum(1, keepdim=True),
         )
 
         def blended(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -193,11 +200,16 @@ class MergedGaussians:
     def splats(self, base: Gaussians, logits: Tensor) -> Splats:
         """The rasteriser's inputs, differentiable in the given stand-ins for `base` and the weight logits."""
         change, means, core, depths = self._weight_effects(base, logits)
-        axes = quats_to_matrices(base.quats) * base.log_scales.exp()[:, None]
+        shapes = {"scales": base.log_scales.exp(), "quats": base.quats}
+        if not base.primitive.flat:
+            axes = quats_to_matrices(base.quats) * shapes["scales"][:, None]
+            shapes = {
+                "covariances": pack_symmetric(multiply_matrices(multiply_matrices(axes, core), axes.mT))
+            }
         return Splats(
             means=means,
             opacities=-(-depths).expm1(),
-            covariances=pack_symmetric(multiply_matrices(multiply_matrices(axes, core), axes.mT)),
+            **shapes,
             **harmonics(base.sh + change[:, None] * self.sh_gaps),
         )
 

@@ -16,7 +16,7 @@ _EXCHANGES = {(0, 1): (_HALF, 0, 0, _HALF), (1, 2): (_HALF, _HALF, 0, 0)}
 def with_sorted_axes(gaussians: Gaussians) -> Gaussians:
     """The same shapes, with scales from largest to smallest and unit quaternions in which w is largest."""
     log_scales, quats = gaussians.log_scales.clone(), normalize(gaussians.quats, dim=1)
-    for first, second in ((0, 1), (1, 2), (0, 1)):
+    for first, second in [(0, 1)] if gaussians.primitive.flat else [(0, 1), (1, 2), (0, 1)]:
         pair = log_scales[:, [first, second]]
         turned = multiply_quats(quats, quats.new_tensor(_EXCHANGES[first, second]))
         quats = turned.where(pair[:, :1] < pair[:, 1:], quats)

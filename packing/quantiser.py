@@ -34,7 +34,9 @@ def measured(
     model = with_sorted_axes(gaussians.select(morton_order(gaussians.means)))
     model.opacity_logits.clamp_(-MAX_LOGIT, MAX_LOGIT)
     curvature = measure(model, views, setup, options)
-    return replace(model, log_scales=model.log_scales.maximum((THINNEST * curvature.blur).log())), curvature
+    thinnest = (THINNEST * curvature.blur).log()
+    model = replace(model, log_scales=model.log_scales.maximum(thinnest))
+    return model.flattened(float(thinnest.min())), curvature
 
 
 def worths(gaussians: Gaussians, curvature: Curvature) -> Tensor:

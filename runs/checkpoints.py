@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from splatmerge.arguments.run import RunOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.runs.folder import RunFolder
@@ -29,6 +31,7 @@ class History:
     peak_gpu_bytes: int = 0
     levels: list[dict[str, Any]] = field(default_factory=list)  # of detail, that are saved and scored
     export_problems: list[str] = field(default_factory=list)  # of those levels
+    surface: Tensor | None = None  # of the input, in a merge of surfels
 
 
 class Checkpoints:

@@ -1,6 +1,7 @@
 """summary.json, and the table that closes a run."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.settings import Settings
+from splatmerge.library.scoring import surface_after
 from splatmerge.merging.strategies import STRATEGIES, strategy_of
 from splatmerge.runs.checkpoints import History
 from splatmerge.scene.gaussians import Gaussians
@@ -22,6 +24,11 @@ _MEANINGS = {
     AGREEMENT: "PSNR and SSIM are agreement with the input model, on views that were not trained on. "
     "No photo was used.",
 }
+
+_SURFACE = (
+    "At the median the surface moved by {depth_median:.2%} of its depth and turned by {normal_median:.1f}° "
+    "(means {depth_mean:.2%} and {normal_mean:.1f}°); {uncovered:.2%} of it is gone."
+)
 
 _ROWS = (
     ("Gaussians", "points", "{:,}"),
@@ -44,6 +51,7 @@ def summary_of(
         "command": settings.command.name,
         "before": history.before,
         "after": after,
+        "primitive": model.primitive.name,
         "antialiased": model.antialiased,
         "filter_variance": model.dilation,
         "views": split.scored_name,
@@ -60,6 +68,8 @@ def summary_of(
         summary["strategy"] = next(
             (n for n, s in STRATEGIES.items() if s is ran), settings.values["strategy"]
         )
+    if surface := surface_after(history.surface, model, split, settings):
+        summary["surface"] = asdict(surface)
     return summary
 
 
@@ -73,6 +83,8 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         if summary["views"] == AGREEMENT and key not in ("points", "bytes"):
             cells = ("", cells[1], "")  # the input differs from its own renders by rounding alone
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
+    if surface := summary.get("surface"):
+        lines.append(_SURFACE.format(**surface))
     if summary.get("shipped") != summary.get("model"):
         lines.append(f"After is {PurePath(summary['shipped']).name}, decoded.")
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())

@@ -10,10 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from splatmerge.scene.cameras import Camera
-from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, SH_C0, Gaussians
-from splatmerge.submodules.hashgrid import LEVEL_WIDTH
-from splatmerge.submodules.hashgrid.plain import contract, direction_encoding, hash_encoding, mlp_outputs
 from splatmerge.submodules.rasterizer import Settings, Splats, rasterize
 from splatmerge.submodules.rasterizer.projection import sh_basis
 from splatmerge.utils.geometry import fibonacci_sphere
@@ -45,7 +42,7 @@ def bake(gaussians: Gaussians, cameras: Sequence[Camera] = (), degree: int = MAX
             part = gaussians.map(itemgetter(rows))
             seen_along = normalize(part.means[:, None] - centres[viewers[:, rows].T], dim=2)
             directions = torch.cat((seen_along, sphere.expand(len(part), -1, -1)), dim=1)
-            colours = _colours_along(field, part, directions)
+            colours = field.colours_along(part.means, part.features, directions)
             sh[rows] = _fit(directions, colours, _shares(weights[:, rows].T), sh.shape[1])
     return replace(gaussians, sh=sh, features=None, field=None)
 
@@ -78,19 +75,6 @@ def _coverage(splats: Splats, camera: Camera, settings: Settings) -> Tensor:
     assert splats.colours is not None
     (gradient,) = torch.autograd.grad(rasterize(splats, camera, settings).image.sum(), splats.colours)
     return gradient[:, 0].nan_to_num(0, posinf=0).clamp(min=0)
-
-
-def _colours_along(field: ColourField, part: Gaussians, directions: Tensor) -> Tensor:
-    """Colours [n,D,3] along each row's own `directions` [n,D,3]. The grid is read once for all of them."""
-    lookup = field.lookup
-    used = range(lookup.first_level, lookup.active_levels)
-    encoding = hash_encoding(field.grid, contract(part.means, lookup), lookup.max_hashmap, used)
-    if part.features is not None:
-        active = part.features[:, : LEVEL_WIDTH * lookup.active_levels]
-        encoding[:, : active.shape[1]] += active
-    inputs = encoding.repeat_interleave(directions.shape[1], 0), direction_encoding(directions.flatten(0, 1))
-    outputs = mlp_outputs(field.mlp, torch.cat(inputs, dim=1))
-    return (SH_C0 * outputs + 0.5).clamp(min=0).view_as(directions)
 
 
 def _shares(seen: Tensor) -> Tensor:

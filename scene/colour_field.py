@@ -3,22 +3,28 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from splatmerge.submodules.hashgrid import (
-    GRID_WIDTH,
     LAYERS,
     LEVEL_WIDTH,
     LEVELS,
-    MLP_SIZE,
     Lookup,
     Position,
     field_colours,
     grid_size,
 )
+from splatmerge.submodules.hashgrid.plain import (
+    SH_0,
+    contract,
+    direction_encoding,
+    hash_encoding,
+    mlp_outputs,
+)
+from splatmerge.submodules.rasterizer import SurfelStyle
 from splatmerge.utils.errors import UserError
 
 FIELD_METHODS = ("baseline", "add", "cat")
@@ -43,13 +49,15 @@ class FieldConfig:
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
     radius: float = 1.0
 
+    # Not annotated, as these are settings only in a subclass.
+    levels = LEVELS
+    level_width = LEVEL_WIDTH
+    warm_until = 0  # the step until which training holds the shapes still
+
     def __post_init__(self) -> None:
         if self.method not in FIELD_METHODS:
             raise UserError(f"{self.method!r} is no colour field. Choose from {', '.join(FIELD_METHODS)}.")
-        for name, low, high in (("max_hashmap", MIN_HASHMAP, MAX_HASHMAP), ("hybrid_levels", 0, LEVELS)):
-            value = getattr(self, name)
-            if not (isinstance(value, int) and low <= value <= high):
-                raise UserError(f"{name} is {value!r}. Use a whole number from {low} to {high}.")
+        self.require_within(max_hashmap=(MIN_HASHMAP, MAX_HASHMAP), hybrid_levels=(0, self.levels))
         object.__setattr__(self, "centre", tuple(self.centre))  # JSON gives a list
         if not (
             len(self.centre) == 3 and all(map(math.isfinite, self.centre)) and 0 < self.radius < math.inf
@@ -59,10 +67,38 @@ class FieldConfig:
                 "It needs three finite coordinates and a positive radius."
             )
 
+    def require_within(self, **limits: tuple[int, int]) -> None:
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
+            if not (isinstance(value, int) and low <= value <= high):
+                raise UserError(f"{name} is {value!r}. Use a whole number from {low} to {high}.")
+
     @property
     def feature_width(self) -> int:
         """F, the number of learned features that each Gaussian carries."""
-        return {"baseline": 0, "add": GRID_WIDTH, "cat": LEVEL_WIDTH * self.hybrid_levels}[self.method]
+        return self.level_width * {"baseline": 0, "add": self.levels, "cat": self.hybrid_levels}[self.method]
+
+    @property
+    def first_level(self) -> int:
+        """The coarsest level that is read from the grid."""
+        return self.hybrid_levels if self.method == "cat" else 0
+
+    @property
+    def grid_size(self) -> int:
+        return grid_size(self.max_hashmap)
+
+    @property
+    def layers(self) -> tuple[tuple[int, int], ...]:
+        """The MLP's matrices, as (outputs, inputs)."""
+        return LAYERS
+
+    @property
+    def mlp_size(self) -> int:
+        return sum(map(math.prod, self.layers))
+
+    def starting_at(self, step: int) -> "FieldConfig":
+        """With the schedule of a field that takes over from harmonics at `step`."""
+        return self
 
     def active_levels(self, step: int) -> int:
         """The levels that are open at a training step: all, unless `cat` goes from coarse to fine."""
@@ -80,6 +116,12 @@ class ColourField:
     mlp: Tensor
     active_levels: int = LEVELS  # finer levels read as zero; not part of `state_dict`
 
+    Config: ClassVar[type[FieldConfig]] = FieldConfig
+    per_pixel: ClassVar[bool] = False  # it is read at each pixel, where otherwise a row has one colour
+    start_share: ClassVar[float] = 0.0  # of a training run, for which harmonics stand in for it
+    mlp_rate_share: ClassVar[float] = 1.0  # of the grid's learning rate
+    densify_factor: ClassVar[float] = 1.0  # on the threshold, where the grid adds to the screen gradients
+
     @classmethod
     def fresh(cls, config: FieldConfig, seed: int = 0, device: torch.device | str = "cpu") -> "ColourField":
         """An untrained field, the same on every device."""
@@ -88,17 +130,19 @@ class ColourField:
         def uniform(count: int, bound: float) -> Tensor:
             return torch.empty(count).uniform_(-bound, bound, generator=generator)
 
-        layers = [uniform(outputs * inputs, math.sqrt(6 / (outputs + inputs))) for outputs, inputs in LAYERS]
-        grid = uniform(grid_size(config.max_hashmap), INITIAL_GRID_RANGE)
+        layers = [
+            uniform(outputs * inputs, math.sqrt(6 / (outputs + inputs))) for outputs, inputs in config.layers
+        ]
+        grid = uniform(config.grid_size, INITIAL_GRID_RANGE)
         return cls(config, grid, torch.cat(layers), config.active_levels(0)).to(device)
 
     @classmethod
-    def from_state(cls, config: FieldConfig, state: Mapping[str, Any]) -> "ColourField":
+    def from_state(cls, config: FieldConfig, state: Mapping[str, Any]) -> Self:
         """The inverse of `state_dict`, with every level open. Half precision is widened."""
         parts = []
         for key, name, size in (
-            (GRID_KEY, "grid", grid_size(config.max_hashmap)),
-            (MLP_KEY, "MLP", MLP_SIZE),
+            (GRID_KEY, "grid", config.grid_size),
+            (MLP_KEY, "MLP", config.mlp_size),
         ):
             part = state.get(key)
             if not (isinstance(part, Tensor) and part.is_floating_point()):
@@ -113,7 +157,7 @@ class ColourField:
             if not part.isfinite().all():
                 raise UserError(f"The colour field's {name} holds NaN or infinity. Use an earlier save.")
             parts.append(part.detach().flatten().to(torch.float32, copy=True))
-        return cls(config, parts[0], parts[1])
+        return cls(config, parts[0], parts[1], config.levels)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {GRID_KEY: self.grid.detach(), MLP_KEY: self.mlp.detach()}
@@ -128,10 +172,16 @@ class ColourField:
         return self.grid.nbytes + self.mlp.nbytes
 
     @property
+    def style(self) -> SurfelStyle | None:
+        """How the surfels that it colours are drawn; None if it colours Gaussians."""
+        return None
+
+    @property
     def lookup(self) -> Lookup:
         config = self.config
-        first_level = config.hybrid_levels if config.method == "cat" else 0
-        return Lookup(config.max_hashmap, first_level, self.active_levels, config.centre, config.radius)
+        return Lookup(
+            config.max_hashmap, config.first_level, self.active_levels, config.centre, config.radius
+        )
 
     def colours(self, means: Tensor, features: Tensor | None, camera_centre: Position) -> Tensor:
         """Colours [n,3] at `means` [n,3], seen from `camera_centre` [3].
@@ -143,3 +193,17 @@ class ColourField:
         if found != expected:
             raise ValueError(f"features have shape {found}, but method {self.config.method} needs {expected}")
         return field_colours(self.lookup, self.grid, self.mlp, means, features, camera_centre)
+
+    def colours_along(self, means: Tensor, features: Tensor | None, directions: Tensor) -> Tensor:
+        """Colours [n,D,3] along each row's own `directions` [n,D,3]. The grid is read once for them all."""
+        lookup = self.lookup
+        used = range(lookup.first_level, lookup.active_levels)
+        encoding = hash_encoding(self.grid, contract(means, lookup), lookup.max_hashmap, used)
+        if features is not None:
+            active = features[:, : LEVEL_WIDTH * lookup.active_levels]
+            encoding[:, : active.shape[1]] += active
+        inputs = (
+            encoding.repeat_interleave(directions.shape[1], 0),
+            direction_encoding(directions.flatten(0, 1)),
+        )
+        return (SH_0 * mlp_outputs(self.mlp, torch.cat(inputs, dim=1)) + 0.5).clamp(min=0).view_as(directions)

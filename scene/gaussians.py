@@ -13,11 +13,14 @@ from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, Primitive
-from splatmerge.submodules.rasterizer.interface import DILATION, Colour, Settings
+from splatmerge.submodules.rasterizer.interface import DILATION, Colour, Settings, SurfelStyle
 from splatmerge.submodules.rasterizer.interface import SH_C0 as SH_C0
+from splatmerge.utils.geometry import multiply_quats
 
 MAX_SH_DEGREE = 3
 MIP_VARIANCE = 0.1  # px²: the screen filter of Mip-Splatting, and of Brush and LichtFeld in their mip mode
+THIN = 0.01  # of its width, the thickness of a Gaussian that stands for a surfel
+_AXIS_SHIFTS = ((1, 0, 0, 0), (0.5, 0.5, 0.5, 0.5), (0.5, -0.5, -0.5, -0.5))  # turns to axes xyz, yzx and zxy
 
 
 @dataclass(eq=False)
@@ -73,7 +76,8 @@ class Gaussians:
 
     def settings(self, background: Colour = (0.0, 0.0, 0.0), sh_degree: int = MAX_SH_DEGREE) -> Settings:
         """How to draw this model: with the screen filter that it was trained for."""
-        return Settings(background, self.antialiased, sh_degree, dilation=self.dilation)
+        style = ((self.field and self.field.style) or SurfelStyle()) if self.primitive.flat else None
+        return Settings(background, self.antialiased, sh_degree, self.dilation, style)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every per-Gaussian tensor by field name."""
@@ -118,6 +122,27 @@ class Gaussians:
         if axes == 3:
             return self
         return replace(self, log_scales=pad(self.log_scales[:, :axes], (0, 3 - axes), value=log_thickness))
+
+    def with_primitive(self, primitive: Primitive) -> "Gaussians":
+        """Surfels as thin Gaussians, or Gaussians pressed flat along their thinnest axis."""
+        if primitive == self.primitive:
+            return self
+        if not primitive.flat:
+            planes = self.log_scales[:, :2]
+            thin = torch.cat((planes, planes.amin(1, keepdim=True) + math.log(THIN)), dim=1)
+            return replace(self, log_scales=thin, primitive=primitive)
+        shifts = -self.log_scales.flip(1).argmin(1) % 3
+        log_scales = self.log_scales.gather(1, (shifts[:, None] + torch.arange(3, device=self.device)) % 3)
+        quats = multiply_quats(self.quats, self.quats.new_tensor(_AXIS_SHIFTS)[shifts])
+        return replace(
+            self, log_scales=log_scales, quats=quats, antialiased=False, primitive=primitive
+        ).flattened()
+
+    def with_field(self, field: ColourField, features: Tensor | None = None) -> "Gaussians":
+        """The same shapes with `field` in place of their colours. Its `features` are by default zeros."""
+        count, width, zeros = len(self), field.config.feature_width, self.means.new_zeros
+        features = zeros(count, width) if width and features is None else features
+        return replace(self, sh=zeros(count, 0, 3), features=features, field=field)
 
     def with_sh_degree(self, degree: int) -> "Gaussians":
         """Higher bands cut off, or added as zeros. A field has no bands, and stays as it is."""

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from splatmerge.scene.colour_field import ColourField
+from splatmerge.scene.nest_field import NestField
+
 FLAT_LOG_SCALE = -20.0  # stands for −inf: 2e-9 units, and a product of three still fits float32
 
 
@@ -16,6 +19,7 @@ class Primitive:
     name: str  # as --primitive gives it
     plural: str
     axes: int  # how many of the three scales it has
+    field_type: type[ColourField]  # what --method baseline, add and cat give it
     mark: str | None = None  # in a PLY's SplatRenderMode comment, and as a SOG's `model`
     recipe: Mapping[str, Any] = field(default_factory=dict, compare=False)  # defaults of options
 
@@ -25,9 +29,9 @@ class Primitive:
         return self.axes < 3
 
 
-GAUSSIAN = Primitive("gaussian", "Gaussians", 3)
+GAUSSIAN = Primitive("gaussian", "Gaussians", 3, ColourField)
 SURFEL = Primitive(
-    *("surfel", "Surfels", 2, "2dgs"),
+    *("surfel", "Surfels", 2, NestField, "2dgs"),
     # 2DGS's, and NeST's for a field.
     recipe={
         "opacity_lr": 0.05,

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatmerge.arguments.field import FIELD_SHAPE, FieldOptions
+from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.evaluation.quality import psnr, rendered_bytes, to_floats
 from splatmerge.gaussian_renderer import BLACK
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import Camera, Views, camera_extent, evenly
-from splatmerge.scene.colour_field import ColourField, FieldConfig
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.training.distil import DEFAULT_STEPS, distil
 from splatmerge.training.loop import Setup
@@ -26,20 +25,13 @@ FIT_MILESTONES = (0.5, 0.8)  # shares of a fit after which the field's rate fall
 
 
 def with_new_field(
-    gaussians: Gaussians, options: FieldOptions, cameras: Sequence[Camera], seed: int
+    gaussians: Gaussians, options: FieldOptions, cameras: Sequence[Camera], seed: int, step: int = 0
 ) -> Gaussians:
-    """The same shapes with an untrained field in place of their colours."""
+    """The same shapes with an untrained field in place of their colours, to be trained from `step` on."""
     centre, radius = _inner_ball(gaussians.means, cameras)
-    config = FieldConfig(
-        **{name: getattr(options, name) for name in FIELD_SHAPE}, centre=centre, radius=radius
-    )
-    count, width, zeros = len(gaussians), config.feature_width, gaussians.means.new_zeros
-    return replace(
-        gaussians,
-        sh=zeros(count, 0, 3),
-        features=zeros(count, width) if width else None,
-        field=ColourField.fresh(config, seed, gaussians.device),
-    )
+    kind = gaussians.primitive.field_type
+    config = kind.Config(**options.shape, centre=centre, radius=radius)
+    return gaussians.with_field(kind.fresh(config.starting_at(step), seed, gaussians.device))
 
 
 def _inner_ball(means: Tensor, cameras: Sequence[Camera]) -> tuple[tuple[float, float, float], float]:
@@ -66,13 +58,15 @@ def fit_field(
         rotation_lr=0,
         opacity_lr=0,
         densify_until_iter=0,
+        lambda_normal=0,
+        lambda_dist=0,
     )
     loop = start_training(gaussians, views, colours_only, setup)
     with progress_bar("fit field", steps, unit="step") as bar:
         while not loop.done:
             progress = loop.advance(steps)
             bar.update(progress.step - bar.n)
-    log.info(f"Fitted a new colour field in {steps:,} steps, to a loss of {progress.loss:.4f}.")
+    log.info(f"Fitted the colour field in {steps:,} steps, to a loss of {progress.loss:.4f}.")
     return loop.gaussians
 
 

@@ -67,9 +67,9 @@ def sort_in_space(rows: Rows) -> None:
     rows.rearrange(morton_order(rows.gaussians.means))
 
 
-def prune_useless(rows: Rows, extent: float | None) -> None:
+def prune_useless(rows: Rows, extent: float | None, min_opacity: float = MIN_OPACITY) -> None:
     """Drop nearly transparent rows and, given the scene's `extent`, huge ones; but never every row."""
-    useful = rows.gaussians.opacity_logits >= _logit(MIN_OPACITY)
+    useful = rows.gaussians.opacity_logits >= _logit(min_opacity)
     if extent is not None:
         useful &= rows.gaussians.log_scales.amax(1) <= math.log(MAX_RELATIVE_SCALE * extent)
     if useful.any():

@@ -44,7 +44,7 @@ class FieldOptimiser:
     def step(self, grad_grid: Tensor, grad_mlp: Tensor, rate: float) -> None:
         """Update the field in place. `rate` includes the bias correction."""
         sparse_adam(self.field.grid, *self.grid_moments, grad_grid, rate)
-        sparse_adam(self.field.mlp, *self.mlp_moments, grad_mlp, rate)
+        sparse_adam(self.field.mlp, *self.mlp_moments, grad_mlp, rate * self.field.mlp_rate_share)
 
 
 class FieldStage:

@@ -107,20 +107,23 @@ class Loop:
     ) -> None:
         self.plan, self.views, self.options, self.setup = plan, views, options, setup
         self.step, self.done, self._bad_steps = first_step, False, 0
-        means = plan.rows.gaussians.means
+        self._alone = views.alone if isinstance(views, Surrounded) else ()
+        self._equip()
+        compile_all(self.gaussians.device)
+
+    def _equip(self) -> None:
+        """Choose the stepper for the model's colours."""
+        means, field, views, setup = self.gaussians.means, self.gaussians.field, self.views, self.setup
         fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
-        field = plan.rows.gaussians.field
+        fused &= not (field and field.per_pixel)
         self._field = FieldOptimiser(field) if field else None
-        around, self._alone = (
-            (views.surroundings, views.alone) if isinstance(views, Surrounded) else (None, ())
-        )
+        around = views.surroundings if isinstance(views, Surrounded) else None
         self.stepper = (
             FusedStepper(means.device, self._field, around)
             if fused
             else AutogradStepper(setup.rasterizer, self._field, around)
         )
         self._stride = FUSED_STRIDE if fused else AUTOGRAD_STRIDE
-        compile_all(means.device)
 
     @property
     def gaussians(self) -> Gaussians:
@@ -145,6 +148,8 @@ class Loop:
         plan, records, loss = self.plan, [], 0.0
         if self.step < plan.stage_end:
             records += plan.act(self.step)
+            if self.gaussians.field and not self._field:
+                self._equip()
             last = min(until, plan.stage_end, self.step + self._stride, plan.next_action(self.step))
             numbers = range(self.step + 1, max(last, self.step + 1) + 1)
             outcome = self.stepper.run(plan.rows, plan.round, numbers, self.describe)
@@ -177,6 +182,9 @@ class Loop:
             beta2=options.adam_beta2,
             loss=self.setup.loss,
             mask=mask_of(self.views, view),
+            normal_weight=options.lambda_normal * (number > options.normal_iter),
+            distortion_weight=options.lambda_dist * (number > options.dist_iter),
+            depth_ratio=options.depth_ratio,
             alone=view in self._alone,
         )
 

@@ -1,9 +1,12 @@
 """Training a model from seed points, by the reference recipe."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.gaussian_renderer import WHITE
@@ -11,6 +14,7 @@ from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Views, camera_extent
 from splatmerge.scene.colour_field import STEPS_PER_LEVEL
 from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
 from splatmerge.submodules.kdtree import nearest_neighbours
@@ -27,19 +31,43 @@ SH_REST_SLOWDOWN = 20
 STEPS_PER_SH_DEGREE = 1000
 
 
-def initial_gaussians(xyz: Tensor, rgb: Tensor, sh_degree: int, antialiased: bool = False) -> Gaussians:
+def initial_gaussians(
+    xyz: Tensor,
+    rgb: Tensor,
+    sh_degree: int,
+    antialiased: bool = False,
+    primitive: Primitive = GAUSSIAN,
+    seed: int = 0,
+) -> Gaussians:
     """Round, faint Gaussians at points `xyz` [P,3] with colours `rgb` [P,3], as wide as their spacing."""
     distances = nearest_neighbours(xyz, SEED_NEIGHBOURS)[0]
     spread = float((xyz - xyz.median(0).values).norm(dim=1).median())
     variances = distances.mean(1).nan_to_num(0).clamp(min=MIN_SEED_VARIANCE * min(1, spread or 1) ** 2)
-    return Gaussians(
-        means=xyz.clone(),
-        log_scales=0.5 * variances.log()[:, None].repeat(1, 3),
-        quats=xyz.new_tensor((1, 0, 0, 0)).repeat(len(xyz), 1),
-        opacity_logits=torch.full_like(variances, math.log(SEED_OPACITY / (1 - SEED_OPACITY))),
-        sh=((rgb.to(xyz) - 0.5) / SH_C0)[:, None],
-        antialiased=antialiased,
-    ).with_sh_degree(sh_degree)
+    quats = xyz.new_tensor((1, 0, 0, 0)).repeat(len(xyz), 1)
+    if primitive.flat:  # facing every way
+        quats = normalize(
+            torch.randn(quats.shape, generator=generator(seed, "seeds", 0, torch.device("cpu"))).to(xyz)
+        )
+    return (
+        Gaussians(
+            means=xyz.clone(),
+            log_scales=0.5 * variances.log()[:, None].repeat(1, 3),
+            quats=quats,
+            opacity_logits=torch.full_like(variances, math.log(SEED_OPACITY / (1 - SEED_OPACITY))),
+            sh=((rgb.to(xyz) - 0.5) / SH_C0)[:, None],
+            antialiased=antialiased,
+            primitive=primitive,
+        )
+        .flattened()
+        .with_sh_degree(sh_degree)
+    )
+
+
+class Handover(NamedTuple):
+    """A change from harmonics to a new colour field, once `step` steps have been taken."""
+
+    step: int
+    with_field: Callable[[Gaussians], Gaussians]
 
 
 class TrainingPlan:
@@ -47,6 +75,7 @@ class TrainingPlan:
 
     round: MergeRound | None = None
     max_points: int | None = None  # densification stops at this count
+    handover: Handover | None = None
 
     def __init__(
         self, rows: Rows, extent: float, options: OptimizationOptions, setup: Setup, origin: int
@@ -62,35 +91,46 @@ class TrainingPlan:
         return [], True
 
     def act(self, step: int) -> list[Record]:
-        options, rows = self.options, self.rows
+        if self.handover and step == self.handover.step and not self.rows.gaussians.field:
+            self.rows, self._origin = Rows.fresh(self.handover.with_field(self.rows.gaussians), step), step
+        options, rows, threshold = self.options, self.rows, self.options.densify_grad_threshold
         if field := rows.gaussians.field:
-            field.active_levels = field.config.active_levels(step)
-        if not 0 < step < options.densify_until_iter:
+            field.active_levels = max(field.active_levels, field.config.active_levels(step))
+            threshold *= field.densify_factor
+        if not 0 < step < options.densify_until_iter or self._warming(step):
             return []
         if step > options.densify_from_iter and step % options.densification_interval == 0:
             random = generator(self.setup.seed, "split", step, rows.gaussians.device)
             room = None if self.max_points is None else max(0, self.max_points - len(rows))
             split_above = options.percent_dense * self.extent
-            densify(rows, step, options.densify_grad_threshold, split_above, random, room)
-            prune_useless(rows, self.extent if step > options.opacity_reset_interval else None)
+            densify(rows, step, threshold, split_above, random, room)
+            prune_useless(
+                rows, self.extent if step > options.opacity_reset_interval else None, options.opacity_cull
+            )
         early_reset = self.setup.background == WHITE and step == options.densify_from_iter
         if step % options.opacity_reset_interval == 0 or early_reset:
             reset_opacity(rows)
         return []
 
+    def _warming(self, step: int) -> bool:
+        """Whether a new field is still to learn the colours, which would only mislead the shapes."""
+        field = self.rows.gaussians.field
+        return field is not None and step <= field.config.warm_until
+
     def next_action(self, step: int) -> int:
         options = self.options
         intervals = (options.densification_interval, options.opacity_reset_interval, STEPS_PER_LEVEL)
         due = [(step // interval + 1) * interval for interval in intervals]
+        due += [self.handover.step] if self.handover else []
         return min(later for later in (*due, options.densify_from_iter) if later > step)
 
     def rates(self, step: int) -> Rates:
-        options = self.options
+        options, moving = self.options, not self._warming(step)
         return Rates(
-            means=position_rate(options, self.extent, step / options.position_lr_max_steps),
-            log_scales=options.scaling_lr,
-            quats=options.rotation_lr,
-            opacity_logits=options.opacity_lr,
+            means=moving * position_rate(options, self.extent, step / options.position_lr_max_steps),
+            log_scales=moving * options.scaling_lr,
+            quats=moving * options.rotation_lr,
+            opacity_logits=moving * options.opacity_lr,
             sh_dc=options.feature_lr,
             sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
             features=options.feature_lr,
@@ -101,7 +141,7 @@ class TrainingPlan:
         return min(max(step // STEPS_PER_SH_DEGREE, self._first_degree), self.rows.gaussians.sh_degree)
 
     def gathers_stats(self, step: int) -> bool:
-        return step < self.options.densify_until_iter
+        return step < self.options.densify_until_iter and not self._warming(step)
 
     def state_dict(self) -> Record:
         return {"origin": self._origin}
@@ -117,10 +157,11 @@ def start_training(
     setup: Setup,
     first_step: int = 0,
     max_points: int | None = None,
+    handover: Handover | None = None,
 ) -> Loop:
     """A loop that trains `gaussians` in place from step `first_step`, growing to at most `max_points`."""
     plan = TrainingPlan(
         Rows.fresh(gaussians, first_step), camera_extent(views.cameras), options, setup, first_step
     )
-    plan.max_points = max_points
+    plan.max_points, plan.handover = max_points, handover
     return Loop(plan, views, options, setup, first_step)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splatmerge.gaussian_renderer import activate, draw, harmonics, paint
+from splatmerge.gaussian_renderer import draw_with_field, harmonics, paint, unpainted
 from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Camera
+from splatmerge.scene.colour_field import ColourField
 from splatmerge.scene.gaussians import Gaussians, joined
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import BETA2, Rates, adam_update
@@ -159,14 +160,12 @@ class AutogradStepper:
         antialiased: bool,
         dilation: float = DILATION,
         surfels: SurfelStyle | None = None,
+        field: ColourField | None = None,
+        features: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the radii of the rendered rows."""
-        raster = draw(
-            splats,
-            step.camera,
-            Settings(step.background, antialiased, step.sh_degree, dilation, surfels),
-            self.rasterizer,
-        )
+        """The loss, and the radii of the rendered rows. A `field` is given if it has yet to colour them."""
+        settings = Settings(step.background, antialiased, step.sh_degree, dilation, surfels)
+        raster = draw_with_field(splats, field, features, step.camera, settings, self.rasterizer)
         image, target = without_masked(raster.image, step.target, step.mask)
         if step.loss is None:
             loss = photo_loss(image, target, step.background, step.ssim_weight)
@@ -177,9 +176,14 @@ class AutogradStepper:
             loss = loss + surface_loss(raster.maps, step.camera, step.surface, step.mask)
         return loss, raster.radii
 
-    def _model_loss(self, model: Gaussians, splats: Splats, step: Step) -> tuple[Tensor, Tensor]:
-        surfels = model.settings().surfels  # passed only if there is one: subclasses need not know of surfels
-        return self.loss(splats, step, model.antialiased, model.dilation, *([surfels] if surfels else []))
+    def _model_loss(
+        self, model: Gaussians, splats: Splats, features: Tensor | None, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        """Of unpainted `splats`. A subclass whose `loss` does not know of surfels still takes Gaussians."""
+        if surfels := model.settings().surfels:
+            return self.loss(splats, step, model.antialiased, model.dilation, surfels, model.field, features)
+        splats = paint(splats, model.field, features, step.camera) if model.field else splats
+        return self.loss(splats, step, model.antialiased, model.dilation)
 
     def run(
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
@@ -196,7 +200,9 @@ class AutogradStepper:
         model = _leaves(rows.gaussians)
         drawn = self._drawn(model, step)
         probe = model.means.new_zeros(len(drawn), 2, requires_grad=True)
-        loss, radii = self._model_loss(model, replace(activate(drawn, step.camera), screen_probe=probe), step)
+        loss, radii = self._model_loss(
+            model, replace(unpainted(drawn), screen_probe=probe), drawn.features, step
+        )
         if not loss.isfinite():
             return loss.item(), 0
         loss.backward()
@@ -213,12 +219,10 @@ class AutogradStepper:
         splats = round_splats(
             drawn, merge.merged.splats(base, weight_logits), merge.gates(merging, len(drawn))
         )
-        if model.field:
-            features = merge.merged.features(base, weight_logits)
-            if features is not None and model.features is not None:
-                features = torch.cat((model.features, features))
-            splats = paint(splats, model.field, features, step.camera)
-        loss, _ = self._model_loss(model, splats, step)
+        features = merge.merged.features(base, weight_logits)
+        if features is not None and drawn.features is not None:
+            features = torch.cat((drawn.features, features))
+        loss, _ = self._model_loss(model, splats, features, step)
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
             return loss.item(), 0

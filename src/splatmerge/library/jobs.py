@@ -15,12 +15,13 @@ from splatmerge.arguments.shipping import DEFAULT_FORMAT
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.evaluation.quality import Quality
+from splatmerge.evaluation.surface import SurfaceChange
 from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.gaussian_renderer import render as rasterise
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
-from splatmerge.library.scoring import drawn_beside, quality
+from splatmerge.library.scoring import drawn_beside, quality, surface_after, surface_before
 from splatmerge.library.shipping import ship
 from splatmerge.library.task import Task, from_seed_points, prepare, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
@@ -48,6 +49,7 @@ class Result:
     seconds: float
     records: list[Record] = field(repr=False)  # the rounds and trials, as in a run's metrics.jsonl
     levels: list[Model] = field(repr=False)  # one for each value of `keep`, largest first
+    surface: SurfaceChange | None = None  # in a merge of surfels
 
 
 def merge(
@@ -83,7 +85,10 @@ def merge(
     with reporting_to(progress), torch.no_grad():
         task = prepare(MERGE, given, model, data)
         before = quality(task.gaussians, task.input_split, task.settings)
-        return _complete(task, before, task.start_merging(), model.device)
+        surface = surface_before(task.gaussians, task.split, task.settings)
+        result = _complete(task, before, task.start_merging(), model.device)
+        last = result.model.to(task.gaussians.device)
+        return replace(result, surface=surface_after(surface, last, task.split, task.settings))
 
 
 def pack(
@@ -160,7 +165,7 @@ def render(model: Gaussians, camera: Camera, background: Colour | None = None) -
 def first_step(task: Task) -> int:
     """The step from which training counts on."""
     file, last = task.provenance.file, task.settings.optimization.iterations
-    if file is not None and (file.iteration or 0) >= last:
+    if file is not None and (file.iteration or 0) >= last + task.settings.colours.fit_field:
         raise UserError(
             f"{file.path} is at step {file.iteration or 0} already. To train it further, give more "
             "--iterations than that."

@@ -6,13 +6,16 @@ from typing import Any
 
 from splatmerge.arguments.field import FIELD_SHAPE
 from splatmerge.arguments.merge import COUNT_OPTIONS
+from splatmerge.arguments.optimization import SURFACE_LOSSES
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
+from splatmerge.arguments.train import TRAIN
 from splatmerge.library.models import provenance_of
 from splatmerge.photo_free.own_camera import states_a_camera
 from splatmerge.photo_free.teacher import teacher_defaults
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES, Primitive
 from splatmerge.training.loop import Setup
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -26,13 +29,16 @@ def resolve(
 ) -> Settings:
     """Each option's value, from the last of these that has one:
 
-    its default, the device, the `model`'s records, what was `measured` on the views, and what is `given`.
+    its default, the primitive's recipe, the device, the `model`'s records, what was `measured` on the views,
+    and what is `given`.
     """
     options = command.options
     given = {name: value for name, value in given.items() if value is not None}
     if "filter_variance" in given:
         given.setdefault("antialiasing", True)
     values = {name: option.default for name, option in options.items()}
+    recipe = _primitive(given, model).recipe
+    values |= {name: value for name, value in recipe.items() if name not in command.defaults}
     if "merge_rounds" in options and given.get("iterations") == 0:
         values["merge_rounds"] = 1  # nothing is learned between rounds
     if given.get("max_bytes") and not given.get("export"):
@@ -49,7 +55,13 @@ def resolve(
         values |= recorded(command, given, model)
     settings = Settings.of(command, {**values, **(measured or {}), **given})
     _check_together(settings, given, photos)
+    _check_primitive(settings)
     return settings
+
+
+def _primitive(given: Values, model: Gaussians | None) -> Primitive:
+    own = GAUSSIAN if model is None else model.primitive
+    return PRIMITIVES[given.get("primitive") or own.name]
 
 
 def setup_of(settings: Settings) -> Setup:
@@ -68,19 +80,22 @@ def recorded(command: Command, given: Values, model: Gaussians) -> dict[str, Any
     provenance, options = provenance_of(model), command.options
     file = provenance.file
     source = (file.folder or file.path) if file else None
-    values = {name: options[name].convert(value, source) for name, value in provenance.settings.items()}
+    primitive = _primitive(given, model)
+    names = provenance.settings.keys() - {n for n in SURFACE_LOSSES if n not in options or not primitive.flat}
+    values = {name: options[name].convert(provenance.settings[name], source) for name in names}
     if not (given.get("source_path") and Path(given["source_path"], values.get("images", "")).is_dir()):
         values.pop("images", None)  # another copy of the scene, or none
-    values["antialiasing"] = model.antialiased
+    values |= {"primitive": primitive.name, "antialiasing": model.antialiased and not primitive.flat}
     if model.field is None and not (file and (file.colourless or file.field_mark)):
         values["sh_degree"] = model.sh_degree
-    return values | _colour_model(given, model, str(file.path) if file else "The model")
+    return values | _colour_model(command, given, model, str(file.path) if file else "The model")
 
 
-def _colour_model(given: Values, model: Gaussians, name: str) -> dict[str, Any]:
+def _colour_model(command: Command, given: Values, model: Gaussians, name: str) -> dict[str, Any]:
     """The model's own. The user may ask for harmonics instead, or for a new field."""
     field, refit = model.field, given.get("fit_field")
     own = {key: getattr(field.config, key) for key in FIELD_SHAPE} if field else {"method": "sh"}
+    own["primitive"] = model.primitive.name if field else _primitive(given, model).name
     if given.get("max_bytes"):
         return {"method": "sh"}  # a field is baked first
     if refit:
@@ -88,12 +103,28 @@ def _colour_model(given: Values, model: Gaussians, name: str) -> dict[str, Any]:
     if given.get("method", own["method"]) == "sh":
         if refit:
             raise UserError("--fit_field fits a field, not harmonics. Give --method baseline, add or cat.")
+    elif command is TRAIN and not field and _primitive(given, model).field_type.start_share:
+        return own  # the recipe itself goes from harmonics to a field
     elif not refit and (key := next((key for key in own if given.get(key, own[key]) != own[key]), None)):
         raise UserError(
             f"{name} has {key} {own[key]}, not {given[key]}. Leave out --{key}, or add --fit_field to "
             "replace its colours by a new field."
         )
     return own
+
+
+def _check_primitive(settings: Settings) -> None:
+    colours, optimization = settings.colours, settings.optimization
+    primitive = PRIMITIVES[colours.primitive]
+    if primitive.flat and (settings.pipeline.antialiasing or settings.pipeline.rasterizer != "native"):
+        raise UserError(
+            "Surfels have a screen filter and a rasteriser of their own. "
+            "Leave out --antialiasing, --filter_variance and --rasterizer."
+        )
+    if not primitive.flat and (optimization.lambda_normal or optimization.lambda_dist):
+        raise UserError("--lambda_normal and --lambda_dist are for surfels. Add --primitive surfel.")
+    if colours.method != "sh":
+        primitive.field_type.Config(**colours.shape)  # refuses now what it would when the field starts
 
 
 def check_early(command: Command, given: Values, photos: bool) -> None:

@@ -3,11 +3,15 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from torch import Tensor
+
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.quality import Quality, evaluate
+from splatmerge.evaluation.surface import SurfaceChange, surface_change, surface_sample
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.views import Split
 
 
@@ -22,6 +26,26 @@ def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
     """On the split's scored views, drawn as `settings` say."""
     background, rasterizer = settings[ModelOptions].background, settings[PipelineOptions].rasterizer
     return evaluate(gaussians.rebased(split.origin), split.scored, background, rasterizer)
+
+
+def surface_before(model: Gaussians, split: Split, settings: Settings) -> Tensor | None:
+    """What `surface_after` needs of the input, in a merge from surfels to surfels."""
+    flat = model.primitive.flat and PRIMITIVES[settings.colours.primitive].flat
+    return _surface(model, split, settings) if flat and "strategy" in settings.values else None
+
+
+def surface_after(
+    before: Tensor | None, model: Gaussians, split: Split, settings: Settings
+) -> SurfaceChange | None:
+    """The change in depth and normals on the scored views."""
+    return None if before is None else surface_change(before, _surface(model, split, settings))
+
+
+def _surface(model: Gaussians, split: Split, settings: Settings) -> Tensor:
+    model = model.with_primitive(PRIMITIVES[settings.colours.primitive])  # a file may hold thin Gaussians
+    return surface_sample(
+        model.rebased(split.origin), split.scored.cameras, settings.optimization.depth_ratio
+    )
 
 
 def score(gaussians: Gaussians, split: Split, config: Settings) -> dict[str, Any]:

@@ -21,11 +21,12 @@ from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import to_dataset_frame
+from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import bake_and_compare, fit_field, with_new_field
 from splatmerge.training.loop import Loop
 from splatmerge.training.merge_plan import start_merging
-from splatmerge.training.recipe import initial_gaussians, start_training
+from splatmerge.training.recipe import Handover, initial_gaussians, start_training
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -74,11 +75,22 @@ class Task:
 
     def start_training(self, first_step: int = 0) -> Loop:
         self.recolour()
-        settings = self.settings
+        settings, handover = self.settings, self._handover(first_step)
         with self.stopwatch.phase("optimisation"):
             return start_training(
-                self.gaussians, self.split.train, settings.optimization, setup_of(settings), first_step
+                *(self.gaussians, self.split.train, settings.optimization, setup_of(settings), first_step),
+                handover=handover,
             )
+
+    def _handover(self, first_step: int) -> Handover | None:
+        """To the field that the settings ask for, if the model has yet to get it."""
+        options, last = self.settings.colours, self.settings.optimization.iterations
+        if options.method == "sh" or self.gaussians.field:
+            return None
+        if (step := max(first_step, _field_start(self.settings))) >= last:
+            raise UserError(f"The field would start at step {step}. Lower --field_from_iter below {last}.")
+        cameras, seed = self.split.train.cameras, self.settings.pipeline.seed
+        return Handover(step, lambda model: with_new_field(model, options, cameras, seed, step))
 
     def start_merging(self) -> Loop:
         self.recolour()
@@ -125,21 +137,43 @@ class Task:
         )
 
     def recolour(self) -> None:
-        """Cut or add bands, fit a new field, or bake a field to harmonics, as the settings ask."""
+        """Cut or add bands, fit or bake a field, and change the primitive, as the settings ask."""
         if self.recoloured:
             return
         settings, views, options = self.settings, self.split.train, self.settings.colours
-        model = as_configured(self.gaussians, settings)
+        model, primitive = as_configured(self.gaussians, settings), PRIMITIVES[options.primitive]
         if options.fit_field:
             with self.stopwatch.phase("fitting the field"):
-                model = with_new_field(model, options, views.cameras, settings.pipeline.seed)
-                model = fit_field(
-                    model, views, options.fit_iterations, settings.optimization, setup_of(settings)
-                )
+                optimization = replace(settings.optimization, net_lr=0)
+                if not self._lacks_only_features():
+                    model, optimization = model.with_primitive(primitive), settings.optimization
+                    model = with_new_field(model, options, views.cameras, settings.pipeline.seed)
+                model = fit_field(model, views, options.fit_iterations, optimization, setup_of(settings))
         elif options.method == "sh" and model.field is not None:
             with self.stopwatch.phase("baking"):
                 model, _ = bake_and_compare(model, views.cameras, settings.scene.sh_degree, steps=0)
-        self.gaussians, self.recoloured = model, True
+        self.gaussians, self.recoloured = model.with_primitive(primitive), True
+
+    def _lacks_only_features(self) -> bool:
+        """Whether the input came with the very field that is asked for, but with no features for it."""
+        file, model, options = self.provenance.file, self.gaussians, self.settings.colours
+        if (
+            file is None
+            or not file.colourless
+            or not model.field
+            or model.primitive.name != options.primitive
+        ):
+            return False
+        own = vars(model.field.config) | {"cat_coarse2fine": False}  # a fit opens no levels
+        return options.shape.items() <= own.items()
+
+
+def _field_start(settings: Settings) -> int:
+    """The step after which a new field takes over from harmonics."""
+    options = settings.optimization
+    if options.field_from_iter is not None:
+        return options.field_from_iter
+    return round(PRIMITIVES[settings.colours.primitive].field_type.start_share * options.iterations)
 
 
 def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
@@ -153,13 +187,14 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
     dataset = data.dataset(settings, device)
     xyz, rgb = dataset.seed_points()
     gaussians = initial_gaussians(
-        xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing
+        *(xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing),
+        *(PRIMITIVES[settings.colours.primitive], pipeline.seed),
     )
     gaussians = replace(with_filter(gaussians, settings), origin=dataset.origin)
     split = (
         data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
     )
-    if settings.colours.method != "sh":
+    if settings.colours.method != "sh" and not _field_start(settings):
         gaussians = with_new_field(gaussians, settings.colours, split.train.cameras, pipeline.seed)
     return Task(settings, gaussians, split, Provenance(saw_test_views=False), recoloured=True)
 
@@ -182,7 +217,9 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
 
-    fixed = given.keys() | provenance.certain | ({"antialiasing"} if gaussians.antialiased else set())
+    fixed = given.keys() | provenance.certain
+    if gaussians.antialiased or gaussians.primitive.flat or PRIMITIVES[settings.colours.primitive].flat:
+        fixed |= {"antialiasing"}
     strict = "allow_mismatch" in command.options and not settings.merge_run.allow_mismatch
     if strict or learns or SETTINGS.keys() - fixed:
         with task.stopwatch.phase("input check"):
