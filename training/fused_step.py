@@ -19,7 +19,7 @@ from splatmerge.merging.round import MergeRound
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
-from splatmerge.submodules.fused_loss import LossKernels
+from splatmerge.submodules.fused_loss import LossKernels, add_surface_loss
 from splatmerge.submodules.fused_step import (
     DECISION_BLOCKS,
     DECISION_THREADS,
@@ -28,7 +28,9 @@ from splatmerge.submodules.fused_step import (
     decision_kernels,
     row_kernels,
 )
-from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, Frame, blocks, pack_pointers, pack_view
+from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, blocks, pack_pointers, pack_view
+from splatmerge.submodules.rasterizer.interface import Maps
+from splatmerge.submodules.rasterizer.surfel_frame import new_frame
 from splatmerge.training.field_step import FieldOptimiser, FieldStage
 from splatmerge.training.step import Outcome, Step, without_masked
 from splatmerge.training.user_loss import loss_and_gradient
@@ -46,11 +48,12 @@ class _Group:
         has_features = merged is not None and merged.feature_gaps is not None
         self.grad_weights = pipeline.masses.new_zeros(len(rows)) if has_features else None
         kind, frame = "rows" if merged is None else "merged", pipeline.frame
+        kernels = frame.kernels(row_kernels)
         shared = (ROW_THREADS, frame.packed, bytes(VIEW.size), self._pack())
-        self.project = row_kernels.bind(
+        self.project = kernels.bind(
             f"project_{kind}", blocks(len(rows), ROW_THREADS), *shared, pipeline.gates, frame.status
         )
-        self.update = row_kernels.bind(
+        self.update = kernels.bind(
             *(f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared),
             *(bytes(_UPDATE.size), pipeline.moments, pipeline.masses, None, None),
         )
@@ -88,10 +91,12 @@ class _Pipeline:
         self.model, self.merge, self.loss, self.field = rows.gaussians, merge, loss, field
         device, total = rows.gaussians.device, len(rows) + (len(merge) if merge else 0)
         moving, total = total, total + len(surroundings or ())
-        self.frame = Frame(device, total, capacity or MIN_CAPACITY + total)
-        self.moments, self.masses = torch.zeros(total, 8, device=device), torch.zeros(total, device=device)
+        self.frame = new_frame(device, total, capacity or MIN_CAPACITY + total, self.model.settings().surfels)
+        self.moments = torch.zeros(total, self.frame.SUMS, device=device)
+        self.masses = torch.zeros(total, device=device)
         self.gates = torch.ones(total, device=device) if merge else None
         self.image = self.grad_image = torch.empty(0, 0, 0, device=device)
+        self.maps: tuple[Tensor, ...] = ()  # of surfels: their sums, then those sums' gradient
         self.groups = [_Group(self, rows, 0, None)]
         self.still = None
         if surroundings:  # only ever projected, so they need no optimiser state of their own
@@ -113,6 +118,8 @@ class _Pipeline:
         if self.image.shape[1:] != (camera.height, camera.width):
             # Zeros, as a halted frame draws nothing and a user's loss still reads the image.
             self.image, self.grad_image = (loss.new_zeros(3, camera.height, camera.width) for _ in range(2))
+            if frame.surfels:
+                self.maps = loss.new_zeros(2, Maps.PLANES, camera.height, camera.width).unbind()
         view = pack_view(camera, model.settings(step.background, step.sh_degree), model.sh.shape[1])
 
         if merge:
@@ -126,9 +133,12 @@ class _Pipeline:
             blind = replace(camera, near=math.inf)
             self.still.project(view=pack_view(blind, model.settings(), 0) if step.alone else view)
         frame.build_lists(camera, step.background)
-        frame.blend(self.image, None)
+        frame.blend(self.image, self.maps[0] if self.maps else None)
         self._differentiate(step, loss)
-        frame.blend_backward(self.image, self.grad_image, self.moments, self.masses)
+        surface = self.maps if step.normal_weight or step.distortion_weight else ()
+        if surface:
+            add_surface_loss(surface[0], camera, step.surface, step.mask, loss, surface[1])
+        frame.blend_backward(self.image, self.grad_image, self.moments, self.masses, *surface)
 
         if merge:
             self.decide(draw=draw, loss=loss)

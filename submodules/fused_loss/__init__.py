@@ -2,6 +2,6 @@
 
 from splatmerge.submodules.fused_loss.fused import LossKernels, photo_loss
 from splatmerge.submodules.fused_loss.plain import ssim
-from splatmerge.submodules.fused_loss.surface import SurfaceWeights, surface_loss
+from splatmerge.submodules.fused_loss.surface import SurfaceWeights, add_surface_loss, surface_loss
 
-__all__ = ["LossKernels", "SurfaceWeights", "photo_loss", "ssim", "surface_loss"]
+__all__ = ["LossKernels", "SurfaceWeights", "add_surface_loss", "photo_loss", "ssim", "surface_loss"]

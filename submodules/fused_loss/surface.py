@@ -1,14 +1,24 @@
 """2DGS's two losses on the surface that surfels show. Kernel twin: surface.cu."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from splatmerge.submodules.rasterizer.interface import Maps, Pinhole
+from splatmerge.submodules.kernels import Module
+from splatmerge.submodules.rasterizer.frame import blocks, pack_view
+from splatmerge.submodules.rasterizer.interface import DISTORTION_GAIN, MIN_COVER, TILE, Maps, Pinhole, Settings
 
 MIN_SQUARED_AREA = 1e-30  # of the patch between a pixel's neighbours; an empty one has no normal
+LINES = 8  # of 32 pixels, in a block
+
+_kernels = Module(
+    Path(__file__).with_name("surface.cu"),
+    defines={"TILE": TILE, "LINES": LINES, "MIN_COVER": MIN_COVER}
+    | {"DISTORTION_GAIN": DISTORTION_GAIN, "MIN_SQUARED_AREA": MIN_SQUARED_AREA},
+)
 
 
 class SurfaceWeights(NamedTuple):
@@ -37,3 +47,13 @@ def surface_loss(maps: Maps, camera: Pinhole, weights: SurfaceWeights, mask: Ten
     normals = depth_normals(maps.surface_depth(weights.depth_ratio), camera) * maps.alpha.detach()
     errors = weights.normal * (1 - (maps.normals * normals).sum(0)) + weights.distortion * maps.distortion
     return (errors if mask is None else errors * mask).mean()
+
+
+def add_surface_loss(
+    sums: Tensor, camera: Pinhole, weights: SurfaceWeights, mask: Tensor | None, loss: Tensor, grad: Tensor
+) -> None:
+    """The kernel: add `surface_loss` of `Maps(sums)` to `loss` [1], and overwrite `grad` with its gradient."""
+    grid, pixels = (blocks(camera.width, 32), blocks(camera.height, LINES)), camera.width * camera.height
+    factors = (weights.normal / pixels, weights.distortion / pixels, weights.depth_ratio)
+    view, mask = pack_view(camera, Settings(), 0), None if mask is None else mask.contiguous()
+    _kernels.launch("surface_loss", grid, 32 * LINES, view, sums, mask, *factors, grad, loss)

@@ -68,7 +68,7 @@ class SurfelFrame(Frame):
         texture: Texture | None = None,
         *texture_grads: Tensor | None,
     ) -> None:
-        """Also adds to `texture_grads`: the grid's gradient and the features'."""
+        """The maps need be given only if they have a gradient. Adds to the grid's and the features' too."""
         planes = (image, grad_image, maps, grad_maps, self._medians)
         self._launch("blend_backward", texture, _pack_texture(texture, *texture_grads), *planes, moments, masses)
 
