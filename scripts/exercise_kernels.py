@@ -5,6 +5,7 @@ docs/development.md gives the command.
 
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -17,6 +18,7 @@ from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.scene.cameras import Camera
+from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.loop import Setup
 from splatmerge.training.merge_plan import start_merging
@@ -24,6 +26,7 @@ from splatmerge.training.recipe import initial_gaussians, start_training
 
 POINTS = 7001  # on a few tiles: lists of several chunks, which overflow the first capacity
 SIZES = ((150, 121), (37, 29))  # room for large rectangles, and partial tiles
+MODES = ((3, "sh", False), (2, "sh", True), (0, "add", False))  # SH degree, method, through autograd
 
 
 def exercise(device: torch.device) -> list[int]:
@@ -35,10 +38,11 @@ def exercise(device: torch.device) -> list[int]:
     views = HeldViews(
         cameras, [torch.randint(256, (h, w, 4), dtype=torch.uint8).to(device) for w, h in SIZES]
     )
-    options, counts = OptimizationOptions(iterations=2), []
-    for degree, method, autograd in ((3, "sh", False), (2, "sh", True), (0, "add", False)):
-        model = initial_gaussians(0.5 * torch.randn(POINTS, 3).to(device), torch.rand(POINTS, 3), degree)
-        model.log_scales[:5] = 0
+    options, counts = OptimizationOptions(iterations=2, lambda_normal=0.05, normal_iter=1), []
+    for primitive, (degree, method, autograd) in product(PRIMITIVES.values(), MODES):
+        points = 0.5 * torch.randn(POINTS, 3).to(device)
+        model = initial_gaussians(points, torch.rand(POINTS, 3), degree, primitive=primitive)
+        model.log_scales[:5, : primitive.axes] = 0
         if method != "sh":
             model = with_new_field(model, FieldOptions(method=method, max_hashmap=12), cameras, 0)
         setup = Setup(autograd=autograd)

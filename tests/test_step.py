@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from splatmerge.scene.primitives import SURFEL
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import EPSILON, Rates, adam_update
 from splatmerge.training.field_step import FieldOptimiser
@@ -98,6 +99,36 @@ def test_surroundings_are_drawn_and_held_still(kernel_device, views, pairs):
     assert expected[0] == bare[0] and expected[1] != pytest.approx(bare[1], rel=0.01)
     assert_rows_agree(fused, plain, model())
     assert all(torch.equal(getattr(held, name).cpu(), value) for name, value in around.tensors().items())
+
+
+@pytest.mark.parametrize(
+    ("in_round", "settings"),
+    [
+        (False, {"gather_stats": True}),
+        (False, {"normal_weight": 0.5, "distortion_weight": 100.0, "mask": True}),
+        (True, {"normal_weight": 0.5, "depth_ratio": 0.3}),
+    ],
+    ids=str,
+)
+def test_fused_surfel_steps_equal_autograd_steps(kernel_device, views, in_round, settings):
+    start, sides = replace(random_gaussians(150, scale=0.12), primitive=SURFEL).flattened(), []
+    mask = torch.rand(30, 40, generator=torch.Generator().manual_seed(0)) < 0.8
+    for device, stepper in ((kernel_device, FusedStepper(kernel_device)), ("cpu", AutogradStepper())):
+        rows = Rows.fresh(start.copy(device))
+        merge = some_round(rows, 40, 15) if in_round else None
+        plan = steps_over(
+            views.to(device), **settings | {"mask": mask.to(device) if "mask" in settings else None}
+        )
+        sides.append((stepper.run(rows, merge, range(1, 3), plan).losses, rows, merge))
+    (losses, fused, actual), (wanted, plain, expected) = sides
+    assert losses == pytest.approx(wanted, rel=1e-3)
+    assert_rows_agree(fused, plain, start)
+    assert relative_error(fused.stats, plain.stats) < 5e-3
+    assert torch.equal(fused.gaussians.log_scales[:, 2].cpu(), start.log_scales[:, 2])
+    if in_round:
+        assert relative_error(actual.merged_rows.first.quats, expected.merged_rows.first.quats) < 5e-3
+        assert relative_error(actual.merged.weights[:, 1], expected.merged.weights[:, 1]) < 5e-3
+        assert relative_error(actual.decisions.state[:, 1], expected.decisions.state[:, 1]) < 0.01
 
 
 def test_an_overflow_regrows_and_redoes_the_step(kernel_device, views):

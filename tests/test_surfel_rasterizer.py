@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from splatmerge.submodules.hashgrid.nest import NestLookup, level_scales
-from splatmerge.submodules.rasterizer import Settings, Splats, SurfelStyle, Texture, cpu_surfels, cuda, rasterize
+from splatmerge.submodules.rasterizer import (
+    Settings,
+    Splats,
+    SurfelStyle,
+    Texture,
+    cpu_surfels,
+    cuda,
+    rasterize,
+)
 from tests.dense_surfels import dense_surfels
 from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
 

@@ -42,9 +42,15 @@ class FieldOptimiser:
 
     @torch.no_grad()
     def step(self, grad_grid: Tensor, grad_mlp: Tensor, rate: float) -> None:
-        """Update the field in place. `rate` includes the bias correction."""
-        sparse_adam(self.field.grid, *self.grid_moments, grad_grid, rate)
-        sparse_adam(self.field.mlp, *self.mlp_moments, grad_mlp, rate * self.field.mlp_rate_share)
+        """Update the field in place. `rate` includes the bias correction. The gradients may be spent."""
+        for part in (
+            (self.field.grid, *self.grid_moments, grad_grid, rate),
+            (self.field.mlp, *self.mlp_moments, grad_mlp, rate * self.field.mlp_rate_share),
+        ):
+            if grad_grid.is_cuda:  # never halted, and the caller has seen that the loss is finite
+                update_parameters(*part, grad_grid.new_zeros(8, dtype=torch.int32), grad_grid.new_zeros(1))
+            else:
+                sparse_adam(*part)
 
 
 class FieldStage:

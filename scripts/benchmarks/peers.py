@@ -1,4 +1,4 @@
-"""Other 3DGS rasterisers behind one interface, so that they can be timed on the same model and cameras.
+"""Other rasterisers behind one interface, so that they can be timed on the same model and cameras.
 
 None of them is a dependency: each is imported when it is first used. N = Gaussians, H×W = image.
 """
@@ -17,6 +17,8 @@ from torch.nn import functional
 
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.primitives import GAUSSIAN, SURFEL, Primitive
+from splatmerge.submodules.fused_loss.surface import depth_normals
 from splatmerge.submodules.rasterizer.interface import NEAR
 
 SH_DEGREE = 3
@@ -26,6 +28,7 @@ SSIM_WINDOW = 11  # pixels on a side
 SSIM_SIGMA = 1.5  # pixels
 SSIM_C1, SSIM_C2 = 0.01**2, 0.03**2  # stabilisers for values in [0, 1]
 ADAM_EPSILON = 1e-15  # the same in all three trainers
+NORMAL_WEIGHT, DISTORTION_WEIGHT = 0.05, 100.0  # the 2DGS paper's for unbounded scenes
 MORTON_BITS = 21  # per axis: the most that fits an int64
 
 Ssim = Callable[[Tensor, Tensor], Tensor]  # two images [1,3,H,W] to their mean SSIM
@@ -38,6 +41,7 @@ class Peer(ABC):
     """
 
     requires: ClassVar[tuple[str, ...]]  # top-level modules
+    primitive: ClassVar[Primitive] = GAUSSIAN
 
     def __init__(self, gaussians: Gaussians, learning_rates: dict[str, float]) -> None:
         self.device = gaussians.device
@@ -63,10 +67,10 @@ class Peer(ABC):
     def step(self, view: Any, target: Tensor) -> None:
         """Forward, loss against `target` [3,H,W], backward and one Adam update."""
         self._render_inputs = None
-        image = self._forward(self._inputs(), view)
+        image, penalty = self._penalised(self._inputs(), view)
         similarity = self._ssim(image[None], target[None])
         loss = (1 - SSIM_WEIGHT) * functional.l1_loss(image, target) + SSIM_WEIGHT * (1 - similarity)
-        loss.backward()
+        (loss if penalty is None else loss + penalty).backward()
         self._optimizer.step()
         self._optimizer.zero_grad(set_to_none=True)
 
@@ -83,6 +87,10 @@ class Peer(ABC):
 
     def _infer(self, inputs: dict[str, Tensor], view: Any) -> Tensor:
         return self._forward(inputs, view)
+
+    def _penalised(self, inputs: dict[str, Tensor], view: Any) -> tuple[Tensor, Tensor | None]:
+        """The image, and any loss besides that on the image."""
+        return self._forward(inputs, view), None
 
     def _make_ssim(self) -> Ssim:
         if find_spec("fused_ssim"):
@@ -149,7 +157,7 @@ class Reference(Peer):
     requires = ("diff_gaussian_rasterization",)
 
     def __init__(self, gaussians: Gaussians, learning_rates: dict[str, float]) -> None:
-        self._backend = import_module("diff_gaussian_rasterization")
+        self._backend = import_module(self.requires[0])
         super().__init__(gaussians, learning_rates)
         self._screen_points = torch.zeros_like(gaussians.means)  # required, but only densification reads it
 
@@ -194,6 +202,33 @@ class Reference(Peer):
         return image
 
 
+class SurfelReference(Reference):
+    """diff-surfel-rasterization at e0ed020. Its step also has 2DGS's normal and distortion losses."""
+
+    requires = ("diff_surfel_rasterization",)
+    primitive = SURFEL
+
+    def prepare(self, camera: Camera) -> Any:
+        return super().prepare(camera), camera
+
+    def planes(self, view: Any) -> tuple[Tensor, Tensor]:
+        """The image, and [7,H,W]: Σw·z, alpha, the normal, the median depth and the distortion."""
+        return self._planes(self._inputs(), view)
+
+    def _planes(self, inputs: dict[str, Tensor], view: Any) -> tuple[Tensor, Tensor]:
+        image, _radii, maps = view[0](**inputs, means2D=self._screen_points)
+        return image, maps
+
+    def _forward(self, inputs: dict[str, Tensor], view: Any) -> Tensor:
+        return self._planes(inputs, view)[0]
+
+    def _penalised(self, inputs: dict[str, Tensor], view: Any) -> tuple[Tensor, Tensor | None]:
+        image, maps = self._planes(inputs, view)
+        normals = depth_normals((maps[0] / maps[1]).nan_to_num(0, 0), view[1]) * maps[1].detach()
+        disagreement = 1 - (maps[2:5] * normals).sum(0)
+        return image, NORMAL_WEIGHT * disagreement.mean() + DISTORTION_WEIGHT * maps[6].mean()
+
+
 class Gsplat(Peer):
     """gsplat 1.5.3 with PyTorch's fused Adam, and fused-ssim if that is installed."""
 
@@ -232,10 +267,15 @@ class Gsplat(Peer):
         return images.squeeze(0).permute(2, 0, 1)
 
 
-def installed_peers() -> dict[str, type[Peer]]:
-    """The peers whose packages are installed, by name."""
+def installed_peers(primitive: Primitive = GAUSSIAN) -> dict[str, type[Peer]]:
+    """The peers that draw `primitive` and whose packages are installed, by name."""
     peers: dict[str, type[Peer]] = {"Faster-GS": FasterGS, "reference": Reference, "gsplat": Gsplat}
-    return {name: peer for name, peer in peers.items() if all(map(find_spec, peer.requires))}
+    peers["2DGS"] = SurfelReference
+    return {
+        name: peer
+        for name, peer in peers.items()
+        if peer.primitive == primitive and all(map(find_spec, peer.requires))
+    }
 
 
 def _trainable_copy(gaussians: Gaussians) -> dict[str, Tensor]:
@@ -243,7 +283,7 @@ def _trainable_copy(gaussians: Gaussians) -> dict[str, Tensor]:
     sh = gaussians.with_sh_degree(SH_DEGREE).sh
     stored = {
         "means": gaussians.means,
-        "log_scales": gaussians.log_scales,
+        "log_scales": gaussians.log_scales[:, : gaussians.primitive.axes],
         "quats": gaussians.quats,
         "opacity_logits": gaussians.opacity_logits[:, None],
         "sh_dc": sh[:, :1],

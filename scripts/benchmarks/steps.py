@@ -10,7 +10,8 @@ from torch import Tensor
 
 from scripts.benchmarks.floor import step_floor
 from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_gigabytes
-from scripts.benchmarks.peers import Peer, installed_peers
+from scripts.benchmarks.peers import DISTORTION_WEIGHT, NORMAL_WEIGHT, Peer, SurfelReference, installed_peers
+from scripts.benchmarks.surfel_parity import surfel_differences
 from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.evaluation.quality import psnr
@@ -21,7 +22,7 @@ from splatmerge.scene.cameras import Views, camera_extent, composite
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
-from splatmerge.submodules.rasterizer import Settings, rasterize
+from splatmerge.submodules.rasterizer import rasterize
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.densify import sort_in_space
 from splatmerge.training.field_step import FieldOptimiser
@@ -65,7 +66,10 @@ def _steps(
     def plan(number: int) -> Step:
         view = number % len(views.cameras)
         return Step(
-            number, views.cameras[view], views.image(view), BLACK, step_rates.corrected(number), loss=loss
+            *(number, views.cameras[view], views.image(view), BLACK, step_rates.corrected(number)),
+            loss=loss,
+            normal_weight=NORMAL_WEIGHT,  # these two count for surfels only
+            distortion_weight=DISTORTION_WEIGHT,
         )
 
     def work() -> None:
@@ -91,7 +95,8 @@ def _l1(image: Tensor, target: Tensor) -> Tensor:
 def _field_step_ms(model: Gaussians, views: Views) -> float:
     """The same shapes under a new `baseline` field. Only the field learns, or it would wreck them."""
     rows = _rows(with_new_field(model, FieldOptions(method="baseline"), views.cameras, 0))
-    return _step_ms(rows, views, True, Rates(0, 0, 0, 0, 0, 0, field=0.01))
+    field = rows.gaussians.field
+    return _step_ms(rows, views, not (field and field.per_pixel), Rates(0, 0, 0, 0, 0, 0, field=0.01))
 
 
 def ours(model: Gaussians, views: Views) -> Figures:
@@ -101,7 +106,7 @@ def ours(model: Gaussians, views: Views) -> Figures:
 
     def renders() -> None:
         for camera in views.cameras:
-            rasterize(splats, camera, Settings())
+            rasterize(splats, camera, model.settings())
 
     figures: Figures = {"render_ms": milliseconds(renders, device, count)}
     figures["score_ms"] = milliseconds(partial(score, rows.gaussians, views.cameras, BLACK), device, count)
@@ -112,6 +117,7 @@ def ours(model: Gaussians, views: Views) -> Figures:
         figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True, count)(), device)
         figures["autograd_step_ms"] = _step_ms(_rows(model), views, False)
         figures["field_step_ms"] = _field_step_ms(model, views)
+    if on_gpu and not model.primitive.flat:
         figures["floor"] = step_floor(model, views)
     return figures
 
@@ -154,6 +160,8 @@ def peer(kind: type[Peer], model: Gaussians, views: Views) -> Figures:
     figures: Figures = {"agreement_db": float(psnr(instance.render(prepared[0]).clamp(0, 1), expected))}
     if not figures["agreement_db"] >= MIN_AGREEMENT:
         return figures
+    if isinstance(instance, SurfelReference):
+        figures["differences"] = surfel_differences(instance, model, views.cameras[0])
     targets = [composite(views.image(index), BLACK) for index in range(count)]
 
     def renders() -> None:
@@ -175,6 +183,6 @@ def compare(model: Gaussians, views: Views, with_peers: bool) -> Figures:
     figures = {"splatmerge": ours(model, views)}
     if model.device.type == "cuda":
         figures["round"] = in_a_round(model, views)
-        for name, kind in installed_peers().items() if with_peers else ():
+        for name, kind in installed_peers(model.primitive).items() if with_peers else ():
             figures[name] = peer(kind, model, views)
     return figures

@@ -9,7 +9,14 @@ from torch.nn.functional import pad
 
 from splatmerge.submodules.kernels import Module
 from splatmerge.submodules.rasterizer.frame import blocks, pack_view
-from splatmerge.submodules.rasterizer.interface import DISTORTION_GAIN, MIN_COVER, TILE, Maps, Pinhole, Settings
+from splatmerge.submodules.rasterizer.interface import (
+    DISTORTION_GAIN,
+    MIN_COVER,
+    TILE,
+    Maps,
+    Pinhole,
+    Settings,
+)
 
 MIN_SQUARED_AREA = 1e-30  # of the patch between a pixel's neighbours; an empty one has no normal
 LINES = 8  # of 32 pixels, in a block
@@ -29,8 +36,9 @@ class SurfaceWeights(NamedTuple):
 
 def depth_normals(depth: Tensor, camera: Pinhole) -> Tensor:
     """Unit normals [3,H,W] of a depth map [H,W], in the camera's frame and facing it; 0 on the border."""
-    x = (torch.arange(camera.width).to(depth) + (0.5 - camera.cx)) / camera.fx
-    y = (torch.arange(camera.height).to(depth) + (0.5 - camera.cy)) / camera.fy
+    like: dict = {"dtype": depth.dtype, "device": depth.device}
+    x = (torch.arange(camera.width, **like) + (0.5 - camera.cx)) / camera.fx
+    y = (torch.arange(camera.height, **like) + (0.5 - camera.cy)) / camera.fy
     points = torch.stack((depth * x, depth * y[:, None], depth))
     down, across = points[:, 2:, 1:-1] - points[:, :-2, 1:-1], points[:, 1:-1, 2:] - points[:, 1:-1, :-2]
     normals = torch.linalg.cross(down, across, dim=0)
@@ -52,7 +60,7 @@ def surface_loss(maps: Maps, camera: Pinhole, weights: SurfaceWeights, mask: Ten
 def add_surface_loss(
     sums: Tensor, camera: Pinhole, weights: SurfaceWeights, mask: Tensor | None, loss: Tensor, grad: Tensor
 ) -> None:
-    """The kernel: add `surface_loss` of `Maps(sums)` to `loss` [1], and overwrite `grad` with its gradient."""
+    """By kernel: add `surface_loss` of `Maps(sums)` to `loss` [1], and write its gradient to `grad`."""
     grid, pixels = (blocks(camera.width, 32), blocks(camera.height, LINES)), camera.width * camera.height
     factors = (weights.normal / pixels, weights.distortion / pixels, weights.depth_ratio)
     view, mask = pack_view(camera, Settings(), 0), None if mask is None else mask.contiguous()

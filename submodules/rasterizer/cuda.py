@@ -66,7 +66,9 @@ def _take_frame(means: Tensor, settings: Settings) -> Frame:
     return new_frame(means.device, len(means), capacity, settings.surfels)
 
 
-def _draw(inputs: Inputs, camera: Pinhole, settings: Settings, texture: Texture | None = None) -> tuple[Frame, Tensor, Tensor]:
+def _draw(
+    inputs: Inputs, camera: Pinhole, settings: Settings, texture: Texture | None = None
+) -> tuple[Frame, Tensor, Tensor]:
     """Draw a view, and again if the lists were too short. Returns the image, and its alpha or `Maps.sums`."""
     means = inputs[0]
     assert means is not None
@@ -112,7 +114,14 @@ class _Rasterize(torch.autograd.Function):
         frame.blend_backward(image, grad_image.contiguous(), moments, masses, *surface)
         frame.kernels(_kernels).launch(
             *("project_backward", blocks(frame.rows, THREADS), THREADS, frame.packed, ctx.view),
-            *(pack_pointers(*inputs), pack_pointers(*grads[2:]), moments, masses, frame.rows, _sh_stored(inputs)),
+            *(
+                pack_pointers(*inputs),
+                pack_pointers(*grads[2:]),
+                moments,
+                masses,
+                frame.rows,
+                _sh_stored(inputs),
+            ),
         )
         return None, None, None, *grads
 

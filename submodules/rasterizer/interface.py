@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from splatmerge.utils.errors import UserError
+
 if TYPE_CHECKING:
     from splatmerge.submodules.hashgrid.nest import NestLookup
 
@@ -25,6 +27,7 @@ FILTER_SHARPNESS = 2.0  # px⁻²: no surfel is fainter than a screen Gaussian o
 DISTORTION_GAIN = (100 / (100 - NEAR)) ** 2  # depths are compared as NDC, whose far plane is at 100
 MAX_DEPTH_RATIO = 1e6  # a ray that meets a surfel's plane at more times its centre's depth runs along it
 MIN_COVER = 1e-6  # the least alpha that a depth is divided by
+MAX_CHANNELS = 64  # of a texture, whose gradients at a block's pixels must fit in shared memory
 
 Colour = tuple[float, float, float]
 
@@ -123,6 +126,10 @@ class Texture:
         size = len(lookup.scales) * lookup.rows * lookup.level_width
         if self.grid.shape != (size,) or lookup.rows.bit_count() != 1:
             raise ValueError(f"the grid must have shape ({size},), and levels of a power of two of rows")
+        if lookup.channels > MAX_CHANNELS:
+            raise UserError(
+                f"The grid has {lookup.channels} values in all its levels. At most {MAX_CHANNELS} fit."
+            )
         if self.features is not None and self.features.shape[1] > lookup.channels:
             raise ValueError(f"the grid has only {lookup.channels} columns to add features to")
 
