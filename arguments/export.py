@@ -13,7 +13,9 @@ class ExportPaths:
 
     source: str = option("", "a model folder, PLY, SOG, SPZ, .glb, .splat or checkpoint", metavar="IN")
     target: str = option(
-        "", "the file to write: .ply, .compressed.ply, .sog, .spz, .glb or .splat", metavar="OUT"
+        "",
+        "the file to write: .ply, .compressed.ply, .sog, .spz, .glb, .splat or lod-meta.json",
+        metavar="OUT",
     )
 
 
@@ -50,6 +52,7 @@ class ExportOptions:
     )
     device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")
     overwrite: bool = option(False, "replace OUT if it exists")
+    level: int = option(0, "of a streamed SOG or a run with levels: 0 is the finest, and -1 the coarsest")
 
 
 EXPORT = Command(

@@ -18,6 +18,7 @@ class InfoOptions:
     """Description."""
 
     json: bool = option(False, "print one JSON object in place of the table")
+    level: int = option(0, "of a streamed SOG or a run with levels: 0 is the finest, and -1 the coarsest")
 
 
 INFO = Command(

@@ -1,6 +1,5 @@
 """The work of export.py."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from splatmerge.arguments.export import ExportOptions, ExportPaths
@@ -10,11 +9,13 @@ from splatmerge.runs.folder import CAMERAS
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
-from splatmerge.scene.model_io.load import load_model
+from splatmerge.scene.model_io.load import open_model
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.save import format_of, save_gaussians
-from splatmerge.scene.model_io.transform import axes_matrix, transform_gaussians
-from splatmerge.scene.tidy import tidied
+from splatmerge.scene.model_io.streamed import is_streamed
+from splatmerge.scene.model_io.transform import axes_matrix, transform_pieces
+from splatmerge.scene.tidy import tidied_pieces
 from splatmerge.training.colour_model import bake_and_compare
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -28,20 +29,22 @@ def export(config: Configuration) -> None:
 def convert(paths: ExportPaths, options: ExportOptions, tidy: TidyOptions | None = None) -> None:
     """Read a model and write it again. The cheap checks come before the reading."""
     target = Path(paths.target)
-    format_of(target)
+    if not is_streamed(target):
+        format_of(target)
     matrix = axes_matrix(options.axes)
     if target.exists() and not options.overwrite:
         raise UserError(f"{target} exists. Choose another name, or add --overwrite.")
-    model = load_model(Path(paths.source), options.iteration)
-    model = replace(model, gaussians=tidied(model.gaussians, tidy or TidyOptions()))
-    gaussians = model.gaussians if model.gaussians.field is None else _baked(model, options)
-    if options.sh_degree is not None:
-        gaussians = gaussians.with_sh_degree(options.sh_degree)
-    gaussians = transform_gaussians(gaussians, matrix)
-    save_gaussians(
-        gaussians, target, clip=options.clip, spz_version=options.spz_version, sog_version=options.sog_version
-    )
-    log.info(f"Wrote {len(gaussians):,} Gaussians to {target} ({target.stat().st_size:,} bytes).")
+    with open_model(Path(paths.source), options.iteration, level=options.level) as model:
+        if model.level_counts:
+            log.info(f"Taking {model.level_name}. --level chooses another.")
+        pieces = tidied_pieces(model.pieces, tidy or TidyOptions())
+        if pieces.like.field is not None:
+            pieces = Pieces.of(_baked(model.with_pieces(pieces).whole(), options))
+        if (degree := options.sh_degree) is not None:
+            pieces = pieces.map(lambda piece: piece.with_sh_degree(degree))
+        versions = {"spz_version": options.spz_version, "sog_version": options.sog_version}
+        saved = save_gaussians(transform_pieces(pieces, matrix), target, clip=options.clip, **versions)
+    log.info(f"Wrote {saved.gaussians:,} Gaussians to {target} ({saved.size:,} bytes).")
 
 
 def _baked(model: LoadedModel, options: ExportOptions) -> Gaussians:

@@ -7,32 +7,34 @@ from typing import Any
 from splatmerge.arguments.info import InfoOptions, InfoPath
 from splatmerge.arguments.parser import Configuration
 from splatmerge.scene.gaussians import method_of
-from splatmerge.scene.model_io import LoadedModel, load_model
-from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.scene.model_io import LoadedModel, open_model
 from splatmerge.utils.json_text import to_json
 from splatmerge.utils.log import log
 
 
 def info(config: Configuration) -> None:
-    facts = describe(load_model(Path(config[InfoPath].model)))
+    with open_model(Path(config[InfoPath].model), level=config[InfoOptions].level) as model:
+        facts = describe(model)
     log.info(to_json(facts, indent=2) if config[InfoOptions].json else _table(facts))
 
 
 def describe(model: LoadedModel) -> dict[str, Any]:
     """A model as it was loaded. Its bounds are those of the centres, in the user's coordinates."""
-    gaussians, positions = model.gaussians, user_positions(model.gaussians)
+    gaussians, survey = model.gaussians, model.pieces.survey
     return {
         "path": str(model.path),
         "format": model.format_name,
         "bytes": model.size,
-        "count": len(gaussians),
+        "count": survey.count,
         "sh_degree": None if gaussians.field else gaussians.sh_degree,
         "method": method_of(gaussians),
-        "bounds": {"min": positions.min(axis=0).tolist(), "max": positions.max(axis=0).tolist()},
+        "bounds": {"min": survey.low.tolist(), "max": survey.high.tolist()},
         "antialiased": gaussians.antialiased if model.antialiasing_recorded else None,
         "filter_variance": gaussians.dilation,
         "iteration": model.iteration,
         "comments": list(gaussians.metadata.comments),
+        "level": model.level if model.level_counts else None,
+        "level_counts": list(model.level_counts),
     }
 
 
@@ -51,5 +53,7 @@ def _table(facts: dict[str, Any]) -> str:
         rows.append((f"Bounds {axis}", f"{low:.{decimals}f} to {high:.{decimals}f}"))
     if facts["iteration"] is not None:
         rows.append(("Iteration", facts["iteration"]))
+    for level, count in enumerate(facts["level_counts"]):
+        rows.append((f"Level {level}", f"{count:,}{' (described above)' * (level == facts['level'])}"))
     rows += [("Comment", text if text.isprintable() else repr(text)) for text in facts["comments"]]
     return "\n".join(f"{name:<14}{value}" for name, value in rows)

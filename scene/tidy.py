@@ -1,5 +1,7 @@
 """Cutting a model to a box or a sphere, and dropping its floaters."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.sparse import coo_array
@@ -8,6 +10,8 @@ from scipy.spatial import KDTree
 
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.pieces import Pieces, concatenated
+from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -21,6 +25,15 @@ def tidied(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
     """The Gaussians that `options` keep."""
     if options == TidyOptions():
         return gaussians
+    model = _within(gaussians, options)
+    if options.drop_floaters and len(model):
+        model = model.select(torch.from_numpy(~floaters(model)).to(model.device))
+    tally("tidied", _report, len(model), len(gaussians))
+    return model
+
+
+def _within(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
+    """The Gaussians in the box and the sphere, if there are any."""
     positions = gaussians.means.detach().cpu().double().numpy() + gaussians.origin
     kept = np.ones(len(positions), bool)
     if options.box:
@@ -28,15 +41,25 @@ def tidied(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
         kept &= ((low <= positions) & (positions <= high)).all(1)
     if options.sphere:
         kept &= np.linalg.norm(positions - options.sphere[:3], axis=1) <= options.sphere[3]
-    if not kept.any():
+    return gaussians.select(torch.from_numpy(kept).to(gaussians.device))
+
+
+def tidied_pieces(pieces: Pieces, options: TidyOptions) -> Pieces:
+    """The same for a model in pieces. To find floaters, what the box and the sphere leave is held."""
+    if options == TidyOptions():
+        return pieces
+    cropped = pieces.map(lambda piece: tidied(piece, replace(options, drop_floaters=False)))
+    if not options.drop_floaters:
+        return cropped
+    return Pieces.of(tidied(concatenated(list(cropped), cropped.like), TidyOptions(drop_floaters=True)))
+
+
+def _report(kept: int, count: int) -> None:
+    if not kept:
         raise UserError(
             "No Gaussian lies within --box and --sphere. splatmerge info gives the model's bounds."
         )
-    model = gaussians.select(torch.from_numpy(kept).to(gaussians.device))
-    if options.drop_floaters:
-        model = model.select(torch.from_numpy(~floaters(model)).to(model.device))
-    log.info(f"Tidying keeps {len(model):,} of {len(gaussians):,} Gaussians.")
-    return model
+    log.info(f"Tidying keeps {kept:,} of {count:,} Gaussians.")
 
 
 def floaters(gaussians: Gaussians) -> np.ndarray:

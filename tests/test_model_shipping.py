@@ -16,6 +16,7 @@ from splatmerge import commands
 from splatmerge.aliases import ROOT
 from splatmerge.scene.metadata import Metadata, Table
 from splatmerge.scene.model_io import FORMATS, decode, encode, load_gaussians, save_gaussians
+from splatmerge.utils import atomic
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
 from tests.model_files import assert_identical, in_range
@@ -120,7 +121,7 @@ def test_other_kinds_of_spz_are_refused_by_name(model, version, place, value, me
         decode(gzip.compress(data) if version == 3 else bytes(data), "spz")
 
 
-def test_the_next_write_removes_what_a_killed_one_left(tmp_path):
+def test_the_next_process_removes_what_a_killed_one_left(tmp_path):
     script = (
         "import pathlib, sys; from splatmerge.utils.atomic import atomic_write\n"
         "with atomic_write(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
@@ -135,6 +136,11 @@ def test_the_next_write_removes_what_a_killed_one_left(tmp_path):
         write_text(tmp_path / "b", "")
         assert len(list(tmp_path.glob(".*.partial"))) == 3  # a living writer's stays
         writer.kill()
+    write_text(tmp_path / "b", "")
+    assert len(list(tmp_path.glob(".*.partial"))) == 3  # a process lists a folder only once
+    (tmp_path / f".{'c' * 32}.partial" / "0_0").mkdir(parents=True)  # as a streamed SOG leaves
+    os.utime(tmp_path / f".{'c' * 32}.partial", (0, 0))
+    atomic._remove_abandoned.cache_clear()
     write_text(tmp_path / "b", "")
     assert set(tmp_path.iterdir()) == {recent, users, tmp_path / "b"}
 

@@ -200,8 +200,8 @@ def test_other_variants_are_refused_by_name(tmp_path, files, changes, message):
         assert_refused_cheaply(tmp_path / name, f"(?!truncated).*{message}(?!.*truncated)")
 
 
-def test_a_streamed_sog_is_named_as_a_folder_and_as_an_archive(tmp_path, files):
-    (tmp_path / "lod-meta.json").write_text('{"lodLevels": 2}')
+def test_a_streamed_sog_is_named_if_it_is_renamed_or_zipped(tmp_path, files):
+    (tmp_path / "meta.json").write_text('{"lodLevels": 2}')
     (tmp_path / "a.zip").write_bytes(zipped({"lod-meta.json": "{}", "0_0/meta.json": files["meta.json"]}))
     for path in (tmp_path, tmp_path / "a.zip"):
         with pytest.raises(UserError, match="is a streamed SOG"):

@@ -3,11 +3,13 @@
 import hashlib
 import os
 import re
+import shutil
 import socket
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +17,7 @@ from splatmerge.utils.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 ABANDONED_SECONDS = 24 * 3600  # no write pauses this long, on whichever machine it runs
+SWEPT_FOLDERS = 256  # are remembered, so that a thousand files do not list their folder a thousand times
 
 _HOST = hashlib.blake2s(socket.gethostname().encode(errors="replace"), digest_size=4).hexdigest()
 _PARTIAL = re.compile(
@@ -31,33 +34,51 @@ def _has_ended(process: int) -> bool:
     return False
 
 
+@lru_cache(SWEPT_FOLDERS)
 def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed processes were writing. A partial file's name says which process that was."""
+    """Remove what killed processes were writing, before this one first writes to `folder`.
+
+    A partial file's name says which process that was.
+    """
     with suppress(OSError):  # a folder may allow writing and not listing
         for found in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):  # noqa: PTH208 (names are quicker)
             with suppress(OSError):  # another user's, or just finished
                 old = time.time() - (folder / found[0]).stat().st_mtime > ABANDONED_SECONDS
                 if old or (found["host"] == _HOST and _has_ended(int(found["process"]))):
-                    (folder / found[0]).unlink()
+                    _remove(folder / found[0])
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    """A hidden name for a file or folder on the way to `path`. What has it at the end is removed."""
+    partial = path.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent.absolute())
+        try:
+            yield partial
+        finally:
+            _remove(partial)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` only once it is complete and on disk."""
-    partial = path.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(path.parent)
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+    with partial_beside(path) as partial:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

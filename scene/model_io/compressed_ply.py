@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 import numpy as np
-import torch
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.model_io import ply, ply_header, quantise
 from splatmerge.scene.model_io import ply_container as container
 from splatmerge.scene.model_io.limits import check_count, damaged
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.ply_container import Element, Header
+from splatmerge.scene.model_io.tables import FileTable, batched, records, write_columns
+from splatmerge.utils.threads import ahead
 
 CHUNK = 256  # Gaussians that share bounds
+CHUNKS_AT_ONCE = 256  # a piece's worth
 MORTON_BITS = quantise.MORTON_BITS
 LOG_SCALE_LIMIT = 20.0  # PlayCanvas keeps the bounds of log-scales within ± this
 REST_LIMIT = 4.0  # a byte spans ± this in the higher SH bands
@@ -36,7 +40,7 @@ def _levels(bits: Sequence[int]) -> np.ndarray:
     return 2.0 ** np.array(bits) - 1
 
 
-def _read_tables(file: BinaryIO, header: Header) -> dict[str, np.ndarray]:
+def _read_tables(file: BinaryIO, header: Header) -> dict[str, FileTable]:
     chunk, vertex, sh = (header.find(name) for name in ("chunk", "vertex", "sh"))
     if chunk is None or vertex is None:
         raise damaged("it has packed vertices but no chunks")
@@ -52,43 +56,57 @@ def _read_tables(file: BinaryIO, header: Header) -> dict[str, np.ndarray]:
     ):
         raise damaged("its packed properties have the wrong types")
     return {
-        element.name: np.concatenate(list(container.read_blocks(file, header, element)))
+        element.name: container.table(file, header, element)
         for element in container.needed_elements(file, header, ["chunk", "vertex", "sh"])
     }
 
 
-def _between_bounds(fractions: np.ndarray, chunks: np.ndarray, names: list[str]) -> np.ndarray:
-    bounds = container.columns(chunks, names).repeat(CHUNK, axis=0)[: len(fractions)]
-    return bounds[:, :3] * (1 - fractions) + bounds[:, 3:] * fractions
-
-
 def read(file: BinaryIO, header: Header) -> Gaussians:
+    return open_pieces(file, header).joined()
+
+
+def open_pieces(file: BinaryIO, header: Header) -> Pieces:
     """The model in a file whose header has just been read."""
-    tables = _read_tables(file, header)
-    chunks = tables["chunk"]
-    packed = container.columns(tables["vertex"], _PACKED, np.uint32)
-    count = len(packed) - quantise.zero_tail(packed, file, "are lost")
+    tables, end = _read_tables(file, header), file.tell()
+    count = len(tables["vertex"]) - quantise.zero_tail(tables["vertex"], file, "are lost")
     check_count(count)
-    position, rotation, scale, colour = packed[:count].T
-    means, log_scales = (
-        _between_bounds(quantise.unpack_bits(words, _VECTOR_BITS) / _levels(_VECTOR_BITS), chunks, names)
-        for words, names in ((position, _POSITION_BOUNDS), (scale, _SCALE_BOUNDS))
-    )
-    fields = quantise.unpack_bits(rotation, _ROTATION_BITS)
-    quats = quantise.restore_largest(fields[:, 0], (fields[:, 1:] / 1023 - 0.5) * np.sqrt(2))
-    rgba = quantise.unpack_bits(colour, _COLOUR_BITS) / 255
-    rgb = rgba[:, :3]
-    if "min_r" in (chunks.dtype.names or ()):
-        rgb = _between_bounds(rgb, chunks, _COLOUR_BOUNDS)
-    sh = ((rgb - 0.5) / SH_C0).astype(np.float32)[:, None]
-    if (element := header.find("sh")) and (names := ply.rest_names_by_coefficient(element)):
-        values = ((np.arange(256, dtype=np.float32) + 0.5) / 128 - 1) * REST_LIMIT
-        values[[0, -1]] = -REST_LIMIT, REST_LIMIT
-        codes = container.columns(tables["sh"], names, np.uint8)
-        rest = values[codes[:count]]
-        rest[len(codes) - quantise.zero_tail(codes, file, "have no view-dependent colour") :] = 0
-        sh = np.concatenate((sh, rest.reshape(len(sh), -1, 3)), axis=1)
-    return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh)
+    element = header.find("sh")
+    names = ply.rest_names_by_coefficient(element) if element else []
+    if names:
+        whole = len(tables["sh"]) - quantise.zero_tail(tables["sh"], file, "have no view-dependent colour")
+    values = ((np.arange(256, dtype=np.float32) + 0.5) / 128 - 1) * REST_LIMIT
+    values[[0, -1]] = -REST_LIMIT, REST_LIMIT
+
+    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+        places = np.arange(rows.start, rows.stop, rows.step)
+        first = rows.start // CHUNK
+        chunks = tables["chunk"][first : places[-1] // CHUNK + 1]
+
+        def between_bounds(fractions: np.ndarray, ends: list[str]) -> np.ndarray:
+            bounds = container.columns(chunks, ends).take(places // CHUNK - first, axis=0)
+            return bounds[:, :3] * (1 - fractions) + bounds[:, 3:] * fractions
+
+        position, rotation, scale, colour = container.columns(tables["vertex"][rows], _PACKED, np.uint32).T
+        means, log_scales = (
+            between_bounds(quantise.unpack_bits(words, _VECTOR_BITS) / _levels(_VECTOR_BITS), ends)
+            for words, ends in ((position, _POSITION_BOUNDS), (scale, _SCALE_BOUNDS))
+        )
+        fields = quantise.unpack_bits(rotation, _ROTATION_BITS)
+        quats = quantise.restore_largest(fields[:, 0], (fields[:, 1:] / 1023 - 0.5) * np.sqrt(2))
+        rgba = quantise.unpack_bits(colour, _COLOUR_BITS) / 255
+        rgb = rgba[:, :3]
+        if "min_r" in (chunks.dtype.names or ()):
+            rgb = between_bounds(rgb, _COLOUR_BOUNDS)
+        sh = ((rgb - 0.5) / SH_C0).astype(np.float32)[:, None]
+        if names:
+            rest = values.take(container.columns(tables["sh"][rows], names, np.uint8))
+            rest[places >= whole] = 0
+            sh = np.concatenate((sh, rest.reshape(len(sh), -1, 3)), axis=1)
+        return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh, origin)
+
+    pieces = Pieces.decoded(count, decode)
+    file.seek(end)
+    return pieces
 
 
 def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -101,34 +119,52 @@ def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray,
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))
 
 
-def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
-    """Write a finite CPU model with unit quaternions, in Morton order."""
-    gaussians = gaussians.select(torch.from_numpy(quantise.morton_order(gaussians.means.numpy())))
-    ranges = quantise.Ranges("Compressed PLY", clip)
-    log_scales = ranges.log_scales(gaussians, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
-    sh = ranges.sh(gaussians, np.inf, REST_LIMIT)
-    position_bounds, position = _within_chunks(ranges.float_positions(gaussians), _VECTOR_BITS)
-    scale_bounds, scale = _within_chunks(log_scales, _VECTOR_BITS)
-    colour_bounds, rgb = _within_chunks(0.5 + SH_C0 * sh[:, 0], _COLOUR_BITS[:3])
-    largest, others = quantise.drop_largest(gaussians.quats.numpy())
+def _rounded(piece: Gaussians, ranges: quantise.Ranges, extremes: np.ndarray) -> np.ndarray:
+    """Rows with their Morton keys, rounded as far as can be before their neighbours are known."""
+    sh = ranges.sh(piece, np.inf, REST_LIMIT)
+    rest = np.floor(128 * (sh[:, 1:] / REST_LIMIT + 1)).clip(0, 255).astype(np.uint8)
+    largest, others = quantise.drop_largest(piece.quats.numpy())
     rotation = np.column_stack((largest, np.rint((others / np.sqrt(2) + 0.5) * 1023).clip(0, 1023)))
-    rgba = np.column_stack((rgb, quantise.to_bytes(255 * quantise.opacities(gaussians))))
+    return records(
+        key=quantise.morton_keys(piece.means.numpy(), extremes),
+        means=piece.means.numpy(),
+        log_scales=ranges.log_scales(piece, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT),
+        rgb=0.5 + SH_C0 * sh[:, 0],
+        rotation=quantise.pack_bits(rotation, _ROTATION_BITS),
+        alpha=quantise.to_bytes(255 * quantise.opacities(piece)),
+        rest=rest.transpose(0, 2, 1).reshape(len(sh), -1),
+    )
+
+
+def _chunked(rows: np.ndarray, origin: Origin) -> list[np.ndarray]:
+    """The file's chunks, vertices and higher bands for sorted rows, which start a chunk."""
+    means = rows["means"] + np.array(origin) if any(origin) else rows["means"]
+    position_bounds, position = _within_chunks(means, _VECTOR_BITS)
+    scale_bounds, scale = _within_chunks(rows["log_scales"], _VECTOR_BITS)
+    colour_bounds, rgb = _within_chunks(rows["rgb"], _COLOUR_BITS[:3])
     words = (
         quantise.pack_bits(position, _VECTOR_BITS),
-        quantise.pack_bits(rotation, _ROTATION_BITS),
+        rows["rotation"],
         quantise.pack_bits(scale, _VECTOR_BITS),
-        quantise.pack_bits(rgba, _COLOUR_BITS),
+        quantise.pack_bits(np.column_stack((rgb, rows["alpha"])), _COLOUR_BITS),
     )
-    bounds = np.hstack((position_bounds, scale_bounds, colour_bounds))
-    tables = [
-        ("chunk", _POSITION_BOUNDS + _SCALE_BOUNDS + _COLOUR_BOUNDS, "f4", bounds),
-        ("vertex", _PACKED, "u4", np.column_stack(words)),
+    return [np.hstack((position_bounds, scale_bounds, colour_bounds)), np.column_stack(words), rows["rest"]]
+
+
+def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
+    """Write a finite model with unit quaternions, in Morton order."""
+    pieces, ranges = Pieces.of(gaussians), quantise.Ranges("Compressed PLY", clip)
+    like, count, corners = pieces.like, pieces.survey.count, pieces.survey.corners
+    if any(like.origin):
+        ranges.float_positions(pieces.sample())
+    bounds = _POSITION_BOUNDS + _SCALE_BOUNDS + _COLOUR_BOUNDS
+    elements = [
+        Element("chunk", -(-count // CHUNK), dict.fromkeys(bounds, "f4")),
+        Element("vertex", count, dict.fromkeys(_PACKED, "u4")),
+        Element("sh", count, dict.fromkeys(ply.rest_names(ply.REST_COUNTS[like.sh_degree]), "u1")),
     ]
-    if gaussians.sh_degree:
-        rest = sh[:, 1:].transpose(0, 2, 1).reshape(len(sh), -1)
-        levels = np.floor(128 * (rest / REST_LIMIT + 1)).clip(0, 255)
-        tables.append(("sh", ply.rest_names(rest.shape[1]), "u1", levels))
-    elements = [Element(name, len(rows), dict.fromkeys(names, code)) for name, names, code, rows in tables]
-    file.write(container.encode_header(elements, gaussians.antialiased, ply_header.comments_of(gaussians)))
-    for _, _, code, rows in tables:
-        file.write(rows.astype("<" + code).tobytes())
+    header = Header("<", [element for element in elements if element.properties], [])
+    file.write(container.encode_header(header.elements, like.antialiased, ply_header.comments_of(corners)))
+    rows = pieces.in_order(lambda piece: _rounded(piece, ranges, corners.means.numpy()))
+    parts = ahead(lambda part: _chunked(part, like.origin), batched(rows, CHUNK * CHUNKS_AT_ONCE))
+    write_columns(file, [element.count * header.row_type(element).itemsize for element in elements], parts)

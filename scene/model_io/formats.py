@@ -15,12 +15,14 @@ from splatmerge.scene.model_io import (
     ply_model,
     sog,
     sog_reader,
+    sog_writer,
     splat,
     spz,
     spz_container,
 )
-from splatmerge.scene.model_io.limits import peek
+from splatmerge.scene.model_io.limits import MAX_GAUSSIANS, peek
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.quantise import ready_to_round
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.errors import UserError
@@ -41,12 +43,23 @@ class Format:
     suffix: str
     name: str
     recognises: Callable[[BinaryIO, Path], bool]  # by content, as files get renamed
-    read: Callable[[BinaryIO, Path], LoadedModel]
-    write: Callable[[Gaussians, BinaryIO, Encoding], None]  # of a CPU model
+    open: Callable[[BinaryIO, Path], LoadedModel]  # which may leave the rows in the file
+    write_pieces: Callable[[Pieces, BinaryIO, Encoding], None]  # as `ready` gives them
     keeps_comments: bool = True  # among which is the width of the antialiasing filter
     keeps_tables: bool = False
     marks_antialiasing: bool = True  # in a way that viewers understand
     max_sh_degree: int = 3
+    rounds: bool = True  # so it needs finite values and unit quaternions
+    max_count: Callable[[int], int] = lambda _: MAX_GAUSSIANS  # at an SH degree
+
+    def read(self, file: BinaryIO, path: Path) -> LoadedModel:
+        return self.open(file, path).whole()
+
+    def ready(self, gaussians: Gaussians | Pieces) -> Pieces:
+        return Pieces.of(gaussians).map(ready_to_round) if self.rounds else Pieces.of(gaussians)
+
+    def write(self, gaussians: Gaussians | Pieces, file: BinaryIO, encoding: Encoding) -> None:
+        self.write_pieces(self.ready(gaussians), file, encoding)
 
     def warn_of_losses(self, gaussians: Gaussians) -> None:
         """Name what a model says about itself and this format has no room for."""
@@ -72,13 +85,13 @@ def _is_compressed_ply(file: BinaryIO, _: Path) -> bool:
     return peek(file).startswith(ply_model.STARTS) and compressed_ply.matches(ply_container.read_header(file))
 
 
-def _whole(read: Callable[[BinaryIO], Gaussians]) -> Callable[[BinaryIO, Path], LoadedModel]:
-    def read_model(file: BinaryIO, path: Path) -> LoadedModel:
-        gaussians = read(file)
+def _bare(open_pieces: Callable[[BinaryIO], Pieces]) -> Callable[[BinaryIO, Path], LoadedModel]:
+    def open_file(file: BinaryIO, path: Path) -> LoadedModel:
+        pieces = open_pieces(file)
         # Converters clear the mark when they do not know, so only a set mark is evidence.
-        return LoadedModel(gaussians, path, antialiasing_recorded=gaussians.antialiased)
+        return LoadedModel(pieces.like, path, antialiasing_recorded=pieces.like.antialiased, stored=pieces)
 
-    return read_model
+    return open_file
 
 
 # Of two that match a name or a file, the first counts. Only .splat has no signature, and may start with any.
@@ -87,23 +100,24 @@ _FORMATS = (
         "compressed.ply",
         "Compressed PLY",
         _is_compressed_ply,
-        ply_model.read,
-        lambda gaussians, file, how: compressed_ply.write(ready_to_round(gaussians), file, how.clip),
+        ply_model.open_file,
+        lambda pieces, file, how: compressed_ply.write(pieces, file, how.clip),
     ),
     Format(
         "ply",
         "PLY",
         _starts(*ply_model.STARTS),
-        ply_model.read,
-        lambda gaussians, file, _: ply_model.write(gaussians, file),
+        ply_model.open_file,
+        lambda pieces, file, _: ply_model.write(pieces, file),
         keeps_tables=True,
+        rounds=False,
     ),
     Format(
         "splat",
         ".splat",
         lambda _, path: path.suffix.lower() == ".splat",
-        _whole(splat.read),
-        lambda gaussians, file, how: splat.write(ready_to_round(gaussians), file, how.clip),
+        _bare(splat.open_pieces),
+        lambda pieces, file, how: splat.write(pieces, file, how.clip),
         keeps_comments=False,
         marks_antialiasing=False,
         max_sh_degree=0,
@@ -112,23 +126,25 @@ _FORMATS = (
         "spz",
         "SPZ",
         _starts(spz_container.MAGIC, spz_container.GZIP_MAGIC),
-        _whole(spz.read),
-        lambda gaussians, file, how: spz.write(ready_to_round(gaussians), file, how.clip, how.spz_version),
+        _bare(spz.open_pieces),
+        lambda pieces, file, how: spz.write(pieces, file, how.clip, how.spz_version),
         keeps_comments=False,
     ),
     Format(
         "sog",
         "SOG",
         sog_reader.recognises,
-        sog.read,
-        lambda gaussians, file, how: sog.write(ready_to_round(gaussians), file, how.clip, how.sog_version),
+        sog.open_file,
+        lambda pieces, file, how: sog.write(pieces, file, how.clip, how.sog_version),
+        max_count=lambda _: sog_writer.MAX_COUNT,
     ),
     Format(
         "glb",
         "glTF",
         _starts(gltf_container.MAGIC),
-        _whole(gltf.read),
-        lambda gaussians, file, _: gltf.write(ready_to_round(gaussians), file),
+        _bare(gltf.open_pieces),
+        lambda pieces, file, _: gltf.write(pieces, file),
+        max_count=gltf.max_count,
         marks_antialiasing=False,
     ),
 )

@@ -1,14 +1,16 @@
 """Binary glTF (.glb): a JSON document, and one buffer of which its accessors are typed views."""
 
+import io
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from splatmerge.scene.model_io.limits import MAX_JSON_BYTES, FormatError, damaged, parse_json, size_of
+from splatmerge.scene.model_io.tables import FileTable, write_columns
 from splatmerge.utils.errors import UserError
 
 MAGIC = b"glTF"
@@ -34,29 +36,32 @@ class Glb:
     """A file's content. A document of the wrong shape raises LookupError, TypeError or AttributeError."""
 
     document: dict[str, Any]
-    buffer: bytes
+    buffer: bytes | FileTable  # of bytes
 
     def item(self, kind: str, index: Any) -> dict[str, Any]:
         return self.document[kind][whole(index)]
 
     def values(self, index: Any, width: int) -> np.ndarray:
-        """An accessor's rows [N,width]: float32 if it is normalised, and otherwise as stored."""
+        return self.reader(index, width)(slice(None))
+
+    def reader(self, index: Any, width: int) -> Callable[[slice], np.ndarray]:
+        """Gives an accessor's rows [n,width]: float32 if it is normalised, and otherwise as stored."""
         accessor = self.item("accessors", index)
         if _WIDTHS.get(accessor["type"]) != width:
             raise damaged(f"its accessor {index} is of type {accessor['type']!r}, not {width} wide")
         count, kind = whole(accessor["count"]), np.dtype(_COMPONENTS[accessor["componentType"]])
         stored = "bufferView" in accessor
-        rows = self._rows(accessor, count, width, kind) if stored else np.zeros((count, width), kind)
+        table = self._rows(accessor, count, width, kind) if stored else np.zeros((count, width), kind)
         if sparse := accessor.get("sparse"):
             changed, index_kind = whole(sparse["count"]), _COMPONENTS[sparse["indices"]["componentType"]]
-            places = self._rows(sparse["indices"], changed, 1, np.dtype(index_kind))[:, 0]
-            rows = rows.copy()
-            rows[places] = self._rows(sparse["values"], changed, width, kind)
+            places = self._rows(sparse["indices"], changed, 1, np.dtype(index_kind))[:][:, 0]
+            table = table[:]
+            table[places] = self._rows(sparse["values"], changed, width, kind)[:]
         if accessor.get("normalized") and kind.kind != "f":
-            return (rows.astype(np.float32) / np.iinfo(kind).max).clip(min=-1)
-        return rows
+            return lambda rows: (table[rows].astype(np.float32) / np.iinfo(kind).max).clip(min=-1)
+        return table.__getitem__
 
-    def _rows(self, place: dict[str, Any], count: int, width: int, kind: np.dtype) -> np.ndarray:
+    def _rows(self, place: dict[str, Any], count: int, width: int, kind: np.dtype) -> FileTable:
         view = self.item("bufferViews", place["bufferView"])
         if view["buffer"] != 0 or "uri" in self.item("buffers", 0):
             raise FormatError("keeps its data outside its binary chunk. Export it as a self-contained .glb.")
@@ -66,10 +71,20 @@ class Glb:
         end = offset + (count - 1) * stride + row_bytes
         if stride < row_bytes or not 0 < end <= length <= len(self.buffer) - start:
             raise damaged("one of its accessors reaches past its data")
-        return np.ndarray((count, width), kind, self.buffer, start + offset, (stride, kind.itemsize))
+        buffer = self.buffer
+        file, base = (
+            (buffer.file, buffer.offset) if isinstance(buffer, FileTable) else (io.BytesIO(buffer), 0)
+        )
+        return FileTable(file, base + start + offset, count, np.dtype((kind, (width,))), stride)
 
 
 def read(file: BinaryIO) -> Glb:
+    glb = open_glb(file)
+    return Glb(glb.document, bytes(glb.buffer[:]))
+
+
+def open_glb(file: BinaryIO) -> Glb:
+    """The document, with the buffer left in the file."""
     start, size = file.read(_HEADER.size), size_of(file)
     if len(start) < _HEADER.size or not start.startswith(MAGIC):
         raise damaged("it has no glTF header")
@@ -80,27 +95,42 @@ def read(file: BinaryIO) -> Glb:
         )
     if length > size:
         raise damaged(f"its header promises {length:,} bytes, and it has {size:,}")
-    chunks = {}
-    for wanted, limit in ((_JSON, MAX_JSON_BYTES + 1), (_BINARY, length)):  # the order that glTF prescribes
+
+    def next_chunk(wanted: bytes) -> FileTable:
+        chunk_bytes, kind = 0, b""
         if file.tell() + _CHUNK.size <= length:
             chunk_bytes, kind = _CHUNK.unpack(file.read(_CHUNK.size))
             if file.tell() + chunk_bytes > length:
                 raise damaged("one of its chunks reaches past its end")
-            chunks[wanted] = file.read(min(chunk_bytes, limit)) if kind == wanted else b""
-        if wanted == _JSON:
-            document = parse_json(chunks.get(_JSON, b"").rstrip(b"\0"), "glTF document")
-    return Glb(document, chunks.get(_BINARY, b""))
+        offset = file.seek(chunk_bytes, io.SEEK_CUR) - chunk_bytes
+        return FileTable(file, offset, chunk_bytes if kind == wanted else 0, np.dtype("u1"))
+
+    text, buffer = next_chunk(_JSON), next_chunk(_BINARY)  # the order that glTF prescribes
+    return Glb(parse_json(text[: MAX_JSON_BYTES + 1].tobytes().rstrip(b"\0"), "glTF document"), buffer)
 
 
 def write(file: BinaryIO, document: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write `document` with an accessor for each of `arrays` [N,C], in order. Bytes count as normalised."""
+    write_parts(file, document, len(next(iter(arrays.values()))), arrays, [arrays])
+
+
+def write_parts(
+    file: BinaryIO,
+    document: dict[str, Any],
+    count: int,
+    extremes: Mapping[str, np.ndarray],
+    parts: Iterable[Mapping[str, np.ndarray]],
+) -> None:
+    """Write `document` with an accessor of `count` rows for each array [n,C] that the `parts` have, in order.
+
+    `extremes` is such a part whose positions reach the bounds. Bytes count as normalised.
+    """
     views: list[dict[str, int]] = []
     accessors, offset = [], 0
-    for name, rows in arrays.items():
+    for name, rows in extremes.items():
         accessor = {
             "bufferView": len(views),
             "componentType": next(code for code, kind in _COMPONENTS.items() if rows.dtype == kind),
-            "count": len(rows),
+            "count": count,
             "type": next(kind for kind, width in _WIDTHS.items() if width == rows.shape[1]),
         }
         if rows.dtype == np.uint8:
@@ -108,8 +138,9 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: Mapping[str, np.ndar
         if name == "POSITION":
             accessor |= {"min": rows.min(axis=0).tolist(), "max": rows.max(axis=0).tolist()}
         accessors.append(accessor)
-        views.append({"buffer": 0, "byteOffset": offset, "byteLength": rows.nbytes, "target": _VERTEX_DATA})
-        offset += rows.nbytes
+        size = count * rows[0].nbytes
+        views.append({"buffer": 0, "byteOffset": offset, "byteLength": size, "target": _VERTEX_DATA})
+        offset += size
     tables = {"buffers": [{"byteLength": offset}], "bufferViews": views, "accessors": accessors}
     text = json.dumps(document | tables, separators=(",", ":"), allow_nan=False).encode()
     text += b" " * (-len(text) % 4)
@@ -120,5 +151,4 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: Mapping[str, np.ndar
         )
     file.write(_HEADER.pack(MAGIC, 2, length) + _CHUNK.pack(len(text), _JSON) + text)
     file.write(_CHUNK.pack(offset, _BINARY))
-    for rows in arrays.values():
-        file.write(rows.tobytes())
+    write_columns(file, [view["byteLength"] for view in views], ([*part.values()] for part in parts))

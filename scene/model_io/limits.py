@@ -11,7 +11,8 @@ import numpy as np
 
 from splatmerge.utils.errors import UserError
 
-MAX_GAUSSIANS = 200_000_000  # 47 GB at SH degree 3: beyond what one GPU can train
+MAX_GAUSSIANS = 2_000_000_000  # in a file that is read in pieces: other tools count rows in 32 bits
+MAX_HELD = 200_000_000  # in memory at once, 47 GB at SH degree 3: beyond what one GPU can train
 MAX_HEADER_BYTES = 1 << 20  # real PLY headers take under 2 kB
 MAX_PICKLE_BYTES = 16 << 20  # a checkpoint's structure, without its tensors; real ones take under 1 MB
 MAX_JSON_BYTES = 16 << 20  # of a SOG's or glTF's description; real ones take under 100 kB

@@ -1,16 +1,20 @@
 """Reading a model from any supported file or folder."""
 
 import io
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import compact, field_files, folders, foreign, trainers
+from splatmerge.scene.model_io import compact, field_files, folders, foreign, streamed, trainers
 from splatmerge.scene.model_io.formats import BY_SUFFIX, find_format
 from splatmerge.scene.model_io.limits import FormatError, MissingColours, peek, reading
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sanitise import sanitise
 from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
 from splatmerge.utils.errors import UserError
@@ -21,20 +25,49 @@ _PICKLE_START = b"\x80"
 _CONVERTIBLE = {".ksplat": "a KSPLAT file", ".lcc": "an XGRIDS LCC scene", ".lcc2": "an XGRIDS LCC scene"}
 
 
-def load_model(path: Path, iteration: int = -1, *, need_colours: bool = True) -> LoadedModel:
+def load_model(path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0) -> LoadedModel:
     """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite.
 
     A missing colour field or features file is an error, unless the caller does not `need_colours`.
+    Of a streamed SOG it reads one `level`: 0 is the finest, and −1 the coarsest.
     """
+    with open_model(path, iteration, need_colours=need_colours, level=level) as model:
+        return model.whole()
+
+
+@contextmanager
+def open_model(
+    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0
+) -> Iterator[LoadedModel]:
+    """As `load_model`, but the rows stay in the file until its `pieces` are read."""
     with reading(path):
-        file = folders.find_model_file(path, iteration) if path.is_dir() else path
-    with reading(file), np.errstate(all="ignore"):  # NaN and overflow are dealt with row by row, below
-        model = _read_model(file, need_colours)
-        gaussians = sanitise(model.gaussians, file)
-        model = replace(model, gaussians=gaussians, folder=folders.find_model_folder(file))
-    if iteration != -1 and file == path and model.iteration not in (None, iteration):
-        raise UserError(f"{file} is of iteration {model.iteration}, not {iteration}. Give its model folder.")
-    return model
+        name = folders.find_model_file(path, iteration) if path.is_dir() else path
+    with ExitStack() as stack:
+        with _decoding(name):
+            model = _with_colours(_open_file(stack.enter_context(name.open("rb")), name, level), need_colours)
+            model = replace(model, folder=folders.find_model_folder(name))
+        if iteration != -1 and name == path and model.iteration not in (None, iteration):
+            raise UserError(
+                f"{name} is of iteration {model.iteration}, not {iteration}. Give its model folder."
+            )
+        if level not in (0, -1) and not model.level_counts:
+            raise UserError(f"{name} has only one level, so no level {level}.")
+        yield model.with_pieces(_sanitised(model.pieces, name))
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    with reading(path), np.errstate(all="ignore"):  # NaN and overflow are dealt with row by row
+        yield
+
+
+def _named(pieces: Pieces, path: Path) -> Pieces:
+    """Faults that show only as the rows are read name the file too."""
+    return replace(pieces, read=_decoding(path)(pieces.read))
+
+
+def _sanitised(pieces: Pieces, path: Path) -> Pieces:
+    return _named(pieces, path).map(lambda piece: sanitise(piece, path))
 
 
 def load_gaussians(path: Path) -> Gaussians:
@@ -46,13 +79,15 @@ def decode(data: bytes, suffix: str) -> Gaussians:
     """The Gaussians that `load_gaussians` finds in a file of these bytes, such as those of `encode`."""
     entry = find_format(suffix)
     name = Path(f"<{entry.suffix} data>")
-    with reading(name), np.errstate(all="ignore"):
-        return sanitise(entry.read(io.BytesIO(data), name).gaussians, name)
+    with _decoding(name):
+        pieces = entry.open(io.BytesIO(data), name).pieces
+    return _sanitised(pieces, name).joined()
 
 
-def _read_model(path: Path, need_colours: bool) -> LoadedModel:
-    """A file's model, with the colour field that belongs to it."""
-    model = _read_file(path)
+def _with_colours(model: LoadedModel, need_colours: bool) -> LoadedModel:
+    """A file's model, with the colour field that belongs to it. Such a model is held whole."""
+    if model.colourless or model.field_mark is not None:
+        model = model.with_pieces(_named(model.pieces, model.path)).whole()
     if model.colourless:
         model = replace(model, gaussians=compact.stored_values(model.gaussians))
     try:
@@ -65,18 +100,19 @@ def _read_model(path: Path, need_colours: bool) -> LoadedModel:
         return model
 
 
-def _read_file(path: Path) -> LoadedModel:
-    with path.open("rb") as file:
-        start = peek(file)
-        if not start:
-            raise FormatError("is empty. Copy, download or export it again.")
-        if start.startswith(_LFS_START):
-            raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
-        for entry in BY_SUFFIX.values():
-            recognised = entry.recognises(file, path)
-            file.seek(0)
-            if recognised:
-                return replace(entry.read(file, path), format_name=entry.name)
+def _open_file(file: BinaryIO, path: Path, level: int) -> LoadedModel:
+    start = peek(file)
+    if not start:
+        raise FormatError("is empty. Copy, download or export it again.")
+    if start.startswith(_LFS_START):
+        raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
+    if streamed.recognises(file, path):
+        return streamed.open_level(file, path, level)
+    for entry in BY_SUFFIX.values():
+        recognised = entry.recognises(file, path)
+        file.seek(0)
+        if recognised:
+            return replace(entry.open(file, path), format_name=entry.name)
     if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
         raise foreign.packed_compact()
     if start.startswith((ZIP_MAGIC, _PICKLE_START)):

@@ -1,12 +1,15 @@
 """What the readers return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.limits import MAX_HELD
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.utils.errors import UserError
 
 Frame = Literal["dataset", "original", "unknown"]
 
@@ -43,6 +46,34 @@ class LoadedModel:
     field_mark: FieldMark | None = None
     unread: tuple[str, ...] = ()  # the properties of a PLY's vertices that mean nothing here
     format_name: str = "Checkpoint"
+    stored: Pieces | None = None  # the rows, while they are still in the file; `gaussians` then has none
+    level: int = 0  # of detail
+    level_counts: tuple[int, ...] = ()  # the Gaussians of each level, finest first, if there are several
+
+    @property
+    def pieces(self) -> Pieces:
+        return self.stored or Pieces.of(self.gaussians)
+
+    @property
+    def level_name(self) -> str:
+        counts = ", ".join(f"{count:,}" for count in self.level_counts)
+        return (
+            f"level {self.level}, with {self.level_counts[self.level]:,} Gaussians (the levels have {counts})"
+        )
+
+    def with_pieces(self, pieces: Pieces) -> "LoadedModel":
+        return replace(self, gaussians=pieces.like, stored=pieces)
+
+    def whole(self) -> "LoadedModel":
+        """The model with its rows in memory."""
+        if self.stored is None:
+            return self
+        if self.stored.rows > MAX_HELD:
+            raise UserError(
+                f"{self.path} has {self.stored.rows:,} Gaussians, above the limit of {MAX_HELD:,} for work "
+                "on a whole model. splatmerge shrink and export --box take it in pieces."
+            )
+        return replace(self, gaussians=self.stored.joined(), stored=None)
 
     @property
     def size(self) -> int:

@@ -16,8 +16,17 @@ SAMPLE_ROWS = 4096  # enough for a median
 MAX_COORDINATE = 1e30  # a row beyond this is damaged, and says nothing of the model's place
 
 
-def split_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> tuple[Tensor, Origin]:
-    """Float32 means [N,3] and their origin, for positions [N,3]. It is zero within `far` radii of zero."""
+def split_origin(
+    positions: np.ndarray, log_scales: Tensor, far: float, origin: Origin | None = None
+) -> tuple[Tensor, Origin]:
+    """Float32 means [N,3] and their origin, for positions [N,3]. Unless it is given, it is chosen."""
+    origin = origin or _chosen_origin(positions, log_scales, far)
+    means = positions - np.array(origin) if any(origin) else positions
+    return torch.from_numpy(means.astype(np.float32, copy=False)), origin
+
+
+def _chosen_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> Origin:
+    """Zero for a model within `far` radii of zero."""
     every = -(-len(positions) // SAMPLE_ROWS) or 1
     sample = positions[::every].astype(np.float64)
     sample = sample[(np.abs(sample) < MAX_COORDINATE).all(axis=1)]
@@ -29,8 +38,8 @@ def split_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> tuple
             # Subtracting a multiple of a power of two from nearby values is exact.
             step = 2.0 ** math.floor(math.log2(radius))
             x, y, z = (np.round(middle / step) * step + 0.0).tolist()
-            return torch.from_numpy((positions - np.array((x, y, z))).astype(np.float32)), (x, y, z)
-    return torch.from_numpy(positions.astype(np.float32, copy=False)), NO_SHIFT
+            return x, y, z
+    return NO_SHIFT
 
 
 def user_positions(gaussians: Gaussians) -> np.ndarray:

@@ -3,15 +3,20 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
-from splatmerge.scene.model_io import foreign, origin
+from splatmerge.scene.model_io import foreign
 from splatmerge.scene.model_io.limits import FormatError
+from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, narrowed, split_origin
 from splatmerge.scene.model_io.ply_container import Element
+from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.log import log
 
 REST_COUNTS = (0, 9, 24, 45, 72)  # f_rest properties at SH degree 0 to 4
@@ -43,6 +48,14 @@ class Layout:
     linear_opacity: bool
     rgb: bool  # `sh` starts with colours in place of the constant term
     unread: list[str]
+
+
+class Units(NamedTuple):
+    """What the values say about themselves, where the names do not."""
+
+    white: float = 1  # if they are colours
+    linear_opacity: bool = False
+    linear_scales: bool = False
 
 
 def rest_names(count: int) -> list[str]:
@@ -118,29 +131,41 @@ def find_layout(vertex: Element) -> Layout:
     )
 
 
-def to_gaussians(arrays: dict[str, np.ndarray], layout: Layout, source: str) -> Gaussians:
-    """The model of a file's values [N,C] by group, which it takes over. Warnings name the file `source`."""
+def find_units(arrays: dict[str, np.ndarray], layout: Layout, source: str) -> Units:
+    """The units of a file, from some of its values [N,C] by group. Warnings name the file `source`."""
+    if "sh" not in arrays:  # Compact-3DGS, which stores no colours, has rules of its own
+        return Units(linear_opacity=layout.linear_opacity)
+    scales, quats, opacity, sh = (torch.from_numpy(arrays[k]) for k in ("scales", "quats", "opacity", "sh"))
+    white = _full_scale(layout, "sh") or (255 if sh[:, :3].nanmean() > MAX_FLOAT_COLOUR else 1)
+    return Units(white, *_activated(scales, quats, opacity[:, 0], layout, source))
+
+
+def to_gaussians(
+    arrays: dict[str, np.ndarray],
+    layout: Layout,
+    source: str,
+    units: Units | None = None,
+    origin: Origin | None = None,
+) -> Gaussians:
+    """The model of such values, which it takes over. They decide `units` and `origin` if need be."""
+    units = units or find_units(arrays, layout, source)
     values = {key: torch.from_numpy(array) for key, array in arrays.items()}
     scales, quats, opacity = values["scales"], values["quats"], values["opacity"][:, 0]
     sh = values["sh"].unflatten(1, (-1, 3)) if "sh" in values else torch.zeros(len(quats), 1, 3)
     if layout.rgb:
-        full = _full_scale(layout, "sh") or (255 if sh[:, 0].nanmean() > MAX_FLOAT_COLOUR else 1)
-        sh[:, 0] = (sh[:, 0] / full - 0.5) / SH_C0
-    linear_opacity, linear_scales = layout.linear_opacity, False
-    if "sh" in values:  # Compact-3DGS, which stores no colours, has rules of its own
-        linear_opacity, linear_scales = _activated(scales, quats, opacity, layout, source)
-    if linear_scales:
+        sh[:, 0] = (sh[:, 0] / units.white - 0.5) / SH_C0
+    if units.linear_scales:
         scales = scales.log()
-    if linear_opacity:
-        opacity = _logits(opacity / (_full_scale(layout, "opacity") or 1), source)
+    if units.linear_opacity:
+        opacity = opacity / (_full_scale(layout, "opacity") or 1)
+        tally(("above 1", source), partial(_warn_of_opacities, source), int((opacity > 1).sum()))
+        opacity = opacity.clamp(0, 1).logit()
     if "filter" in values:
         scales, opacity = _with_3d_filter(scales, opacity, values["filter"])
-    positions = origin.narrowed(arrays["means"])
+    positions = narrowed(arrays["means"])
     doubles = positions.dtype == np.float64 and layout.types[layout.groups["means"][0]] != "f4"
-    means, place = origin.split_origin(
-        positions, scales, origin.FAR_FOR_DOUBLES if doubles else origin.FAR_FOR_FLOATS
-    )
-    return Gaussians(means, scales, quats, opacity, sh, origin=place)
+    means, origin = split_origin(positions, scales, FAR_FOR_DOUBLES if doubles else FAR_FOR_FLOATS, origin)
+    return Gaussians(means, scales, quats, opacity, sh, origin=origin)
 
 
 def _full_scale(layout: Layout, group: str) -> int | None:
@@ -170,13 +195,12 @@ def _activated(
     return layout.linear_opacity, False
 
 
-def _logits(opacities: Tensor, source: str) -> Tensor:
-    if above := int((opacities > 1).sum()):
+def _warn_of_opacities(source: str, above: int) -> None:
+    if above:
         log.warning(
             f"{above:,} Gaussians in {source} have an opacity above 1, which was cut to 1. They will look "
             "thinner than in a viewer that widens them, so prefer the model from before its decimation."
         )
-    return opacities.clamp(0, 1).logit()
 
 
 def _with_3d_filter(log_scales: Tensor, logits: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from splatmerge.scene.model_io import foreign
 from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged, size_of
+from splatmerge.scene.model_io.tables import FileTable, Scratch
 
 BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
 MAX_COUNT_DIGITS = 20  # those of 2⁶⁴
@@ -130,6 +131,16 @@ def read_blocks(file: BinaryIO, header: Header, element: Element) -> Iterator[np
         if len(data) != rows * row_type.itemsize:
             raise damaged(f"its {element.name!r} rows do not match its header")
         yield np.frombuffer(data, row_type)
+
+
+def table(file: BinaryIO, header: Header, element: Element) -> FileTable:
+    """The table that `file` stands at, and then after. Text is parsed into a scratch file."""
+    row_type = header.row_type(element)
+    if not header.byte_order:
+        return Scratch().table((rows.data for rows in read_blocks(file, header, element)), row_type)
+    found = FileTable(file, file.tell(), element.count, row_type)
+    file.seek(element.count * row_type.itemsize, io.SEEK_CUR)
+    return found
 
 
 def _parse_ascii(file: BinaryIO, rows: int, columns: int) -> bytes:

@@ -133,10 +133,10 @@ def variance_comment(variance: float) -> str:
     return f"{_VARIANCE} {variance:g}"
 
 
-def tables_of(gaussians: Gaussians) -> list[Table]:
+def tables_of(gaussians: Gaussians, count: int | None = None) -> list[Table]:
     """The elements to write. SHARP's `frame` counts the frames, and the Gaussians in each."""
     return [
-        table.with_values(np.array((1, len(gaussians))))
+        table.with_values(np.array((1, count or len(gaussians))))
         if table.name == "frame" and table.values[:-1].tolist() == [1]
         else table
         for table in gaussians.metadata.tables

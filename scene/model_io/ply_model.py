@@ -1,6 +1,7 @@
 """A PLY file as a model: its rows, plain or compressed, and what its header says about them."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ from splatmerge.scene.model_io import (
     trainers,
 )
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.ply_container import Header
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.log import log
@@ -24,23 +26,29 @@ STARTS = (b"ply\n", b"ply\r\n", b"\xef\xbb\xbfply")
 
 
 def read(file: BinaryIO, path: Path) -> LoadedModel:
+    return open_file(file, path).whole()
+
+
+def open_file(file: BinaryIO, path: Path) -> LoadedModel:
     header = ply_container.read_header(file)
     start, mark, vertex = file.tell(), ply_container.antialiasing_mark(header), header.find("vertex")
     compressed = compressed_ply.matches(header)
-    gaussians = (compressed_ply if compressed else ply).read(file, header)
+    pieces = (compressed_ply if compressed else ply).open_pieces(file, header)
     layout = ply_columns.find_layout(vertex) if vertex and not compressed else None
     own = ("chunk", "vertex", "sh") if compressed else ("vertex",)
     metadata = ply_header.read_metadata(file, header, start, own)
-    variance = DILATION if _is_early_export(header, gaussians) else ply_header.filter_variance(header)
+    variance = DILATION if _is_early_export(header, pieces.like) else ply_header.filter_variance(header)
     if mark is None and layout and "filter" in layout.groups:
         stored = trainers.kernel_size(path)
         mark, variance = True, ply_header.checked_variance(stored) if stored else MIP_VARIANCE
     iteration = folders.saved_iteration(path.absolute())
     if iteration is not None and path.with_name("deformation.pth").is_file():
         log.warning(f"{path} is a 4DGaussians model at rest: the motion in deformation.pth is not applied.")
+    pieces = pieces.map(partial(replace, antialiased=bool(mark), filter_variance=variance, metadata=metadata))
     return LoadedModel(
-        replace(gaussians, antialiased=bool(mark), filter_variance=variance, metadata=metadata),
+        pieces.like,
         path,
+        stored=pieces,
         iteration=iteration,
         frame="unknown" if iteration is None else "dataset",
         antialiasing_recorded=mark is not None,
@@ -60,6 +68,6 @@ def _is_early_export(header: Header, gaussians: Gaussians) -> bool:
     return comments == [ply_container.MIP_MARK] and (ours or compressed_ply.matches(header))
 
 
-def write(gaussians: Gaussians, file: BinaryIO) -> None:
-    """Write a CPU model as a plain PLY."""
+def write(gaussians: Gaussians | Pieces, file: BinaryIO) -> None:
+    """Write a model as a plain PLY."""
     ply.write(gaussians, file)

@@ -11,7 +11,10 @@ from scipy.special import expit, logit
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin, user_positions
+from splatmerge.scene.model_io.pieces import PIECE_ROWS
 from splatmerge.scene.model_io.sanitise import usable_rows, without_infinities
+from splatmerge.scene.model_io.tables import FileTable
+from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -59,8 +62,12 @@ class Ranges:
     def log_scales(self, gaussians: Gaussians, low: float, high: float) -> np.ndarray:
         """Log-scales [N,3] within the bounds. `low` is below anything that the format's viewers resolve."""
         values = gaussians.log_scales.numpy()
-        if count := int((values > high).any(axis=1).sum()):
-            self.exceed(f"{count:,} Gaussians have a scale above {np.exp(high):.3g}", "shrink them")
+
+        def report(count: int) -> None:
+            if count:
+                self.exceed(f"{count:,} Gaussians have a scale above {np.exp(high):.3g}", "shrink them")
+
+        tally((self, "scales"), report, int((values > high).any(axis=1).sum()))
         return values.clip(low, high)
 
     def sh(self, gaussians: Gaussians, dc_limit: float, rest_limit: float) -> np.ndarray:
@@ -70,16 +77,18 @@ class Ranges:
         limits[0] = dc_limit
         clipped = values.clip(-limits, limits)
         rows = np.flatnonzero((clipped != values).any(axis=(1, 2)))
-        if len(rows):
-            # The basis is orthonormal, so this is the colour change's RMS over directions.
-            change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
-            mean_change = (change * opacities(gaussians)[rows]).sum() / len(values)
-            problem = f"{len(rows):,} of {len(values):,} Gaussians have colours out of its range"
-            if mean_change > MAX_MEAN_CLIPPING:
-                self.exceed(problem, "clip them")
-            else:
-                log.warning(f"{self.format_name}: {problem}; they were clipped.")
+        # The basis is orthonormal, so this is the colour change's RMS over directions.
+        change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
+        change *= expit(gaussians.opacity_logits.numpy()[rows])
+        tally((self, "colours"), self._report_clipping, len(rows), len(values), float(change.sum()))
         return clipped
+
+    def _report_clipping(self, clipped: int, count: int, change: float) -> None:
+        problem = f"{clipped:,} of {count:,} Gaussians have colours out of its range"
+        if change > MAX_MEAN_CLIPPING * count:
+            self.exceed(problem, "clip them")
+        elif clipped:
+            log.warning(f"{self.format_name}: {problem}; they were clipped.")
 
 
 def typical_size(gaussians: Gaussians) -> float:
@@ -93,15 +102,23 @@ def too_far_for_floats(gaussians: Gaussians) -> bool:
     return bool(np.median(errors) > MAX_FLOAT_ROUNDING * typical_size(gaussians))
 
 
-def zero_tail(table: np.ndarray, file: BinaryIO, consequence: str) -> int:
-    """How many last rows of a table [N,C] were overwritten by zeros, as by a download that stopped.
+def zero_tail(table: np.ndarray | FileTable, file: BinaryIO, consequence: str) -> int:
+    """How many last rows of a table were overwritten by zeros, as by a download that stopped.
 
     No writer makes a row of zeros. A warning gives the count and its `consequence`.
     """
-    if table[-1].any():
-        return 0
-    zeros = table.ravel()[::-1] == 0
-    rows = len(table) if zeros.all() else -(-int(zeros.argmin()) // table.shape[1])
+    end, step = len(table), 1
+    while end:
+        block = np.ascontiguousarray(table[max(0, end - step) : end])
+        word = (block.dtype[0] if block.dtype.names else block.dtype).base.itemsize
+        words = block.view(f"u{word}").reshape(len(block), -1)
+        if len(written := np.flatnonzero(words)):
+            if step == 1:
+                return 0
+            end -= len(block) - (int(written[-1]) + 1) // words.shape[1]  # a row that is cut into is lost too
+            break
+        end, step = end - len(block), PIECE_ROWS
+    rows = len(table) - end
     log.warning(
         f"{getattr(file, 'name', 'The file')} ends in zeros, as after a download or copy that stopped: "
         f"{rows:,} of its {len(table):,} Gaussians {consequence}. Copy, download or export it again."
@@ -112,12 +129,18 @@ def zero_tail(table: np.ndarray, file: BinaryIO, consequence: str) -> int:
 def ready_to_round(gaussians: Gaussians) -> Gaussians:
     """The model with finite values and unit quaternions."""
     gaussians = without_infinities(gaussians)
-    if count := int((~usable_rows(gaussians)).sum()):
-        raise UserError(
-            f"{count:,} Gaussians have NaN, infinity or a zero quaternion, which only .ply can hold. "
-            "Save as .ply first: splatmerge export drops those rows when it reads the file."
-        )
+    usable = usable_rows(gaussians)
+    if count := int((~usable).sum()):
+        tally("not finite", _refuse_unusable, count)
+        gaussians = gaussians.select(usable)
     return replace(gaussians, quats=torch.nn.functional.normalize(gaussians.quats, dim=1))
+
+
+def _refuse_unusable(count: int) -> None:
+    raise UserError(
+        f"{count:,} Gaussians have NaN, infinity or a zero quaternion, which only .ply can hold. "
+        "Save as .ply first: splatmerge export drops those rows when it reads the file."
+    )
 
 
 def opacities(gaussians: Gaussians) -> np.ndarray:
@@ -138,20 +161,23 @@ def from_arrays(
     """
     arrays = (log_scales, quats, logit(alphas), sh)
     log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
-    if origin is None:
-        means_, origin = split_origin(np.array(means), log_scales_, FAR_FOR_FLOATS)
-    else:
-        means_ = torch.from_numpy((means - np.array(origin)).astype(np.float32))
+    means_, origin = split_origin(np.array(means), log_scales_, FAR_FOR_FLOATS, origin)
     return Gaussians(means_, log_scales_, quats_, logits, sh_, origin=origin)
 
 
 def morton_order(means: np.ndarray) -> np.ndarray:
-    """An order [N] in which runs of points [N,3] lie close together.
+    """An order [N] in which runs of points [N,3] lie close together."""
+    return np.argsort(morton_keys(means, means), kind="stable")
+
+
+def morton_keys(means: np.ndarray, extremes: np.ndarray) -> np.ndarray:
+    """The keys [N] of that order, for points [N,3] within the bounds of `extremes` [M,3].
 
     The cells are cubes: the KD-tree's quantile cells make longer chunks, which round positions more coarsely.
     """
-    offsets = means.astype(np.float64) - means.min(axis=0)
-    cells = (offsets / (offsets.max() or 1.0) * (2**MORTON_BITS - 1)).astype(np.int64)
+    low = extremes.min(axis=0).astype(np.float64)
+    offsets, extent = means - low, (extremes.max(axis=0) - low).max()
+    cells = (offsets / (extent or 1.0) * (2**MORTON_BITS - 1)).astype(np.int64)
     part_bits = MORTON_BITS // 3
     parts = np.arange(1 << part_bits)
     spread = np.sum([((parts >> bit) & 1) << (3 * bit) for bit in range(part_bits)], axis=0)
@@ -159,7 +185,7 @@ def morton_order(means: np.ndarray) -> np.ndarray:
     for shift in range(0, MORTON_BITS, part_bits):
         for axis in range(3):
             keys |= spread[(cells[:, axis] >> shift) & parts[-1]] << (3 * shift + axis)
-    return np.argsort(keys, kind="stable")
+    return keys
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:

@@ -1,13 +1,15 @@
 """Making loaded values safe to render and to train."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
-from splatmerge.scene.model_io.limits import FormatError
+from splatmerge.scene.model_io.limits import FormatError, reading
+from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.log import log
 
 EXP_LIMIT = 87.0  # beyond ± this, exp leaves float32's normal range: such values count as infinite
@@ -30,7 +32,7 @@ def usable_rows(gaussians: Gaussians) -> Tensor:
     """The mask [N] of rows with finite values, a finite variance and a rotation."""
     norms = torch.linalg.vector_norm(gaussians.quats, dim=1)
     usable = (norms >= MIN_QUAT_NORM) & norms.isfinite()
-    if not gaussians.log_scales.max() < EXP_LIMIT / 2:
+    if len(gaussians) and not gaussians.log_scales.max() < EXP_LIMIT / 2:
         usable &= (gaussians.log_scales < EXP_LIMIT / 2).all(dim=1)
     for values in gaussians.tensors().values():
         if not values.sum().isfinite():  # one quick pass clears a clean tensor
@@ -41,15 +43,20 @@ def usable_rows(gaussians: Gaussians) -> Tensor:
 def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
     """The usable rows, all finite and of a degree that can be drawn. A warning counts what is dropped."""
     if gaussians.sh_degree > MAX_SH_DEGREE:
-        log.warning(f"{path} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}.")
+        warning = f"{path} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}."
+        tally(warning, partial(log.warning, warning))
         gaussians = gaussians.with_sh_degree(MAX_SH_DEGREE)
     gaussians = without_infinities(gaussians)
     usable = usable_rows(gaussians)
     dropped = len(gaussians) - int(usable.sum())
+    tally(("unusable", path), partial(_report_dropped, path), dropped, len(gaussians))
+    return (gaussians.select(usable) if dropped else gaussians).to("cpu")
+
+
+def _report_dropped(path: Path, dropped: int, count: int) -> None:
     faults = "NaN, an infinite position, size or colour, or a zero quaternion"
-    if dropped == len(gaussians):
-        raise FormatError(f"has no usable Gaussian: each has {faults}. Use an earlier save of the model.")
+    if dropped == count:
+        with reading(path):
+            raise FormatError(f"has no usable Gaussian: each has {faults}. Use an earlier save of the model.")
     if dropped:
-        log.warning(f"Dropped {dropped:,} of {len(gaussians):,} Gaussians in {path} that have {faults}.")
-        gaussians = gaussians.select(usable)
-    return gaussians.to("cpu")
+        log.warning(f"Dropped {dropped:,} of {count:,} Gaussians in {path} that have {faults}.")

@@ -2,14 +2,24 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io.formats import BY_SUFFIX, Encoding, find_format
+from splatmerge.scene.model_io.formats import BY_SUFFIX, Encoding, Format, find_format
+from splatmerge.scene.model_io.limits import MAX_GAUSSIANS
+from splatmerge.scene.model_io.pieces import Pieces, evenly
+from splatmerge.scene.model_io.streamed import INDEX, is_streamed
+from splatmerge.scene.model_io.streamed_writer import write_as_leaves
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 
 FORMATS = tuple(BY_SUFFIX)  # suffixes; the longer of two that match comes first
+LOSS_MARGIN = 1.01  # a sample of 4,096 rows all but never misses a loss of 1%
+
+
+class Saved(NamedTuple):
+    gaussians: int
+    size: int  # in bytes
 
 
 def format_of(path: Path) -> str:
@@ -18,32 +28,63 @@ def format_of(path: Path) -> str:
         if path.name.lower().endswith(f".{suffix}"):
             return suffix
     known = ", ".join(f".{suffix}" for suffix in FORMATS)
-    raise UserError(f"Cannot tell which format to write to {path}. End its name with one of {known}.")
+    raise UserError(
+        f"Cannot tell which format to write to {path}. End its name with one of {known}, or name it {INDEX}."
+    )
 
 
-def _writable(gaussians: Gaussians, target: str) -> Gaussians:
-    if gaussians.field is not None:
+def _writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: int | None = None) -> Pieces:
+    pieces = Pieces.of(gaussians)
+    if pieces.like.field is not None:
         raise UserError(
             f"{target} cannot hold a colour field. Bake it to harmonics first, as splatmerge export does."
         )
-    if not len(gaussians):
+    pieces, limit = entry.ready(pieces), limit or entry.max_count(pieces.like.sh_degree)
+    # If a sample loses no row, nor will the model lose many, and there is no need to wait for the count.
+    sample = evenly(pieces.rows)
+    hopeless = pieces.rows > LOSS_MARGIN * limit and len(pieces.take(sample)) == len(
+        range(pieces.rows)[sample]
+    )
+    if (count := pieces.rows if hopeless else pieces.survey.count) > limit:
+        raise UserError(
+            f"{entry.name} holds at most {limit:,} Gaussians of SH degree {pieces.like.sh_degree}, and this "
+            f"model has {count:,}. Merge it further, or write a streamed SOG: FOLDER/{INDEX}."
+        )
+    if not count:
         raise UserError(f"There are no Gaussians to write to {target}.")
-    return gaussians.map(lambda value: value.detach().float()).to("cpu")
+    return pieces
 
 
-def encode(gaussians: Gaussians, suffix: str, **options: Any) -> bytes:
+def encode(gaussians: Gaussians | Pieces, suffix: str, **options: Any) -> bytes:
     """The bytes that `save_gaussians` writes, with the same options."""
     entry, file = find_format(suffix), io.BytesIO()
-    entry.write(_writable(gaussians, entry.name), file, Encoding(**options))
-    entry.warn_of_losses(gaussians)
+    pieces = _writable(gaussians, entry, entry.name)
+    entry.write_pieces(pieces, file, Encoding(**options))
+    entry.warn_of_losses(pieces.like)
     return file.getvalue()
 
 
 def save_gaussians(
-    gaussians: Gaussians, path: Path, *, clip: bool = False, spz_version: int = 3, sog_version: int = 2
-) -> None:
-    """Write atomically, by suffix. A model that the format cannot hold is a UserError unless `clip`."""
-    entry, gaussians = BY_SUFFIX[format_of(path)], _writable(gaussians, str(path))
-    with atomic_write(path) as file:
-        entry.write(gaussians, file, Encoding(clip, spz_version, sog_version))
-    entry.warn_of_losses(gaussians)
+    gaussians: Gaussians | Pieces,
+    path: Path,
+    *,
+    clip: bool = False,
+    spz_version: int = 3,
+    sog_version: int = 2,
+) -> Saved:
+    """Write atomically, by suffix. A model that the format cannot hold is a UserError unless `clip`.
+
+    A path that ends in lod-meta.json gets a streamed SOG of one level.
+    """
+    if is_streamed(path):
+        entry = BY_SUFFIX["sog"]
+        pieces = _writable(gaussians, entry, str(path), MAX_GAUSSIANS)
+        size = write_as_leaves(pieces, path, clip, sog_version)
+    else:
+        entry = BY_SUFFIX[format_of(path)]
+        pieces = _writable(gaussians, entry, str(path))
+        with atomic_write(path) as file:
+            entry.write_pieces(pieces, file, Encoding(clip, spz_version, sog_version))
+            size = file.tell()
+    entry.warn_of_losses(pieces.like)
+    return Saved(pieces.survey.count, size)

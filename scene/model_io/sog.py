@@ -1,33 +1,38 @@
 """PlayCanvas's SOG, rounded as finely as it allows. `packing` chooses coarser codes, and trains for them."""
 
-import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import quantise, sog_codes, sog_reader, sog_writer
 from splatmerge.scene.model_io.comments import users_comments
 from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, Palette, SogCodes
+from splatmerge.scene.model_io.sog_palette import MAX_SIZE_RATIO as MAX_SIZE_RATIO
+from splatmerge.scene.model_io.sog_palette import Clusters
+from splatmerge.scene.model_io.tables import records
+from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.errors import UserError
-from splatmerge.utils.kmeans import kmeans
 from splatmerge.utils.log import log
 
 GAUSSIANS_PER_ENTRY = 4  # an entry takes about 35 bytes at degree 3, and a Gaussian 15
 MIN_PALETTE = 1024  # up to this many entries cost too little to save on
 GROUP_ENTRIES = 256  # a palette is clustered in groups of about this size, which keeps the time linear
 MAX_SH = 1e4  # codebooks have no range, but viewers keep colours in half precision
-MAX_SIZE_RATIO = 20  # to the median size, beyond which a Gaussian's weight in the palette stays the same
 QUANTILES = 4096  # that describe the values of a codebook
 MAX_GAP_SHARE = 1 / 16  # of a codebook, for the gap between two quantiles, as that to an outlier
+FITTED_ROWS = 1 << 20  # codebooks and palette are fitted to this many Gaussians at most: 16 for an entry
 
 
-def _codebook(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The codes of `values`, in their shape, and the rising codebook [≤256] that they index.
+def _codebook(values: np.ndarray) -> np.ndarray:
+    """A rising codebook [≤256] for `values`.
 
     The levels' density follows the cube root of the values', which makes the squared error least.
     """
@@ -40,79 +45,111 @@ def _codebook(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             lengths = lengths.clip(max=MAX_GAP_SHARE * lengths.sum())
         places = np.append(0, lengths.cumsum())
         levels = np.interp(np.linspace(0, places[-1], CODEBOOK_SIZE), places, knots).astype(np.float32)
-    return np.searchsorted(levels[:-1] / 2 + levels[1:] / 2, values).astype(np.uint8), levels
+    return levels
 
 
-def _clusters(points: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """At most `count` centres [E,D] of points [N,D] and the labels [N], by k-means within k-means."""
-    if len(points) <= count:
-        return points, torch.arange(len(points))
-    coarse, groups = kmeans(points, math.ceil(count / GROUP_ENTRIES), weights)
-    errors = (weights * (points - coarse[groups]).square().sum(dim=1)).double()
-    members = [rows for rows in groups.argsort(stable=True).split(groups.bincount().tolist()) if len(rows)]
-    spare = (count - len(members)) / max(float(errors.sum()), np.finfo(float).tiny)
-    entries: list[Tensor] = []
-    labels, used = torch.empty_like(groups), 0
-    for rows in members:
-        centres, found = kmeans(points[rows], 1 + int(spare * errors[rows].sum()), weights[rows])
-        labels[rows] = used + found
-        entries.append(centres)
-        used += len(centres)
-    return torch.cat(entries), labels
+def _codes(values: np.ndarray, codebook: np.ndarray) -> np.ndarray:
+    return np.searchsorted(codebook[:-1] / 2 + codebook[1:] / 2, values).astype(np.uint8)
 
 
-def _palette(gaussians: Gaussians, rest: np.ndarray) -> Palette:
-    """Entries for the higher bands `rest` [N,K−1,3], which serve large and opaque Gaussians best."""
-    keys = np.zeros(len(rest), np.uint64)  # equal for equal rows, as in a model that had a palette before
-    for column in rest.reshape(len(rest), -1).T:
-        keys = keys * np.uint64(0x9E3779B97F4A7C15) + column.view(np.uint32)
-    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    sizes = gaussians.log_scales.topk(2, dim=1).values.mean(dim=1)
-    ratios = (sizes - sizes.median()).exp().clamp(1 / MAX_SIZE_RATIO, MAX_SIZE_RATIO)
-    weights = quantise.opacities(gaussians) * ratios.sqrt().numpy()  # not the area: large ones are mostly far
-    count = min(max(MIN_PALETTE, len(rest) // GAUSSIANS_PER_ENTRY), MAX_PALETTE[2])
-    points, totals = torch.from_numpy(rest[firsts]).flatten(1), torch.from_numpy(np.bincount(kinds, weights))
-    centres, labels = _clusters(points, totals, count)
-    return Palette(labels.numpy()[kinds], *_codebook(centres.unflatten(1, (-1, 3)).numpy()))
-
-
-def to_codes(gaussians: Gaussians, clip: bool = False, version: int = 2) -> SogCodes:
-    """The codes of a finite CPU model with unit quaternions, in Morton order."""
-    if version not in MAX_PALETTE:
-        raise UserError(f"Cannot write SOG version {version}. Choose 2 or 3.")
-    gaussians = gaussians.select(torch.from_numpy(quantise.morton_order(gaussians.means.numpy())))
-    ranges = quantise.Ranges("SOG", clip)
-    positions, bounds = sog_codes.position_codes(gaussians)
-    errors = sog_codes.position_values(positions, bounds) - gaussians.origin - gaussians.means.numpy()
-    ranges.position_rounding(gaussians, 2 * float(np.median(np.abs(errors), axis=0).max()))
-    if quantise.too_far_for_floats(gaussians):
-        log.warning(
+def _check_positions(sample: Gaussians, bounds: np.ndarray, ranges: quantise.Ranges) -> None:
+    codes, _ = sog_codes.position_codes(sample, bounds)
+    errors = sog_codes.position_values(codes, bounds) - sample.origin - sample.means.numpy()
+    ranges.position_rounding(sample, 2 * float(np.median(np.abs(errors), axis=0).max()))
+    if quantise.too_far_for_floats(sample):
+        warning = (
             "The model is far from the origin. The SOG file holds its place, but viewers compute in single "
             "precision and will draw it scrambled. For them, write .glb."
         )
-    sh = ranges.sh(gaussians, MAX_SH, MAX_SH)
+        tally(warning, partial(log.warning, warning))
+
+
+def _fitted(
+    pieces: Pieces, bounds: np.ndarray, ranges: quantise.Ranges
+) -> tuple[np.ndarray, np.ndarray, Clusters | None]:
+    """The codebooks of the scales and the colours, which reach the model's extremes, and the palette."""
+
+    def clipped(piece: Gaussians) -> Gaussians:
+        return replace(piece, sh=piece.sh.clamp(-MAX_SH, MAX_SH))
+
+    def extremes(piece: Gaussians) -> np.ndarray:
+        return np.array(
+            [[values.min(), values.max()] for values in (piece.log_scales, clipped(piece).sh[:, 0])]
+        )
+
+    sample = clipped(pieces.sample(FITTED_ROWS))
+    _check_positions(sample, bounds, ranges)
+    ends = np.hstack(list(pieces.each(extremes)))
+    scales = _codebook(np.append(sample.log_scales, (ends[0].min(), ends[0].max())))
+    colours = _codebook(np.append(sample.sh[:, 0], (ends[1].min(), ends[1].max())))
+    count = min(max(MIN_PALETTE, pieces.survey.count // GAUSSIANS_PER_ENTRY), MAX_PALETTE[2])
+    return scales, colours, Clusters(sample, count, GROUP_ENTRIES) if sample.sh_degree else None
+
+
+def to_codes(gaussians: Gaussians | Pieces, clip: bool = False, version: int = 2) -> SogCodes:
+    """The codes of a finite model with unit quaternions, in Morton order. They take 19 bytes a Gaussian."""
+    if version not in MAX_PALETTE:
+        raise UserError(f"Cannot write SOG version {version}. Choose 2 or 3.")
+    pieces, ranges = Pieces.of(gaussians), quantise.Ranges("SOG", clip)
+    corners = pieces.survey.corners
+    _, bounds = sog_codes.position_codes(corners)
+    scales, colours, clusters = _fitted(pieces, bounds, ranges)
+
+    def encode(piece: Gaussians) -> np.ndarray:
+        sh = ranges.sh(piece, MAX_SH, MAX_SH)
+        return records(
+            key=quantise.morton_keys(piece.means.numpy(), corners.means.numpy()),
+            positions=sog_codes.position_codes(piece, bounds)[0],
+            rotations=sog_codes.rotation_codes(piece.quats.numpy(), version),
+            scales=_codes(piece.log_scales.numpy(), scales),
+            colours=_codes(sh[:, 0], colours),
+            opacities=sog_codes.opacity_codes(quantise.opacities(piece), version),
+            **({"labels": clusters.assign(replace(piece, sh=torch.from_numpy(sh)))} if clusters else {}),
+        )
+
+    codes: dict[str, np.ndarray] = {}
+    end = 0
+    for rows in pieces.in_order(encode):
+        for name in set(rows.dtype.names or ()) - {"key"}:
+            column = codes.setdefault(name, np.empty(pieces.survey.count, rows.dtype[name]))
+            column[end : end + len(rows)] = rows[name]
+        end += len(rows)
+    palette = None
+    if clusters:
+        codebook = _codebook(entries := clusters.entries())
+        palette = Palette(codes.pop("labels"), _codes(entries, codebook), codebook)
     return SogCodes(
-        positions,
-        bounds,
-        sog_codes.rotation_codes(gaussians.quats.numpy(), version),
-        *_codebook(gaussians.log_scales.numpy()),
-        *_codebook(sh[:, 0]),
-        sog_codes.opacity_codes(quantise.opacities(gaussians), version),
-        _palette(gaussians, sh[:, 1:]) if gaussians.sh_degree else None,
-        version,
-        gaussians.antialiased,
-        users_comments(gaussians),
-        gaussians.filter_variance,
+        **codes,
+        bounds=bounds,
+        scale_codebook=scales,
+        colour_codebook=colours,
+        palette=palette,
+        version=version,
+        antialiased=corners.antialiased,
+        comments=users_comments(corners),
+        filter_variance=corners.filter_variance,
     )
 
 
-def write(gaussians: Gaussians, file: BinaryIO, clip: bool, version: int) -> None:
-    file.write(sog_writer.to_bytes(to_codes(gaussians, clip, version), "quick"))
+def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool, version: int) -> None:
+    sog_writer.write_bundle(sog_writer.to_files(to_codes(gaussians, clip, version), "quick"), file)
+
+
+def pieces_of(codes: SogCodes, origin: Origin | None = None) -> Pieces:
+    return Pieces.decoded(
+        len(codes), lambda rows, chosen: sog_codes.to_gaussians(codes.select(rows), origin or chosen)
+    )
 
 
 def read(file: BinaryIO, path: Path) -> LoadedModel:
-    """A bundle, or a meta.json with its images beside `path`."""
+    return open_file(file, path).whole()
+
+
+def open_file(file: BinaryIO, path: Path) -> LoadedModel:
+    """A bundle, or a meta.json with its images beside `path`. WebP is decoded whole, so codes are held."""
     loose = sog_reader.is_loose(file)
     codes, parts = sog_reader.read_loose(file, path.parent) if loose else (sog_reader.read_bundle(file), [])
-    gaussians = sog_codes.to_gaussians(codes)
-    return LoadedModel(gaussians, path, antialiasing_recorded=codes.antialiased, parts=tuple(parts))
+    pieces = pieces_of(codes)
+    return LoadedModel(
+        pieces.like, path, antialiasing_recorded=codes.antialiased, parts=tuple(parts), stored=pieces
+    )

@@ -49,6 +49,11 @@ class SogCodes:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def select(self, rows: slice) -> "SogCodes":
+        names = ("positions", "rotations", "scales", "colours", "opacities")
+        palette = self.palette and replace(self.palette, labels=self.palette.labels[rows])
+        return replace(self, palette=palette, **{name: getattr(self, name)[rows] for name in names})
+
 
 def to_log(positions: np.ndarray) -> np.ndarray:
     """The scale on which positions are rounded evenly: fine near zero, and coarse far from it."""
@@ -59,10 +64,10 @@ def from_log(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.expm1(np.abs(values))
 
 
-def position_codes(gaussians: Gaussians) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest codes [N,3] of a CPU model's positions, between their tightest bounds [2,3]."""
+def position_codes(gaussians: Gaussians, bounds: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest codes [N,3] of a CPU model's positions, within `bounds` [2,3] or the tightest."""
     values = to_log(gaussians.means.double().numpy() + gaussians.origin)
-    low, high = values.min(axis=0), values.max(axis=0)
+    low, high = (values.min(axis=0), values.max(axis=0)) if bounds is None else bounds
     codes = np.rint((values - low) / np.where(high > low, high - low, 1) * MAX_POSITION_CODE)
     return codes.astype(np.uint16), np.stack((low, high))
 
@@ -108,14 +113,14 @@ def opacity_values(codes: np.ndarray, version: int) -> np.ndarray:
 
 def _look_up(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
     codebook = codebook.astype(np.float32)
-    return codebook[codes] if codebook.ndim == 1 else codebook[codes, np.arange(codes.shape[-1])]
+    return codebook.take(codes) if codebook.ndim == 1 else codebook[codes, np.arange(codes.shape[-1])]
 
 
 def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
     """What a viewer decodes, row for row, with finite values. Without `origin`, a far model gets one."""
     sh = _look_up(codes.colour_codebook, codes.colours)[:, None]
     if palette := codes.palette:
-        sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries)[palette.labels]), axis=1)
+        sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries[palette.labels])), axis=1)
     if codes.version == 1:
         alphas = expit(codes.colour_codebook[codes.opacities, 3])
     else:

@@ -42,8 +42,8 @@ _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError)
 
 def streamed() -> FormatError:
     return FormatError(
-        "is a streamed SOG, with several levels of detail, which is not read. Give the meta.json of one of "
-        f"its chunks, or join its finest level: splat-transform {STREAMED_META} --select-lod 0 scene.ply"
+        f"is a streamed SOG, which is read only from a folder, by an index named {STREAMED_META}. "
+        "Unpack or rename it."
     )
 
 
@@ -108,14 +108,23 @@ def read_loose(file: BinaryIO, folder: Path) -> tuple[SogCodes, list[Path]]:
     paths = []
 
     def read(name: str) -> bytes:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise FormatError(f"names the image {name!r}, outside its folder. Put the images beside it.")
-        if not (folder / name).is_file():
-            raise FormatError(f"lacks its image {name!r}. Put it beside this file.")
-        paths.append(folder / name)
+        paths.append(part_of(folder, name, "image"))
         return paths[-1].read_bytes()
 
-    return _codes(parse_json(file.read(min(size_of(file), MAX_JSON_BYTES + 1)), "description"), read), paths
+    return _codes(read_json(file), read), paths
+
+
+def read_json(file: BinaryIO) -> dict[str, Any]:
+    return parse_json(file.read(min(size_of(file), MAX_JSON_BYTES + 1)), "description")
+
+
+def part_of(folder: Path, name: str, kind: str) -> Path:
+    """The file that a description in `folder` names."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise FormatError(f"names the {kind} {name!r}, outside its folder. Put the {kind}s beside it.")
+    if not (folder / name).is_file():
+        raise FormatError(f"lacks its {kind} {name!r}. Put it beside this file.")
+    return folder / name
 
 
 def _version(meta: dict[str, Any]) -> int:
@@ -136,6 +145,12 @@ def _version(meta: dict[str, Any]) -> int:
             "is in gsplat's PNG compression or a draft of SOG that came from it, which is not read. "
             "Give the model that it was made from."
         )
+    is_antialiased(meta)
+    return version
+
+
+def is_antialiased(meta: dict[str, Any]) -> bool:
+    """What a description's kind of model says, if that kind is read."""
     model = meta.get("model", "default")
     if model == "2dgs":
         raise foreign.surfels()
@@ -143,7 +158,7 @@ def _version(meta: dict[str, Any]) -> int:
         raise FormatError(
             f"is a SOG of the kind {reprlib.repr(model)}; plain and antialiased 3D Gaussians can be read."
         )
-    return version
+    return model == "antialiased"
 
 
 def _group(meta: dict[str, Any], key: str) -> dict[str, Any]:
@@ -174,18 +189,31 @@ def _codebook(meta: dict[str, Any], group: str, channels: tuple[int, ...], codes
     return np.insert(rest, 0, rest[0] + (rest[0] - rest[-1]) / len(rest))
 
 
+def _image_names(meta: dict[str, Any]) -> dict[str, list[str]]:
+    names: dict[str, Any] = {
+        key: _group(meta, key).get("files") for key in _FILE_COUNTS if key != "shN" or meta.get(key)
+    }
+    for key, group in names.items():
+        if not isinstance(group, list) or [type(name) for name in group] != [str] * _FILE_COUNTS[key]:
+            raise damaged(f"its {key}.files are not {_FILE_COUNTS[key]} names")
+    return names
+
+
+def outline(meta: dict[str, Any]) -> tuple[int, list[str]]:
+    """The count of Gaussians that a description gives, and the names of its images."""
+    count = int(_numbers(meta, "means", "shape", (2,))[0]) if _version(meta) == 1 else meta.get("count")
+    if type(count) is not int or count < 0:
+        raise damaged(f"its {META} gives no count")
+    check_count(count)
+    return count, [name for group in _image_names(meta).values() for name in group]
+
+
 def _pixels(
     meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None
 ) -> dict[str, list[np.ndarray]]:
     """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
-    names: dict[str, Any] = {
-        key: _group(meta, key).get("files") for key in _FILE_COUNTS if key != "shN" or meta.get(key)
-    }
-    files: dict[str, bytes] = {}
-    for key, group in names.items():
-        if not isinstance(group, list) or [type(name) for name in group] != [str] * _FILE_COUNTS[key]:
-            raise damaged(f"its {key}.files are not {_FILE_COUNTS[key]} names")
-        files |= {name: read(name) for name in group}
+    names = _image_names(meta)
+    files = {name: read(name) for group in names.values() for name in group}
     packed, unpacked, pixels = packed or sum(len(data) for data in files.values()), 0, {}
     for name, data in files.items():
         if data[4:12] == b"ftypavif":
@@ -218,11 +246,7 @@ def _palette(meta: dict[str, Any], image: np.ndarray, label_bytes: np.ndarray) -
 
 
 def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None = None) -> SogCodes:
-    version = _version(meta)
-    count = int(_numbers(meta, "means", "shape", (2,))[0]) if version == 1 else meta.get("count")
-    if type(count) is not int or count < 0:
-        raise damaged(f"its {META} gives no count")
-    check_count(count)
+    version, (count, _) = _version(meta), outline(meta)
     pixels = _pixels(meta, read, packed)
 
     def rows(key: str, index: int = 0) -> np.ndarray:
@@ -243,7 +267,7 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
     palette = None
     if "shN" in pixels:
         palette = _palette(meta, pixels["shN"][0], rows("shN", 1)[:, : 3 if version == 3 else 2])
-    antialiased = meta.get("model") == "antialiased"
+    antialiased = is_antialiased(meta)
     return SogCodes(
         rows("means", 0)[:, :3] | rows("means", 1)[:, :3].astype(np.uint16) << 8,
         _bounds(meta, "means", (3,)),

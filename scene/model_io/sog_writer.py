@@ -5,7 +5,7 @@ import json
 import math
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -19,6 +19,8 @@ META = "meta.json"
 ENTRIES_PER_ROW = 64  # of the palette's image
 MAX_SIDE = 16383  # WebP's own limit
 MAX_BUNDLE_BYTES = (1 << 31) - 1  # beyond this zipfile writes Zip64, which PlayCanvas does not read
+MAX_COUNT = 160_000_000  # fill those bytes at 13 each, which is about the least
+THREADED_COUNT = 1 << 23  # the images of more Gaussians are made in turn, as libwebp takes 30 bytes a pixel
 
 # libwebp's method and quality. Both only set how long it searches; the pixels stay exact.
 # "tiled" chooses code tables for tiles of 32 pixels, not of 8, which suits long runs of like Gaussians.
@@ -93,19 +95,27 @@ def _meta(codes: SogCodes) -> dict[str, Any]:
     return meta
 
 
-def to_bytes(codes: SogCodes, effort: str = "usual", width: int | None = None) -> bytes:
-    """A whole .sog file of version 2 or 3. Equal codes give equal bytes."""
+def to_files(codes: SogCodes, effort: str = "usual", width: int | None = None) -> dict[str, bytes]:
+    """A loose SOG of version 2 or 3, by file name. Equal codes give equal bytes."""
     if codes.version not in MAX_PALETTE:
         raise UserError(f"Cannot write SOG version {codes.version}. Choose 2 or 3.")
     grids = images(codes, width)
-    with ThreadPoolExecutor(len(grids)) as pool:
+    with ThreadPoolExecutor(len(grids) if len(codes) <= THREADED_COUNT else 1) as pool:
         files = dict(zip(grids, pool.map(lambda pixels: webp(pixels, effort), grids.values()), strict=True))
+    return {META: json.dumps(_meta(codes), separators=(",", ":"), allow_nan=False).encode()} | files
+
+
+def write_bundle(files: dict[str, bytes], file: BinaryIO) -> None:
     if sum(map(len, files.values())) > MAX_BUNDLE_BYTES:
         raise UserError("SOG cannot hold this model in the 2 GiB that viewers read. Merge it further.")
-    bundle = io.BytesIO()
-    with zipfile.ZipFile(bundle, "w") as archive:
-        text = json.dumps(_meta(codes), separators=(",", ":"), allow_nan=False)
-        archive.writestr(zipfile.ZipInfo(META), text, zipfile.ZIP_DEFLATED, 9)
+    with zipfile.ZipFile(file, "w") as archive:
         for name, data in files.items():
-            archive.writestr(zipfile.ZipInfo(name), data)
+            method = zipfile.ZIP_DEFLATED if name == META else zipfile.ZIP_STORED
+            archive.writestr(zipfile.ZipInfo(name), data, method, 9)
+
+
+def to_bytes(codes: SogCodes, effort: str = "usual", width: int | None = None) -> bytes:
+    """A whole .sog file."""
+    bundle = io.BytesIO()
+    write_bundle(to_files(codes, effort, width), bundle)
     return bundle.getvalue()

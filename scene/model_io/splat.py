@@ -5,9 +5,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io.limits import check_count, damaged, size_of
+from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.model_io.tables import FileTable, records
 from splatmerge.utils.log import log
 
 BLACK_DC = -0.5 / SH_C0  # the constant SH term of colour 0; white is its negative
@@ -16,36 +20,52 @@ _ROW = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("q
 
 
 def read(file: BinaryIO) -> Gaussians:
+    return open_pieces(file).joined()
+
+
+def open_pieces(file: BinaryIO) -> Pieces:
     size = size_of(file)
     if size % _ROW.itemsize:
         raise damaged(f"its {size:,} bytes are not a whole number of {_ROW.itemsize}-byte rows")
     check_count(size // _ROW.itemsize)
-    rows = np.frombuffer(file.read(), _ROW)
-    lost = quantise.zero_tail(rows.view("<u4").reshape(len(rows), -1), file, "are lost")
-    rows = rows[: len(rows) - lost]
-    check_count(len(rows))
-    rgba = rows["rgba"] / 255
-    sh = (rgba[:, None, :3] - 0.5) / SH_C0
-    log_scales = np.log(np.abs(rows["scale"]))  # viewers square the scales
-    return quantise.from_arrays(rows["mean"], log_scales, rows["quat"] / 128 - 1, rgba[:, 3], sh)
+    table = FileTable(file, 0, size // _ROW.itemsize, _ROW)
+    count = len(table) - quantise.zero_tail(table, file, "are lost")
+    check_count(count)
+
+    def decode(wanted: slice, origin: Origin | None) -> Gaussians:
+        rows = table[wanted]
+        rgba = rows["rgba"] / 255
+        sh = (rgba[:, None, :3] - 0.5) / SH_C0
+        log_scales = np.log(np.abs(rows["scale"]))  # viewers square the scales
+        return quantise.from_arrays(rows["mean"], log_scales, rows["quat"] / 128 - 1, rgba[:, 3], sh, origin)
+
+    return Pieces.decoded(count, decode)
 
 
-def write(gaussians: Gaussians, file: BinaryIO, clip: bool) -> None:
-    """Write a finite CPU model with unit quaternions, the most conspicuous Gaussians first."""
+def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
+    """Write a finite model with unit quaternions, the most conspicuous Gaussians first."""
+    pieces, ranges = Pieces.of(gaussians), quantise.Ranges(".splat", clip)
+    if any(pieces.like.origin):
+        ranges.float_positions(pieces.sample())
+    for rows in pieces.in_order(lambda piece: _rounded(piece, ranges)):
+        file.write(rows["row"].tobytes())
+    if degree := pieces.like.sh_degree:
+        log.warning(f".splat has no view-dependent colour: SH degree {degree} was cut to 0.")
+
+
+def _rounded(gaussians: Gaussians, ranges: quantise.Ranges) -> np.ndarray:
+    """The file's rows, with the key of their order."""
     # Renderers clamp colours at black, so raising darker ones to it loses nothing.
     constant = replace(gaussians, sh=gaussians.sh[:, :1].clamp(min=BLACK_DC))
-    ranges = quantise.Ranges(".splat", clip)
     dc = ranges.sh(constant, -BLACK_DC, 0.0)[:, 0]
-    if gaussians.sh_degree:
-        log.warning(f".splat has no view-dependent colour: SH degree {gaussians.sh_degree} was cut to 0.")
     log_scales, alphas = gaussians.log_scales.numpy(), quantise.opacities(gaussians)
     quats = gaussians.quats.numpy()
     # A byte reaches −1 but not +1, and q and −q are one rotation.
     quats = np.where(quats.max(axis=1, keepdims=True) > 127.5 / 128, -quats, quats)
     rows = np.empty(len(gaussians), _ROW)
-    rows["mean"] = ranges.float_positions(gaussians)
+    rows["mean"] = user_positions(gaussians)
     rows["scale"] = np.exp(log_scales)
     rows["rgba"] = quantise.to_bytes(255 * np.column_stack((0.5 + SH_C0 * dc, alphas)))
     rows["quat"] = quantise.to_bytes(128 * quats + 128)
     importance = np.exp(log_scales.sum(axis=1, dtype=np.float64)) * alphas
-    file.write(rows[np.argsort(-importance, kind="stable")].tobytes())
+    return records(key=-importance, row=rows.view(f"V{_ROW.itemsize}"))

@@ -5,10 +5,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io import spz_container as container
 from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -47,57 +49,68 @@ def _encode_quats(quats: np.ndarray) -> np.ndarray:
 
 
 def read(file: BinaryIO) -> Gaussians:
-    header, arrays = container.read(file)
+    return open_pieces(file).joined()
+
+
+def open_pieces(file: BinaryIO) -> Pieces:
+    header, tables = container.open_tables(file)
     if header.extended:
         log.warning("This SPZ file has vendor extensions, which were ignored.")
-    n = header.count
-    position, alpha, colour, scale, rotation, rest = (
-        np.frombuffer(array, np.uint8).reshape(n, len(array) // n) for array in arrays
-    )
-    words = np.zeros((n, 3, 4), np.uint8)
-    words[..., 1:] = position.reshape(n, 3, 3)  # in the high bytes, so that the shift extends the sign
-    means = (words.view("<i4")[..., 0] >> 8) / 2.0**header.fractional_bits
-    dc = ((colour / 255 - 0.5) / DC_FACTOR).astype(np.float32)
-    sh = np.hstack((dc, rest.astype(np.float32) / 128 - 1)).reshape(n, -1, 3)
-    quats = _decode_quats(rotation, header.version)
-    gaussians = quantise.from_arrays(means, scale / 16 + MIN_LOG_SCALE, quats, alpha[:, 0] / 255, sh)
-    return replace(gaussians, antialiased=header.antialiased)
+
+    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+        position, alpha, colour, scale, rotation, rest = (table[rows] for table in tables)
+        n = len(position)
+        words = np.zeros((n, 3, 4), np.uint8)
+        words[..., 1:] = position.reshape(n, 3, 3)  # in the high bytes, so that the shift extends the sign
+        means = (words.view("<i4")[..., 0] >> 8) / 2.0**header.fractional_bits
+        dc = ((colour / 255 - 0.5) / DC_FACTOR).astype(np.float32)
+        sh = np.hstack((dc, rest.astype(np.float32) / 128 - 1)).reshape(n, -1, 3)
+        quats, log_scales = _decode_quats(rotation, header.version), scale / 16 + MIN_LOG_SCALE
+        gaussians = quantise.from_arrays(means, log_scales, quats, alpha[:, 0] / 255, sh, origin)
+        return replace(gaussians, antialiased=header.antialiased)
+
+    return Pieces.decoded(header.count, decode)
 
 
-def _fractional_bits(gaussians: Gaussians, positions: np.ndarray, ranges: quantise.Ranges) -> int:
+def _fractional_bits(pieces: Pieces, ranges: quantise.Ranges) -> int:
     """The usual number of bits after the point, or with `clip` fewer, so that the farthest Gaussian fits."""
-    reach = np.abs(positions).max(axis=1)
-    farthest = float(reach.max())
+    farthest = float(np.abs(user_positions(pieces.survey.corners)).max())
     if farthest > MAX_FIXED:
         raise UserError(f"SPZ cannot hold positions as far out as {farthest:.3g}. Save the model as .ply.")
     bits = next(bits for bits in range(FRACTIONAL_BITS, -1, -1) if farthest * 2**bits <= MAX_FIXED)
     if bits < FRACTIONAL_BITS:
         limit = MAX_FIXED / 2**FRACTIONAL_BITS
+        beyond = sum(pieces.each(lambda piece: int((np.abs(user_positions(piece)) > limit).any(1).sum())))
         ranges.exceed(
-            f"{int((reach > limit).sum()):,} Gaussians lie beyond ±{limit:.0f}",
+            f"{beyond:,} Gaussians lie beyond ±{limit:.0f}",
             f"round all positions to steps of {2.0**-bits:.2g}",
         )
-    ranges.position_rounding(gaussians, 2.0**-bits / 2)
+    ranges.position_rounding(pieces.sample(), 2.0**-bits / 2)
     return bits
 
 
-def write(gaussians: Gaussians, file: BinaryIO, clip: bool, version: int) -> None:
-    """Write a finite CPU model with unit quaternions, as version 3 or 4."""
+def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool, version: int) -> None:
+    """Write a finite model with unit quaternions, as version 3 or 4."""
     if version not in (3, 4):
         raise UserError(f"Cannot write SPZ version {version}. Choose 3 or 4.")
-    ranges = quantise.Ranges("SPZ", clip)
-    positions = user_positions(gaussians)
-    bits = _fractional_bits(gaussians, positions, ranges)
-    log_scales = ranges.log_scales(gaussians, MIN_LOG_SCALE, MAX_LOG_SCALE)
-    sh = ranges.sh(gaussians, 0.5 / DC_FACTOR, 1.0)
-    fixed = np.rint(positions * 2.0**bits).astype("<i4")
-    arrays = (
-        fixed.reshape(-1, 1).view(np.uint8)[:, :3],
-        quantise.to_bytes(255 * quantise.opacities(gaussians)),
-        quantise.to_bytes(255 * (DC_FACTOR * sh[:, 0] + 0.5)),
-        quantise.to_bytes(16 * (log_scales - MIN_LOG_SCALE)),
-        _encode_quats(gaussians.quats.numpy()),
-        quantise.to_bytes(np.rint(128 * sh[:, 1:] / SH_STEP) * SH_STEP + 128),
+    pieces, ranges = Pieces.of(gaussians), quantise.Ranges("SPZ", clip)
+    bits = _fractional_bits(pieces, ranges)
+
+    def encode(piece: Gaussians) -> list[bytes]:
+        log_scales = ranges.log_scales(piece, MIN_LOG_SCALE, MAX_LOG_SCALE)
+        sh = ranges.sh(piece, 0.5 / DC_FACTOR, 1.0)
+        fixed = np.rint(user_positions(piece) * 2.0**bits).astype("<i4")
+        arrays = (
+            fixed.reshape(-1, 1).view(np.uint8)[:, :3],
+            quantise.to_bytes(255 * quantise.opacities(piece)),
+            quantise.to_bytes(255 * (DC_FACTOR * sh[:, 0] + 0.5)),
+            quantise.to_bytes(16 * (log_scales - MIN_LOG_SCALE)),
+            _encode_quats(piece.quats.numpy()),
+            quantise.to_bytes(np.rint(128 * sh[:, 1:] / SH_STEP) * SH_STEP + 128),
+        )
+        return [array.tobytes() for array in arrays]
+
+    header = container.Header(
+        version, pieces.survey.count, pieces.like.sh_degree, bits, pieces.like.antialiased
     )
-    header = container.Header(version, len(gaussians), gaussians.sh_degree, bits, gaussians.antialiased)
-    container.write(file, header, [array.tobytes() for array in arrays])
+    container.write_parts(file, header, pieces.each(encode))

@@ -1,14 +1,20 @@
 """The SPZ container: six byte arrays, in one gzip stream (versions 2, 3) or in zstd frames (version 4)."""
 
 import gzip
+import itertools
 import struct
 import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
-from typing import BinaryIO
+from types import ModuleType, SimpleNamespace
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from splatmerge.scene.model_io.limits import FormatError, check_count, check_expansion, damaged, size_of
+from splatmerge.scene.model_io.tables import READ_BYTES, FileTable, Scratch, batched
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.threads import ahead, thread_count
 
 MAGIC = b"NGSP"
 GZIP_MAGIC = b"\x1f\x8b"
@@ -17,10 +23,13 @@ MAX_STORED_DEGREE = 4
 POSITION_BITS = 24
 GZIP_LEVEL = 6  # zlib's default, as in Niantic's library
 ZSTD_LEVEL = 12  # as in Niantic's library
+DEFLATE_BYTES = 4 << 20  # a thread's share; starting afresh this seldom costs under 0.1% of the size
 
 _ANTIALIASED, _EXTENSIONS = 1, 2  # flags
 _LEVELS_OF_DETAIL = 0x80  # Spark's flag
 _STREAMS = 6
+_BYTE = np.dtype("u1")
+_GZIP_HEADER = GZIP_MAGIC + b"\x08\0\0\0\0\0\0\x03"  # deflated, with no name and no date
 _CONVERT = "Convert it to PLY first."
 _HEADER = struct.Struct("<4sIIBBBB")  # magic, version, count, degree, fractional bits, flags, streams
 _HEADER_TAIL = struct.Struct("<I12x")  # version 4: where the table starts
@@ -86,27 +95,44 @@ def _parse_header(data: bytes, file_bytes: int) -> Header:
 
 
 def read(file: BinaryIO) -> tuple[Header, list[bytes]]:
-    """The header and the six arrays. No more is unpacked than the header gives."""
-    file_bytes = size_of(file)
+    header, tables = open_tables(file)
+    return header, [table[:].tobytes() for table in tables]
+
+
+def open_tables(file: BinaryIO) -> tuple[Header, list[FileTable]]:
+    """The header and the six arrays [N,C] of bytes, unpacked into a scratch file."""
+    file_bytes, scratch = size_of(file), Scratch()
     start = file.read(_HEADER.size)
     if start.startswith(MAGIC):
         header = _parse_header(start, file_bytes)
-        if header.version == 4:
-            return header, _read_frames(file, header, file_bytes)
-        return header, [_exactly(file.read(size), size) for size in header.sizes()]
-    file.seek(0)
-    try:
-        with gzip.GzipFile(fileobj=file) as stream:
-            header = _parse_header(stream.read(_HEADER.size), file_bytes)
-            arrays = [_exactly(stream.read(size), size) for size in header.sizes()]
-            if not header.extended:
-                _exactly(stream.read(1), 0)  # reaching the end also verifies the checksum
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise damaged("its gzip stream is broken") from error
-    return header, arrays
+        blocks = (
+            _frames(file, header, file_bytes) if header.version == 4 else _blocks(file, sum(header.sizes()))
+        )
+        scratch.table(blocks, _BYTE)
+    else:
+        file.seek(0)
+        try:
+            with gzip.GzipFile(fileobj=file) as stream:
+                header = _parse_header(stream.read(_HEADER.size), file_bytes)
+                scratch.table(_blocks(stream, sum(header.sizes())), _BYTE)
+                if not header.extended:
+                    _exactly(stream.read(1), 0)  # reaching the end also verifies the checksum
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise damaged("its gzip stream is broken") from error
+    return header, [
+        FileTable(scratch, end - size, header.count, np.dtype((_BYTE, (size // header.count,))))
+        for size, end in zip(header.sizes(), itertools.accumulate(header.sizes()), strict=True)
+    ]
 
 
-def _read_frames(file: BinaryIO, header: Header, file_bytes: int) -> list[bytes]:
+def _blocks(stream: Any, size: int) -> Iterator[bytes]:
+    """The next `size` bytes. No more is unpacked than the header gives."""
+    for start in range(0, size, READ_BYTES):
+        wanted = min(READ_BYTES, size - start)
+        yield _exactly(stream.read(wanted), wanted)
+
+
+def _frames(file: BinaryIO, header: Header, file_bytes: int) -> Iterator[bytes]:
     zstandard = _zstandard()
     file.seek(_HEADER_TAIL.unpack(_exactly(file.read(_HEADER_TAIL.size), _HEADER_TAIL.size))[0])
     sizes = [size for size in header.sizes() if size]
@@ -116,24 +142,60 @@ def _read_frames(file: BinaryIO, header: Header, file_bytes: int) -> list[bytes]
     )
     if list(raw_sizes) != sizes or file.tell() + sum(packed_sizes) > file_bytes:
         raise damaged("its table of streams does not match its header and length")
-    arrays = []
     for packed_size, size in zip(packed_sizes, sizes, strict=True):
+        packed = _blocks(file, packed_size)
+        source = SimpleNamespace(
+            read=lambda _, packed=packed: next(packed, b"")
+        )  # which ends with its stream
         try:
-            with zstandard.ZstdDecompressor().stream_reader(file.read(packed_size)) as stream:
-                arrays.append(_exactly(stream.read(size + 1), size))
+            stream = zstandard.ZstdDecompressor().stream_reader(source)
+            yield from _blocks(stream, size)
+            _exactly(stream.read(1), 0)
         except zstandard.ZstdError as error:
             raise damaged("one of its zstd streams is broken") from error
-    return arrays if header.sh_degree else [*arrays, b""]
+        for _ in packed:
+            pass
 
 
 def write(file: BinaryIO, header: Header, arrays: list[bytes]) -> None:
-    arrays = [array for array in arrays if array]
+    write_parts(file, header, [arrays])
+
+
+def write_parts(file: BinaryIO, header: Header, parts: Iterable[Sequence[bytes]]) -> None:
+    """Write the six arrays, from parts that hold some rows of each. They wait in a scratch file."""
+    scratch = Scratch()
+    columns = zip(*([scratch.table([rows], _BYTE) for rows in part] for part in parts), strict=True)
+    arrays = [tables for tables in columns if len(tables[0])]
     flags = _ANTIALIASED if header.antialiased else 0
     fields = (MAGIC, header.version, header.count, header.sh_degree, header.fractional_bits, flags)
     if header.version < 4:
-        file.write(gzip.compress(b"".join([_HEADER.pack(*fields, 0), *arrays]), GZIP_LEVEL, mtime=0))
+        start = np.frombuffer(_HEADER.pack(*fields, 0), _BYTE)
+        _write_gzip(file, itertools.chain([start], (table[:] for tables in arrays for table in tables)))
         return
-    frames = [_zstandard().ZstdCompressor(level=ZSTD_LEVEL).compress(array) for array in arrays]
-    file.write(_HEADER.pack(*fields, len(frames)) + _HEADER_TAIL.pack(_HEADER.size + _HEADER_TAIL.size))
-    file.writelines(_TABLE_ROW.pack(len(frame), len(raw)) for frame, raw in zip(frames, arrays, strict=True))
-    file.writelines(frames)
+    file.write(_HEADER.pack(*fields, len(arrays)) + _HEADER_TAIL.pack(_HEADER.size + _HEADER_TAIL.size))
+    row = file.tell()
+    end = row + len(arrays) * _TABLE_ROW.size
+    for tables in arrays:
+        begin, size = file.seek(end), sum(map(len, tables))
+        frame = _zstandard().ZstdCompressor(level=ZSTD_LEVEL, threads=thread_count()).compressobj(size)
+        file.writelines(frame.compress(table[:]) for table in tables)
+        file.write(frame.flush())
+        end = file.tell()
+        file.seek(row)
+        row += file.write(_TABLE_ROW.pack(end - begin, size))
+    file.seek(end)
+
+
+def _write_gzip(file: BinaryIO, arrays: Iterable[np.ndarray]) -> None:
+    """One gzip stream, whose blocks are deflated side by side. The gzip module has only one thread."""
+
+    def deflate(block: np.ndarray) -> tuple[np.ndarray, bytes]:
+        packer = zlib.compressobj(GZIP_LEVEL, wbits=-zlib.MAX_WBITS)
+        return block, packer.compress(block.data) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+    file.write(_GZIP_HEADER)
+    checksum = size = 0
+    for block, packed in ahead(deflate, batched(arrays, DEFLATE_BYTES)):
+        checksum, size = zlib.crc32(block.data, checksum), size + len(block)
+        file.write(packed)
+    file.write(zlib.compress(b"", wbits=-zlib.MAX_WBITS) + struct.pack("<II", checksum, size % (1 << 32)))

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
+from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin, user_positions
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.model_io.tally import held_back, tally
 from splatmerge.submodules.rasterizer.projection import sh_basis
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.geometry import multiply_quats
@@ -63,11 +67,14 @@ def _turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
     return torch.cat(bands, dim=1)
 
 
-def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
-    """The model after p → matrix·[p,1], for a similarity [3 or 4,4] of the user's frame. It may mirror."""
+def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin | None = None) -> Gaussians:
+    """The model after p → matrix·[p,1], for a similarity [3 or 4,4] of the user's frame. It may mirror.
+
+    Its means count from `origin`, or else from one that is chosen if they end up far out.
+    """
     similarity = similarity_matrix(matrix)
     if np.array_equal(similarity, np.eye(4)):
-        return gaussians
+        return gaussians.rebased(origin or gaussians.origin)
     if gaussians.field is not None:
         raise UserError(
             "A colour field cannot be moved to other coordinates. Bake it first, with splatmerge export."
@@ -82,10 +89,11 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
         quats = multiply_quats(quats, turn * turn.new_tensor([1, -1, -1, -1]))
     log_scales = gaussians.log_scales + math.log(abs(signed_scale))
     far = FAR_FOR_DOUBLES if any(gaussians.origin) else FAR_FOR_FLOATS
-    means, origin = split_origin(user_positions(gaussians) @ linear.T + shift, log_scales, far)
+    means, origin = split_origin(user_positions(gaussians) @ linear.T + shift, log_scales, far, origin)
     metadata, dropped = gaussians.metadata.transformed(similarity)
     if dropped:
-        log.warning(f"Dropped what may not hold in the new coordinates: {', '.join(dropped.names())}.")
+        warning = f"Dropped what may not hold in the new coordinates: {', '.join(dropped.names())}."
+        tally(warning, partial(log.warning, warning))
     return replace(
         gaussians,
         means=means.to(gaussians.device),
@@ -95,3 +103,12 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike) -> Gaussians:
         quats=quats,
         sh=_turned_sh(gaussians.sh, linear / abs(signed_scale)),
     )
+
+
+def transform_pieces(pieces: Pieces, matrix: ArrayLike) -> Pieces:
+    """`transform_gaussians` of every piece, with one origin for all."""
+    if np.array_equal(matrix, np.eye(4)):
+        return pieces
+    with held_back():
+        origin = transform_gaussians(pieces.sample(), matrix).origin
+    return pieces.map(lambda piece: transform_gaussians(piece, matrix, origin))

@@ -1,0 +1,201 @@
+"""A model that is read a piece at a time, so that its size does not matter."""
+
+import itertools
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from splatmerge.scene.cameras import Origin
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.origin import SAMPLE_ROWS, user_positions
+from splatmerge.scene.model_io.tables import sorted_by_key
+from splatmerge.scene.model_io.tally import Note, Totals, held_back
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.threads import MAX_THREADS, ahead
+
+PIECE_ROWS = 1 << 16  # 15 MB at SH degree 3: long enough to hide Python's own time
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a file's header must know of all the rows."""
+
+    count: int
+    corners: Gaussians  # two rows, whose means are the least and the greatest along each axis
+    doubles: bool  # float32 does not hold the positions in the user's frame
+
+    @property
+    def low(self) -> np.ndarray:
+        """[3] in the user's frame."""
+        return user_positions(self.corners)[0].astype(np.float64)
+
+    @property
+    def high(self) -> np.ndarray:
+        return user_positions(self.corners)[1].astype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Stored rows, which become CPU Gaussians when they are asked for. Iterating makes one pass over them."""
+
+    like: Gaussians  # without rows: the degree, origin, marks and metadata that every piece has
+    rows: int  # as stored. A `map` may leave fewer
+    read: Callable[[slice], Gaussians]  # of some stored rows, with a start, stop and step; on any thread
+    starts: tuple[int, ...] = (0,)  # of the parts whose rows no writer mixes with another's
+    _reported: set[Hashable] = field(default_factory=set, repr=False)
+
+    @staticmethod
+    def of(model: "Gaussians | Pieces") -> "Pieces":
+        if isinstance(model, Pieces):
+            return model
+
+        def read(rows: slice) -> Gaussians:
+            return model.map(lambda value: value.detach()[rows].float()).to("cpu")
+
+        return Pieces(_without_rows(read(slice(0))), len(model), read)
+
+    @staticmethod
+    def decoded(rows: int, decode: Callable[[slice, Origin | None], Gaussians]) -> "Pieces":
+        """A file's rows. Given no origin, `decode` chooses one, which it does here once, on a sample."""
+        with held_back():
+            like = _without_rows(decode(evenly(rows), None))
+        return Pieces(like, rows, lambda wanted: decode(wanted, like.origin))
+
+    @staticmethod
+    def chain(parts: Sequence[tuple[int, Callable[[], "Gaussians | Pieces"]]], like: Gaussians) -> "Pieces":
+        """Parts one after another, each as its count and a function that loads it when its turn comes.
+
+        They take the degree, origin, marks and metadata of `like`, and keep their ranges of rows in any file.
+        """
+        like = Pieces.of(like).like
+        starts = [0, *itertools.accumulate(count for count, _ in parts)]
+        held: dict[int, Pieces] = {}
+        lock, reach = threading.Lock(), 2 * MAX_THREADS * PIECE_ROWS  # of the pieces that are under way
+
+        def part(index: int) -> Pieces:
+            with lock:
+                if index not in held:
+                    for other in [*held]:
+                        if max(starts[index] - starts[other + 1], starts[other] - starts[index + 1]) > reach:
+                            del held[other]
+                    held[index] = Pieces.of(parts[index][1]())
+                if held[index].rows != parts[index][0]:
+                    raise ValueError(f"part {index} has {held[index].rows} rows, not {parts[index][0]}")
+                return held[index]
+
+        def read(rows: slice) -> Gaussians:
+            return concatenated([part(index).read(own) for index, own in spans(starts, rows)], like)
+
+        return Pieces(like, starts[-1], read, tuple(starts[:-1]))
+
+    def map(self, function: Callable[[Gaussians], Gaussians]) -> "Pieces":
+        """The rows after `function`, which may drop some. It runs anew in each pass, and once on no rows."""
+        with held_back():
+            like = function(self.like)
+        return replace(self, like=like, read=lambda rows: function(self.read(rows)))
+
+    def take(self, rows: slice) -> Gaussians:
+        """Some of the stored rows, without the warnings of a pass."""
+        wanted = range(self.rows)[rows]
+        with held_back():
+            return self.read(slice(wanted.start, wanted.stop, wanted.step)) if wanted else self.like
+
+    def sample(self, count: int = SAMPLE_ROWS) -> Gaussians:
+        """At most `count` rows from all over the model, and at least one unless there is none."""
+        every = evenly(self.rows, count).step
+        span = every * PIECE_ROWS
+        parts = [self.take(slice(start, start + span, every)) for start in range(0, self.rows, span)]
+        if not any(map(len, parts)):
+            parts = list(itertools.islice(self, 1))
+        return concatenated(parts, self.like)
+
+    def each(self, function: Callable[[Gaussians], Result]) -> Iterator[Result]:
+        """One pass: `function` of each piece that has rows, in order. It runs on threads."""
+
+        return (result for _, result in self._pass(function))
+
+    def in_order(self, function: Callable[[Gaussians], np.ndarray]) -> Iterator[np.ndarray]:
+        """One pass: `function`'s records of each piece, sorted by their "key" within each part."""
+        for _, group in itertools.groupby(self._pass(function), lambda found: found[0]):
+            yield from sorted_by_key(table for _, table in group)
+
+    def _pass(self, function: Callable[[Gaussians], Result]) -> Iterator[tuple[int, Result]]:
+        def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note]]:
+            start, end = place
+            with held_back() as notes:
+                piece = self.read(slice(start, min(start + PIECE_ROWS, end), 1))
+                return [(end, function(piece))] if len(piece) else [], notes
+
+        parts = itertools.pairwise((*self.starts, self.rows))
+        totals = Totals(self._reported)
+        for results, notes in ahead(
+            work, ((at, end) for first, end in parts for at in range(first, end, PIECE_ROWS))
+        ):
+            totals.add(notes)
+            yield from results
+        totals.report()
+
+    def __iter__(self) -> Iterator[Gaussians]:
+        return self.each(lambda piece: piece)
+
+    @cached_property
+    def survey(self) -> Survey:
+        """The outcome of one pass."""
+
+        def look(piece: Gaussians) -> tuple[int, np.ndarray, bool]:
+            columns = np.ascontiguousarray(piece.means.numpy().T)
+            ends = np.stack((columns.min(axis=1), columns.max(axis=1)))
+            return len(piece), ends, user_positions(piece).dtype == np.float64
+
+        count, low, high, doubles = 0, np.full(3, np.inf), np.full(3, -np.inf), False
+        for rows, ends, wide in self.each(look):
+            count, doubles = count + rows, doubles or wide
+            low, high = np.minimum(low, ends[0]), np.maximum(high, ends[1])
+        corners = self.like.map(lambda value: value.new_ones(2, *value.shape[1:]))
+        return Survey(count, replace(corners, means=torch.from_numpy(np.stack((low, high))).float()), doubles)
+
+    def joined(self) -> Gaussians:
+        """The whole model in memory."""
+        whole, end = self.like.map(lambda value: value.new_empty(self.rows, *value.shape[1:])), 0
+        for piece in self:
+            for name, value in piece.tensors().items():
+                getattr(whole, name)[end : end + len(piece)] = value
+            end += len(piece)
+        return whole.map(lambda value: value[:end])
+
+
+def _without_rows(gaussians: Gaussians) -> Gaussians:
+    return gaussians.map(lambda value: value[:0].clone())
+
+
+def evenly(rows: int, count: int = SAMPLE_ROWS) -> slice:
+    """At most `count` of so many `rows`."""
+    return slice(0, rows, -(-rows // count) or 1)
+
+
+def spans(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
+    """The index of each part that holds some of `rows`, and which of its own. The last start is the end."""
+    first = rows.start
+    while first < rows.stop:
+        index = bisect_right(starts, first) - 1
+        own = range(first - starts[index], min(rows.stop, starts[index + 1]) - starts[index], rows.step)
+        yield index, slice(own.start, own.stop, own.step)
+        first += len(own) * rows.step
+
+
+def concatenated(parts: Sequence[Gaussians], like: Gaussians) -> Gaussians:
+    """The rows of `parts`, with the degree, origin, marks and metadata of `like`."""
+    if any(part.primitive != like.primitive for part in parts):
+        raise UserError("Gaussians and surfels cannot be joined in one model.")
+    tables = [part.rebased(like.origin).with_sh_degree(like.sh_degree).tensors() for part in parts]
+    empty = _without_rows(like).tensors()
+    joined: dict = {name: torch.cat([empty[name], *(table[name] for table in tables)]) for name in empty}
+    return replace(like, **joined)

@@ -1,0 +1,150 @@
+"""Reading PlayCanvas's streamed SOG: an index of leaves, whose levels of detail lie in loose SOG chunks."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from splatmerge.scene.cameras import Origin
+from splatmerge.scene.gaussians import MAX_SH_DEGREE
+from splatmerge.scene.metadata import Metadata
+from splatmerge.scene.model_io import sog, sog_reader
+from splatmerge.scene.model_io.comments import parse_comments
+from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, json_numbers, reading
+from splatmerge.scene.model_io.model import LoadedModel
+from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin
+from splatmerge.scene.model_io.pieces import Pieces
+
+INDEX = sog_reader.STREAMED_META
+VERSION = 1
+MAX_LEVELS = 64  # each is for three times the distance of the one before
+
+
+def is_streamed(path: Path) -> bool:
+    """Whether `path` has the one name under which the engine takes a file for an index."""
+    return path.name == INDEX
+
+
+def recognises(file: BinaryIO, path: Path) -> bool:
+    return path.name.lower().endswith(INDEX) and sog_reader.is_loose(file)
+
+
+def _whole(value: Any, name: str, end: float = float("inf")) -> int:
+    if type(value) is not int or not 0 <= value < end:
+        raise damaged(f"its {name} is {reprlib.repr(value)}")
+    return value
+
+
+def _leaves(tree: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if node.get("lods") and node.get("children"):
+            raise FormatError(
+                "has levels in the inner nodes of its tree, which are not read. Convert it to PLY first."
+            )
+        pending += node.get("children") or ()
+        if node.get("lods"):
+            yield node
+
+
+def _runs(index: dict[str, Any], leaves: list[dict[str, Any]]) -> list[list[tuple[int, int, int]]]:
+    """For each level, the file, offset and count of its runs, with neighbouring ones joined."""
+    levels: list[list[tuple[int, int, int]]] = [
+        [] for _ in range(_whole(index["lodLevels"], "lodLevels", MAX_LEVELS))
+    ]
+    runs = [
+        (
+            _whole(int(level), "level", len(levels)),
+            _whole(run["file"], "file number", len(index["filenames"])),
+            _whole(run.get("offset", 0), "offset"),
+            _whole(run["count"], "count"),
+        )
+        for leaf in leaves
+        for level, run in leaf["lods"].items()
+    ]
+    for level, file, offset, count in sorted(run for run in runs if run[-1]):
+        last_file, start, length = levels[level][-1] if levels[level] else (None, 0, 0)
+        if last_file == file and start + length > offset:
+            raise damaged("two of its leaves claim the same Gaussians")
+        if last_file == file and start + length == offset:
+            levels[level][-1] = file, start, length + count
+        else:
+            levels[level].append((file, offset, count))
+    return levels
+
+
+class _Chunk:
+    """A loose SOG of which only the description has been read."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path = sog_reader.part_of(folder, name, "chunk")
+        with reading(self.path), self.path.open("rb") as file:
+            meta = sog_reader.read_json(file)
+            self.count, names = sog_reader.outline(meta)
+            self.files = [
+                self.path,
+                *(sog_reader.part_of(self.path.parent, image, "image") for image in names),
+            ]
+        bands = meta["shN"].get("bands") if meta.get("shN") else 0
+        self.sh_degree = bands if bands in range(MAX_SH_DEGREE) else MAX_SH_DEGREE  # early files do not say
+
+    def pieces(self, offset: int, count: int, origin: Origin | None = None) -> Pieces:
+        with reading(self.path), self.path.open("rb") as file:
+            codes, _ = sog_reader.read_loose(file, self.path.parent)
+        return sog.pieces_of(codes.select(slice(offset, offset + count)), origin)
+
+
+def open_level(file: BinaryIO, path: Path, level: int) -> LoadedModel:
+    """One level of every leaf, and the environment. Chunks are decoded when their rows are read."""
+    index = sog_reader.read_json(file)
+    if index.get("version", VERSION) != VERSION:
+        raise FormatError(
+            f"is a streamed SOG of version {reprlib.repr(index['version'])}; version {VERSION} can be read. "
+            "Convert it to PLY first."
+        )
+    try:
+        leaves = list(_leaves(index["tree"]))
+        levels = _runs(index, leaves)
+        counts = [sum(count for *_, count in runs) for runs in levels]
+        if index.get("counts", counts) != counts:
+            raise damaged("its counts are not those of its leaves")
+        if not -len(levels) <= level < len(levels):
+            raise FormatError(f"has the levels 0 to {len(levels) - 1}, and no level {level}.")
+        chunks = {number: _Chunk(path.parent, index["filenames"][number]) for number, *_ in levels[level]}
+        runs = [(chunks[number], offset, count) for number, offset, count in levels[level]]
+        if index.get("environment"):
+            sky = _Chunk(path.parent, index["environment"])
+            runs.append((sky, 0, sky.count))
+        corners = [
+            json_numbers(leaf["bound"][end], (3,), "bound") for leaf in leaves for end in ("min", "max")
+        ]
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise damaged(f"its index does not hold together ({error!r:.80})") from error
+    check_count(sum(count for *_, count in runs))
+    if short := [chunk for chunk, offset, count in runs if offset + count > chunk.count]:
+        raise damaged(f"its chunk {short[0].path.parent.name!r} has fewer Gaussians than its leaves claim")
+    first = runs[0][0].pieces(0, 1).like  # whose marks count where the index has none
+    antialiased = sog_reader.is_antialiased(index) if "model" in index else first.antialiased
+    like = replace(first, antialiased=antialiased).with_sh_degree(max(chunk.sh_degree for chunk, *_ in runs))
+    if "comments" in index or antialiased != first.antialiased:
+        comments, variance = parse_comments(index.get("comments"), antialiased)
+        like = replace(like, filter_variance=variance, metadata=Metadata(comments))
+    _, origin = split_origin(np.reshape(corners, (-1, 3)), torch.tensor([-torch.inf]), FAR_FOR_FLOATS)
+    parts = [(count, partial(chunk.pieces, offset, count, origin)) for chunk, offset, count in runs]
+    pieces = replace(Pieces.chain(parts, replace(like, origin=origin)), starts=(0,))
+    return LoadedModel(
+        pieces.like,
+        path,
+        antialiasing_recorded=antialiased,
+        parts=tuple(dict.fromkeys(name for chunk, *_ in runs for name in chunk.files)),
+        format_name="Streamed SOG",
+        stored=pieces,
+        level=level % len(levels),
+        level_counts=tuple(counts) if len(counts) > 1 else (),
+    )

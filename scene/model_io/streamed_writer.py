@@ -1,0 +1,184 @@
+"""Writing PlayCanvas's streamed SOG a leaf at a time. Each level of a leaf is a chunk of its own.
+
+A chunk's folder is named by its content, and the index is written last. So until then an older model stays
+whole, and a web cache never mixes the chunks of two.
+"""
+
+import hashlib
+import io
+import json
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import quantise, sog, sog_reader, sog_writer, streamed
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.model_io.sog_writer import META
+from splatmerge.scene.model_io.tables import batched, records
+from splatmerge.scene.model_io.tally import Totals, held_back
+from splatmerge.utils.atomic import atomic_write, partial_beside, write_text
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import quats_to_matrices
+from splatmerge.utils.version import VERSION
+
+LEAF_ROWS = 1 << 19  # as in splat-transform's chunks, which the engine loads whole
+HASH_BYTES = 6
+
+_CHUNK_FOLDER = re.compile(rf"(\d+_\d+|env)_[0-9a-f]{{{2 * HASH_BYTES}}}")
+
+Chunk = Gaussians | bytes  # to be rounded plainly, or a .sog bundle whose images are kept as they are
+
+
+def _unbundled(bundle: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        return {Path(name).name: archive.read(name) for name in archive.namelist()}
+
+
+def loose_size(bundle: bytes) -> int:
+    """The bytes that a .sog takes as a chunk, whose description is not deflated."""
+    return sum(map(len, _unbundled(bundle).values()))
+
+
+def _reach(gaussians: Gaussians) -> np.ndarray:
+    """The box [2,3] around every ellipsoid of one standard deviation, in the user's frame."""
+    axes = quats_to_matrices(gaussians.quats) * gaussians.log_scales.exp()[:, None]
+    means, extents = gaussians.means.double(), axes.double().norm(dim=2)
+    return torch.stack(((means - extents).amin(0), (means + extents).amax(0))).numpy() + gaussians.origin
+
+
+def _union(boxes: Sequence[np.ndarray]) -> np.ndarray:
+    return np.stack((np.min(boxes, axis=(0, 1)), np.max(boxes, axis=(0, 1))))
+
+
+def _tree(leaves: list[tuple[np.ndarray, dict[str, Any]]]) -> dict[str, Any]:
+    """Leaves with their boxes, halved again and again along the axis on which they spread most."""
+    boxes = [box for box, _ in leaves]
+    node = {"bound": dict(zip(("min", "max"), _union(boxes).tolist(), strict=True))}
+    if len(leaves) == 1:
+        return node | {"lods": leaves[0][1]}
+    centres = np.mean(boxes, axis=1)
+    order = np.argsort(centres[:, np.ptp(centres, axis=0).argmax()], kind="stable")
+    return node | {"children": [_tree([leaves[at] for at in half]) for half in np.array_split(order, 2)]}
+
+
+class StreamedWriter:
+    """What `write_streamed` yields."""
+
+    def __init__(self, staging: Path, levels: int, clip: bool, version: int) -> None:
+        self.counts = [0] * levels  # of Gaussians, by level
+        self.size = 0  # bytes, with the index once it is written
+        self._staging, self._clip, self._version = staging, clip, version
+        self._filenames: list[str] = []
+        self._leaves: list[tuple[np.ndarray, dict[str, Any]]] = []
+        self._extras: dict[str, Any] = {}
+        self._like: Gaussians | None = None
+        self._totals = Totals(set())
+
+    def add_leaf(self, levels: Sequence[Chunk | None]) -> None:
+        """One part of the scene at each level, finest first. None stands for nothing at that level."""
+        if len(levels) != len(self.counts):
+            raise ValueError(f"a leaf has {len(self.counts)} levels, not {len(levels)}")
+        boxes: list[np.ndarray] = []
+        runs = {}
+        for level, chunk in enumerate(levels):
+            if chunk is not None and len(chunk):
+                name, pieces = self._write(f"{level}_{len(self._leaves)}", chunk)
+                runs[str(level)] = {"file": len(self._filenames), "offset": 0, "count": pieces.rows}
+                self._filenames.append(name)
+                self.counts[level] += pieces.rows
+                boxes += pieces.each(_reach)
+        if runs:
+            self._leaves.append((_union(boxes), runs))
+
+    def set_environment(self, chunk: Chunk) -> None:
+        """What is drawn with every level, from everywhere, such as the sky."""
+        if len(chunk):
+            self._extras["environment"], _ = self._write("env", chunk)
+
+    def _write(self, stem: str, chunk: Chunk) -> tuple[str, Pieces]:
+        """The name of a new chunk's description, and its Gaussians as a viewer gets them."""
+        if isinstance(chunk, bytes):
+            codes, files = sog_reader.read_bundle(io.BytesIO(chunk)), _unbundled(chunk)
+        else:
+            ready = quantise.ready_to_round(Pieces.of(chunk).joined())
+            with held_back() as notes:
+                codes = sog.to_codes(ready, self._clip, self._version)
+            self._totals.add(notes)
+            files = sog_writer.to_files(codes, "quick")
+        pieces = sog.pieces_of(codes)
+        if self._like is not None and pieces.like.antialiased != self._like.antialiased:
+            raise ValueError("some chunks are antialiased and some are not")
+        self._like = pieces.like
+        folder = f"{stem}_{hashlib.blake2s(b''.join(files.values()), digest_size=HASH_BYTES).hexdigest()}"
+        for name, data in files.items():
+            with atomic_write(self._staging / folder / name) as file:
+                self.size += file.write(data)
+        return f"{folder}/{META}", pieces
+
+    def _finish(self, path: Path) -> None:
+        if self._like is None or not self._leaves:
+            raise UserError(f"There are no Gaussians to write to {path}.")
+        self._totals.report()
+        tree, like = _tree(self._leaves), self._like
+        if like.antialiased:
+            self._extras["model"] = "antialiased"
+        index = {
+            "version": streamed.VERSION,
+            "asset": {"generator": f"splatmerge {VERSION}"},
+            "count": sum(self.counts),
+            "counts": self.counts,
+            "lodLevels": len(self.counts),
+            **self._extras,
+            "filenames": self._filenames,
+            "tree": tree,
+        }
+        names = [*self._filenames, self._extras.get("environment")]
+        folders = {Path(name).parent.name for name in names if name}
+        for folder in folders:
+            (path.parent / folder).mkdir(exist_ok=True)
+            for file in (self._staging / folder).iterdir():  # one that is there already has the same content
+                file.replace(path.parent / folder / file.name)
+        text = json.dumps(index, separators=(",", ":"), allow_nan=False)
+        write_text(path, text)
+        self.size += len(text)
+        for old in path.parent.iterdir():
+            if _CHUNK_FOLDER.fullmatch(old.name) and old.name not in folders:
+                shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def write_streamed(
+    path: Path, levels: int, *, clip: bool = False, sog_version: int = 2
+) -> Iterator[StreamedWriter]:
+    """Take leaves for the index `path`, which appears, or is replaced, only if all goes well."""
+    if not streamed.is_streamed(path):
+        raise UserError(f"Viewers open a streamed SOG only by the name {streamed.INDEX}, not {path.name}.")
+    with partial_beside(path) as staging:
+        writer = StreamedWriter(staging, levels, clip, sog_version)
+        yield writer
+        writer._finish(path)
+
+
+def write_as_leaves(pieces: Pieces, path: Path, clip: bool, sog_version: int) -> int:
+    """Write a finite model as one level, cut evenly along its Morton order, and return the size in bytes."""
+    count, extremes = pieces.survey.count, pieces.survey.corners.means.numpy()
+
+    def keyed(piece: Gaussians) -> np.ndarray:
+        columns = {name: value.numpy() for name, value in piece.tensors().items()}
+        return records(key=quantise.morton_keys(columns["means"], extremes), **columns)
+
+    leaves = -(-count // LEAF_ROWS)
+    with write_streamed(path, 1, clip=clip, sog_version=sog_version) as writer:
+        for rows in batched(pieces.in_order(keyed), -(-count // leaves)):
+            columns: dict = {name: torch.from_numpy(rows[name].copy()) for name in pieces.like.tensors()}
+            writer.add_leaf([replace(pieces.like, **columns)])
+    return writer.size

@@ -1,0 +1,149 @@
+"""Tables that stay on disk: reading any of their rows, and sorting more rows than memory holds."""
+
+import itertools
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from splatmerge.scene.model_io.limits import damaged
+from splatmerge.utils.errors import UserError
+
+READ_BYTES = 1 << 19  # stay in the CPU's cache until they are copied
+SEEK_BYTES = 1 << 13  # a shorter gap between rows is quicker read than skipped
+SCRATCH_BYTES = 64 << 20  # a scratch file stays in memory up to this size
+RUN_BYTES = 64 << 20  # of rows that are sorted at once
+MARKS_PER_RUN = 1024  # keys of each run that stay in memory; the more, the more even are the merged parts
+
+_SEEKING = threading.Lock()  # threads share a file's position
+
+
+class Scratch(tempfile.SpooledTemporaryFile):
+    """A nameless temporary file, which goes when the last table in it does."""
+
+    def __init__(self) -> None:
+        super().__init__(SCRATCH_BYTES)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def table(self, blocks: Iterable[Any], kind: np.dtype) -> "FileTable":
+        """Add blocks of bytes, which together are rows of this `kind`."""
+        start = end = self.seek(0, 2)
+        for block in blocks:
+            try:
+                end += self.write(block)
+                self.flush()
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror or error}. "
+                    "Set TMPDIR to a folder with more room."
+                ) from error
+        return FileTable(self, start, (end - start) // max(1, kind.itemsize), kind)
+
+
+@dataclass(frozen=True, eq=False)
+class FileTable:
+    """Rows in an open file, sliced like an array. A memory map would count as the process's memory."""
+
+    file: IO[bytes]
+    offset: int
+    count: int
+    kind: np.dtype  # of a row: a structure, or an array such as np.dtype(("u1", 3))
+    stride: int = 0  # from one row to the next, if that is more than a row
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        wanted, width = range(self.count)[rows], self.kind.itemsize
+        stride = self.stride or width
+        gap = wanted.step * stride
+        table = np.empty((len(wanted), width), np.uint8)
+        at_once = 1 if gap > SEEK_BYTES else READ_BYTES // max(1, gap)
+        for first in range(0, len(wanted) if width else 0, at_once):
+            block = table[first : first + at_once]
+            size = (len(block) - 1) * gap + width
+            with _SEEKING:
+                self.file.seek(self.offset + wanted[first] * stride)
+                data = self.file.read(size)
+            if len(data) < size:
+                raise damaged("it grew shorter while it was read")
+            block[:] = np.ndarray(block.shape, np.uint8, data, 0, (gap, 1))
+        return np.ndarray(len(wanted), self.kind, table)
+
+
+def write_columns(file: IO[bytes], sizes: Sequence[int], parts: Iterable[Sequence[np.ndarray]]) -> None:
+    """Write arrays of these `sizes` in bytes one after another, from parts that hold some rows of each."""
+    places = list(itertools.accumulate(sizes, initial=file.tell()))
+    for part in parts:
+        for index, rows in enumerate(part):
+            file.seek(places[index])
+            places[index] += file.write(rows.tobytes())
+    file.seek(places[-1])
+
+
+def batched(tables: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same rows in tables of `size`, but for the last."""
+    pending: list[np.ndarray] = []
+    count = 0
+    for table in tables:
+        while count + len(table) >= size:
+            yield joined([*pending, table[: size - count]])
+            table, pending, count = table[size - count :], [], 0
+        pending.append(table)
+        count += len(table)
+    if count:
+        yield joined(pending)
+
+
+def joined(tables: list[np.ndarray]) -> np.ndarray:
+    """Structured tables as one. As plain bytes they are copied many times as fast as field by field."""
+    return np.concatenate([table.view(np.uint8) for table in tables]).view(tables[0].dtype)
+
+
+def records(**columns: np.ndarray) -> np.ndarray:
+    """Arrays [N,...] as the fields of one table [N]."""
+    kind = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
+    table = np.empty(len(next(iter(columns.values()))), kind)
+    for name, column in columns.items():
+        table[name] = column
+    return table
+
+
+def _by_key(table: np.ndarray) -> np.ndarray:
+    return table.take(np.argsort(table["key"], kind="stable"))
+
+
+def sorted_by_key(tables: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The rows of structured `tables` by their field "key", equal ones in their old order.
+
+    Sorted runs go to a scratch file. They come back cut at the same keys, into parts as long as a run.
+    """
+    tables = iter(tables)
+    first = next(tables)
+    size, scratch = max(1, RUN_BYTES // first.itemsize), Scratch()
+    every = max(1, size // MARKS_PER_RUN)
+    runs: list[FileTable] = []
+    keys, marks = [], []
+    for run in map(_by_key, batched(itertools.chain([first], tables), size)):
+        if not runs and len(run) < size:
+            yield run
+            return
+        places = np.arange(0, len(run), every)
+        marks.append(records(key=run["key"][places], run=np.full_like(places, len(runs)), place=places))
+        runs.append(scratch.table([run.view(np.uint8)], run.dtype))
+        keys.append(scratch.table([run["key"].copy()], run.dtype["key"]))
+    cuts, edges = _by_key(joined(marks))[size // every :: size // every], []
+    for index, column in enumerate(stored[:] for stored in keys):
+        # Among equal keys, those of earlier runs come first.
+        before, after = (np.searchsorted(column, cuts["key"], side) for side in ("left", "right"))
+        places = np.select([cuts["run"] < index, cuts["run"] > index], [before, after], cuts["place"])
+        edges.append(np.concatenate(([0], places, [len(column)])))
+    for part in range(len(cuts) + 1):
+        yield _by_key(
+            joined([run[edge[part] : edge[part + 1]] for run, edge in zip(runs, edges, strict=True)])
+        )

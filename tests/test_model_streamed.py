@@ -1,0 +1,154 @@
+"""Streamed SOG: what is written, what is read, and that nothing half-made looks whole."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from splatmerge.scene.model_io import (
+    decode,
+    encode,
+    load_gaussians,
+    load_model,
+    loose_size,
+    save_gaussians,
+    streamed_writer,
+    write_streamed,
+)
+from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.scene.model_io.pieces import concatenated
+from splatmerge.utils.errors import UserError
+from tests.model_files import assert_identical, errors
+from tests.scenes import random_gaussians
+
+
+def part(count, x, degree=1):
+    model = random_gaussians(count, sh_degree=degree)
+    return replace(model, means=model.means + torch.tensor([x, 0, 0]))
+
+
+LEAVES = [[part(30, 10), part(9, 10, 0)], [part(20, -10), None], [part(25, 0), part(7, 0)]]
+SKY = part(5, 99, 0)
+
+
+def write(path, leaves=LEAVES):
+    with write_streamed(path, 2) as writer:
+        for first, second in leaves:
+            writer.add_leaf([encode(first, "sog"), second])
+        writer.set_environment(SKY)
+    return writer
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    path = tmp_path_factory.mktemp("streamed") / "lod-meta.json"
+    return path, write(path)
+
+
+@pytest.fixture
+def path(written, tmp_path):
+    return shutil.copytree(written[0].parent, tmp_path / "scene") / "lod-meta.json"
+
+
+def test_each_level_comes_back_leaf_by_leaf_with_the_environment_last(written):
+    path, writer = written
+    assert writer.counts == [75, 16] and writer.size == sum(map(len, contents(path.parent).values()))
+    assert loose_size(encode(SKY, "sog")) == sum(map(len, contents(next(path.parent.glob("env*"))).values()))
+    for level in (0, -1):
+        parts = [
+            decode(encode(model, "sog"), "sog") for model in [*(leaf[level] for leaf in LEAVES), SKY] if model
+        ]
+        model = load_model(path.parent, level=level)
+        assert_identical(model.gaussians, concatenated(parts, LEAVES[0][0]))
+        assert (model.level, model.level_counts, model.format_name) == (level % 2, (75, 16), "Streamed SOG")
+    with pytest.raises(UserError, match="levels 0 to 1, and no level 2"):
+        load_model(path, level=2)
+
+
+def test_boxes_hold_their_gaussians_and_the_tree_follows_space(written):
+    def leaves(node):
+        children = node.get("children", ())
+        for end, choose in (("min", np.min), ("max", np.max)) if children else ():
+            assert node["bound"][end] == choose([child["bound"][end] for child in children], axis=0).tolist()
+        return [leaf for child in children for leaf in leaves(child)] or [node]
+
+    found = leaves(json.loads(written[0].read_text())["tree"])
+    assert [leaf["lods"]["0"]["count"] for leaf in found] == [20, 25, 30]
+    for leaf, index in zip(found, (1, 2, 0), strict=True):
+        model = concatenated([level for level in LEAVES[index] if level], SKY)
+        room = leaf["bound"]["max"] - model.means.numpy(), model.means.numpy() - leaf["bound"]["min"]
+        for gaps in room:
+            assert (gaps > 0.9 * model.log_scales.exp().amin(1, keepdim=True).numpy()).all()
+            assert gaps.min(axis=0).max() < 1.1 * model.log_scales.exp().max()
+
+
+def test_a_failed_write_leaves_the_old_model_and_a_new_one_nothing_of_it(path, tmp_path, monkeypatch):
+    before, model = contents(path.parent), load_gaussians(path)
+    with pytest.raises(UserError, match="NaN"), write_streamed(path, 1) as writer:
+        writer.add_leaf([part(8, 0)])
+        writer.add_leaf([part(8, torch.nan)])
+    assert contents(path.parent) == before
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # at the last moment
+        patch.setattr(streamed_writer, "write_text", lambda *_: 1 / 0)
+        write(path, [[part(12, 3), None]])
+    assert_identical(load_gaussians(path), model)
+    (path.parent / "notes").mkdir()
+    write(path, LEAVES[:1])
+    write(tmp_path / "fresh" / "lod-meta.json", LEAVES[:1])
+    assert contents(path.parent) == contents(tmp_path / "fresh") and (path.parent / "notes").exists()
+
+
+def test_a_plain_model_is_cut_into_leaves_and_keeps_its_marks_and_its_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(streamed_writer, "LEAF_ROWS", 40)
+    model = replace(part(100, 0), antialiased=True, filter_variance=0.2, origin=(5e4, 0.0, 0.0))
+    saved = save_gaussians(model, path := tmp_path / "lod-meta.json")
+    index, found = json.loads(path.read_text()), load_gaussians(path)
+    assert (saved.gaussians, len(index["filenames"]), index["model"]) == (100, 3, "antialiased")
+    assert found.dilation == 0.2 and errors(found.rebased(model.origin), model)["rest"] < 0.02
+    assert (
+        np.abs(np.sort(user_positions(found), axis=0) - np.sort(user_positions(model), axis=0)).max() < 1e-4
+    )
+
+
+def test_leaves_that_share_a_chunk_get_their_own_runs(path):
+    index, whole = json.loads(path.read_text()), load_gaussians(path)
+    bound = index["tree"]["bound"]
+    runs = [{"file": 0, "offset": offset, "count": count} for offset, count in ((20, 10), (0, 4), (4, 6))]
+    tree = {"bound": bound, "children": [{"bound": bound, "lods": {"0": run}} for run in runs]}
+    path.write_text(json.dumps({"lodLevels": 1, "filenames": index["filenames"], "tree": tree}))
+    assert_identical(load_gaussians(path), whole.select(torch.tensor([*range(10), *range(20, 30)])))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "version 2"),
+        ('"counts":[75', '"counts":[76', "counts are not"),
+        ('"offset":0,"count":30', '"offset":1,"count":30', "fewer Gaussians"),
+        ('"file":2,', '"file":0,', "claim the same"),
+        ('"file":2,', '"file":-1,', "file number is -1"),
+        ('"tree"', '"trie"', "does not hold together"),
+        ('"0_1_', '"../scene/0_1_', "outside its folder"),
+        ('"0_1_', '"gone', "lacks its chunk"),
+        ('"lodLevels"', '"model":"cubes","lodLevels"', "kind 'cubes'"),
+    ],
+)
+def test_a_faulty_index_is_named(path, old, new, message):
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UserError, match=f"lod-meta.json .*{message}"):
+        load_gaussians(path)
+
+
+def test_a_faulty_chunk_is_named(path):
+    image = next(path.parent.glob("0_2_*/quats.webp"))
+    image.write_bytes(image.read_bytes()[:30])
+    with pytest.raises(UserError, match=f"{image.parent.name}.meta.json is truncated"):
+        load_gaussians(path)
+    assert len(load_model(path, level=1).gaussians) == 21
