@@ -62,7 +62,8 @@ def dense_surfels(splats, camera, settings, texture=None):
     met = torch.linalg.cross(planes[..., 0, :], planes[..., 1, :])
     met = met / met[..., 2:]
     plane, blur = met[..., :2].square().sum(-1), 2 * (pixels - centres[:, None, None]).square().sum(-1)
-    on_plane, z = plane <= blur, (met * moved[..., 2, :]).sum(-1)
+    on_plane = plane <= blur
+    z = (met.where(on_plane[..., None], met.detach()) * moved[..., 2, :]).sum(-1)
     z = z.where(on_plane, depths[:, None, None]) if centre_depth else z
     falloff = (-plane.minimum(blur) / 2).exp()
     strength = splats.opacities[:, None, None] * (1 + beta) * falloff / (1 + beta * falloff)

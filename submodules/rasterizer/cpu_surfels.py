@@ -23,6 +23,7 @@ from splatmerge.submodules.rasterizer.discs import (
     FILTER_CENTRE,
     GATE,
     OPACITY,
+    RISE,
     TILT,
     Discs,
     cull,
@@ -108,12 +109,11 @@ class _Band:
         self.y = (self.pixels // camera.width + lines.start).to(table[0])
         dx, dy = self.x - table[CENTRE], self.y - table[CENTRE + 1]
         q = 1 + table[TILT] * dx + table[TILT + 1] * dy
-        ratio = 1 / (q.where(self.on_plane, 1) if style.centre_depth else q)
-        self.depths = table[DEPTH] * ratio
-        # Zeroed before they are squared: where the filter prevails, they can overflow.
-        u, v = (
-            (table[i] * dx + table[i + 1] * dy).where(self.on_plane, 0) * ratio for i in (ALONG_U, ALONG_V)
-        )
+        ratio = 1 / (q.where(self.on_plane, torch.inf) if style.centre_depth else q)
+        u, v = ((table[i] * dx + table[i + 1] * dy) * ratio for i in (ALONG_U, ALONG_V))
+        self.depths = table[DEPTH] + table[RISE] * u.detach() + table[RISE + 1] * v.detach()
+        self.depths = (table[DEPTH] * ratio).where(self.on_plane, self.depths)
+        u, v = u.where(self.on_plane, 0), v.where(self.on_plane, 0)  # else their squares could overflow
         blur = (self.x - table[FILTER_CENTRE]).square() + (self.y - table[FILTER_CENTRE + 1]).square()
         falloff = (-0.5 * torch.where(self.on_plane, u * u + v * v, FILTER_SHARPNESS * blur)).exp()
         strength = table[OPACITY] * (1 + style.sharpening) * falloff / (1 + style.sharpening * falloff)
@@ -182,7 +182,7 @@ def _walk(
     centre_depth: bool,
     sharpening: float,
 ) -> np.ndarray:
-    """The fragments as bits: pixel, disc, then on the plane. `table` [M,14] ends with the reach."""
+    """The fragments as bits: pixel, disc, then on the plane. `table` [M,16] ends with the reach."""
     keys = []
     for index in range(len(table)):
         disc = table[index]

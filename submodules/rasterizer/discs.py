@@ -6,6 +6,9 @@ the pixel's offset from the projected centre and q = 1 + tilt·d, these are exac
     u = along_u·d / q,   v = along_v·d / q,   z = depth / q.
 
 The falloff is exp(−½·min(u² + v², FILTER_SHARPNESS·(the pixel's distance from the filter's centre)²)).
+
+Where that filter prevails, the gradient of z = depth + rise·(u, v) takes u and v as constants, as 2DGS's does.
+The exact one has no bound on a surfel seen nearly edge-on, and one such view would swamp Adam's second moment.
 """
 
 from dataclasses import dataclass, replace
@@ -26,8 +29,8 @@ from splatmerge.submodules.rasterizer.interface import (
 from splatmerge.submodules.rasterizer.projection import MAX_RADIUS, colours_of, cull_squares, in_camera_frame
 from splatmerge.utils.geometry import quats_to_matrices
 
-# Rows of the table. The first five are pairs, x then y.
-CENTRE, ALONG_U, ALONG_V, TILT, FILTER_CENTRE, DEPTH, OPACITY, GATE = 0, 2, 4, 6, 8, 10, 11, 12
+# Rows of the table. The first six are pairs: x then y, or for the rise u then v.
+CENTRE, ALONG_U, ALONG_V, TILT, FILTER_CENTRE, RISE, DEPTH, OPACITY, GATE = 0, 2, 4, 6, 8, 10, 12, 13, 14
 BOX_SLACK = 0.1  # px, so that rounding never hides a pixel from the exact test
 
 
@@ -36,7 +39,7 @@ class Discs:
     """The M surfels that reach the image, nearest first; equal depths keep their row order."""
 
     rows: Tensor  # [M] int64, into the splats
-    table: Tensor  # [13,M] with pixels at whole numbers
+    table: Tensor  # [15,M] with pixels at whole numbers
     normals: Tensor  # [3,M] in the camera's frame, facing it
     colours: Tensor  # [3,M]
     reach: Tensor  # [M] the u² + v² beyond which α < MIN_ALPHA
@@ -100,7 +103,8 @@ def project(splats: Splats, camera: Pinhole, settings: Settings) -> Discs:
     planes = _Planes(seen, camera)
     (mapping, normals), filter_centres = planes.mapping(seen.screen_probe), planes.outline(style.cutoff)[0]
     gates = torch.ones_like(seen.opacities) if seen.gates is None else seen.gates
-    table = torch.cat((mapping, filter_centres, torch.stack((planes.point[2], seen.opacities, gates))))
+    rise = planes.axes[:2, 2] * planes.scales[:2]
+    table = torch.cat((mapping, filter_centres, rise, torch.stack((planes.point[2], seen.opacities, gates))))
     with torch.no_grad():
         reach = (
             2 * ((1 + style.sharpening) * seen.opacities / MIN_ALPHA - style.sharpening).clamp(min=1).log()

@@ -31,7 +31,7 @@ def _pack_texture(texture: Texture | None, *grads: Tensor | None) -> bytes:
 
 
 class SurfelFrame(Frame):
-    SUMS, DISC_WORDS = 20, 16
+    SUMS, DISC_WORDS = 24, 16
 
     def __init__(self, device: torch.device, rows: int, capacity: int, surfels: SurfelStyle) -> None:
         super().__init__(device, rows, capacity)
