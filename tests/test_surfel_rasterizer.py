@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from splatmerge.submodules.hashgrid.nest import NestLookup, level_scales
 from splatmerge.submodules.rasterizer import (
@@ -21,13 +23,15 @@ from tests.scenes import gradients, leaves, look_at, random_camera, random_splat
 PLAIN = Settings((0.2, 0.5, 0.9), surfels=SurfelStyle())
 NEST = replace(PLAIN, surfels=SurfelStyle(4.0, True, 5.0))
 GRID = NestLookup(level_scales(4, 1.7, 3), 256, centre=(0.1, 0.0, -0.1), radius=0.9)  # one dense level
-CAT = GRID._replace(scales=level_scales(9, 1.7, 2), first_level=1, active_levels=2, contract=True, radius=0.6)
+CAT = GRID._replace(
+    scales=level_scales(9, 1.7, 2), first_level=1, active_levels=2, contract=True, radius=0.6, level_width=2
+)
 CASES = {
     "harmonics": (PLAIN, {}, None, 0),
     "gates": (PLAIN, {"colours": True, "gates": True}, None, 0),
     "nest's style": (NEST, {"colours": True, "gates": True}, None, 0),
     "add": (NEST, {"colours": True, "gates": True}, GRID, 12),
-    "cat": (PLAIN, {"colours": True}, CAT, 4),
+    "cat": (PLAIN, {"colours": True}, CAT, 2),
 }
 
 
@@ -112,6 +116,18 @@ def test_kernels_from_among_large_surfels(kernel_device):
     """Outlines that cross the camera's plane, and rectangles that get a block of their own."""
     splats = random_splats(40, seed=3, scale=0.25)
     assert_kernels_agree(splats, random_camera(3, 130, 100, distance=0.8), PLAIN, kernel_device)
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 10**6), distance=st.floats(0.5, 4), style=st.sampled_from((PLAIN, NEST)))
+def test_tile_lists_lose_no_pixel_of_needles_and_specks(kernel_device, seed, distance, style):
+    splats, camera = random_splats(40, seed, colours=True), random_camera(seed, 50, 40, distance=distance)
+    scales = 10 ** (5 * torch.rand(40, 3, generator=torch.Generator().manual_seed(seed)) - 4.5)
+    splats = replace(splats, scales=scales)
+    with torch.no_grad():
+        actual = cuda.rasterize(leaves(splats, kernel_device), camera, style).alpha.cpu()
+        expected = cpu_surfels.rasterize(leaves(splats, dtype=torch.float64), camera, style).alpha
+    assert ((actual - expected).abs() > 1e-3).sum() <= 2  # rounding can move a pixel across MIN_ALPHA
 
 
 def test_kernel_scores_and_visible_rows(kernel_device):

@@ -8,6 +8,7 @@ from torch import Tensor
 from splatmerge.submodules.kernels import runs_kernels
 from splatmerge.submodules.rasterizer import cuda
 from splatmerge.submodules.rasterizer.interface import (
+    USUAL,
     Colour,
     Maps,
     Pinhole,
@@ -33,8 +34,6 @@ __all__ = [
     "visible_rows",
 ]
 
-_USUAL = Settings()
-
 
 def _back_end(splats: Splats, settings: Settings) -> ModuleType:
     if settings.surfels and splats.covariances is not None:
@@ -56,7 +55,7 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings, texture: Text
     return _back_end(splats, settings).rasterize(splats, camera, settings, texture)
 
 
-def visible_rows(splats: Splats, camera: Pinhole, settings: Settings = _USUAL) -> Tensor:
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings = USUAL) -> Tensor:
     """The rows [V] that `rasterize` would give a radius, so that only they need a colour.
 
     This is with the default dilation, so the rows include all that a narrower filter draws.

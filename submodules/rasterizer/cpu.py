@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splatmerge.submodules.rasterizer import cpu_blend
 from splatmerge.submodules.rasterizer.cpu_project import project, radii_of
-from splatmerge.submodules.rasterizer.interface import Pinhole, Raster, Settings, Splats
+from splatmerge.submodules.rasterizer.interface import USUAL, Pinhole, Raster, Settings, Splats
 from splatmerge.submodules.rasterizer.projection import Projection
 
 
@@ -36,7 +36,7 @@ def add_scores(
 
 
 @torch.no_grad()
-def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings = USUAL) -> Tensor:
     """The rows [V] that reach the image, in row order."""
     return radii_of(splats, camera, settings.dilation).nonzero()[:, 0]
 

@@ -17,7 +17,7 @@ from splatmerge.submodules.rasterizer.frame import (
     pack_pointers,
     pack_view,
 )
-from splatmerge.submodules.rasterizer.interface import Maps, Pinhole, Raster, Settings, Splats, Texture
+from splatmerge.submodules.rasterizer.interface import USUAL, Maps, Pinhole, Raster, Settings, Splats, Texture
 from splatmerge.submodules.rasterizer.surfel_frame import SurfelFrame, new_frame
 
 THREADS = 128
@@ -155,7 +155,7 @@ def add_scores(
 
 
 @torch.no_grad()
-def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
+def visible_rows(splats: Splats, camera: Pinhole, settings: Settings = USUAL) -> Tensor:
     frame, inputs = _take_frame(splats.means, settings), _prepared(splats)
     _project(frame, inputs, pack_view(camera, settings, _sh_stored(inputs)))
     frame.status.zero_()  # forgets the large rectangles, which no binning will consume

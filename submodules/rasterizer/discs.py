@@ -7,8 +7,8 @@ the pixel's offset from the projected centre and q = 1 + tilt·d, these are exac
 
 The falloff is exp(−½·min(u² + v², FILTER_SHARPNESS·(the pixel's distance from the filter's centre)²)).
 
-Where that filter prevails, the gradient of z = depth + rise·(u, v) takes u and v as constants, as 2DGS's does.
-The exact one has no bound on a surfel seen nearly edge-on, and one such view would swamp Adam's second moment.
+Where that filter prevails, the gradient of z = depth + rise·(u, v) holds u and v still, as 2DGS's does. The
+exact one has no bound on a surfel seen nearly edge-on, and one such view would swamp Adam's second moment.
 """
 
 from dataclasses import dataclass, replace

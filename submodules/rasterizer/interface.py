@@ -146,6 +146,9 @@ class Settings:
     surfels: SurfelStyle | None = None
 
 
+USUAL = Settings()
+
+
 @dataclass(frozen=True)
 class Maps:
     """The surface that surfels show, from their blending weights w and depths z. All of it has gradients."""
