@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, get_type_hints
 
+from splatmerge.arguments.blocks import BlockOptions
 from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.model import ModelOptions
@@ -32,6 +33,7 @@ class Settings:
     run: RunOptions
     merge_run: MergeRunOptions
     shipping: ShippingOptions
+    blocks: BlockOptions = BlockOptions()  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def of(cls, command: Command, values: Mapping[str, Any]) -> "Settings":

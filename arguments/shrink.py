@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from splatmerge.arguments.blocks import BLOCK_GROUPS
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.optimization import OptimizationOptions
@@ -20,7 +21,10 @@ class ShrinkPaths:
 
     source: str = option("", "a model's file or folder, or a folder of models", metavar="IN")
     target: str = option(
-        "", "the file to write: .sog, .spz, .compressed.ply, .glb, .splat or .ply; or a folder", metavar="OUT"
+        "",
+        "the file to write: .sog, .spz, .compressed.ply, .glb, .splat or .ply; "
+        "DIR/lod-meta.json for levels that stream; or a folder",
+        metavar="OUT",
     )
 
 
@@ -39,7 +43,7 @@ SHRINK = Command(
     "Make a model smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
     (
         *(ShrinkOptions, ShippingOptions, TidyOptions, MergeOptions, ModelOptions),
-        *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),
+        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions),
     ),
     defaults=MERGE_DEFAULTS,
     ignored={**MERGE.ignored, "model_path": "there is no run folder"},

@@ -1,5 +1,6 @@
 """The options of train.py and train_merge.py."""
 
+from splatmerge.arguments.blocks import BLOCK_GROUPS
 from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.model import ModelOptions
@@ -19,7 +20,7 @@ MERGE = Command(
     "Make a trained 3D Gaussian Splatting model smaller by learned merging, with its photos or without.",
     (
         *(ModelOptions, MergeOptions, ShippingOptions, FieldOptions, RunOptions, MergeRunOptions),
-        *(PhotoFreeOptions, PipelineOptions, OptimizationOptions),
+        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions),
     ),
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
     ignored={

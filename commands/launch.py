@@ -1,7 +1,7 @@
 """Getting a training or merging run under way. Nothing is replaced until the inputs have been read."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.run_name import tagged
+from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.stored import stored_command, write_cfg_args, write_config
 from splatmerge.library.models import as_path
 from splatmerge.library.resolving import check_early
@@ -28,6 +29,7 @@ from splatmerge.runs.same_views import require_same_views
 from splatmerge.runs.tensorboard_log import require_tensorboard
 from splatmerge.scene.camera_json import write_cameras_json
 from splatmerge.scene.model_io.folders import find_model_file
+from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -63,7 +65,7 @@ class Launch:
         """Replace what the folder holds by a new run, and see it through. Returns the exit status."""
         _log_inputs(f"Starting in {self.folder.path} with", task)
         self.folder.clear(self.input_step)
-        self._write_configuration(task)
+        self.write_configuration(task.settings, task.settings.values, task.split)
         seen, kept = task.provenance.saw_test_views, self.folder.checkpoint_steps()
         history = History(first_step, before.figures, seen, kept_checkpoints=kept, surface=before.surface)
         return Run(task.settings, self.folder, task.split, history, task.stopwatch).complete(
@@ -77,22 +79,24 @@ class Launch:
         _log_inputs(f"Resuming from step {self.checkpoint.step} with", task)
         history = History(**self.checkpoint.state["run"])
         loop.load_state_dict(self.checkpoint.state.pop("loop"))
-        self._write_configuration(task)
+        self.write_configuration(task.settings, task.settings.values, task.split)
         stopwatch = Stopwatch(self.device, history.phase_seconds)
         return Run(task.settings, self.folder, task.split, history, stopwatch).complete(loop)
 
-    def _write_configuration(self, task: Task) -> None:
-        """config.yaml comes first: it marks the other files as ours."""
+    def write_configuration(self, settings: Settings, stored: Mapping[str, Any], split: Split | None) -> None:
+        """config.yaml, of the `stored` values, comes first: it marks the other files as ours."""
         path = self.folder.path
-        spared = [CAMERAS] if task.split.teacher and has_real_cameras(path) else []
+        spared = [CAMERAS] if not settings.scene.source_path and has_real_cameras(path) else []
         self.folder.remove_partial_files()
         self.folder.set_aside(spared)
-        values = {name: value for name, value in task.settings.values.items() if name not in NOT_STORED}
-        write_config(path, task.settings.command.name, values)
+        write_config(
+            path, settings.command.name, {n: value for n, value in stored.items() if n not in NOT_STORED}
+        )
+        values = dict(settings.values)
         # The reference's programs insist on the PLY's own degree, and a field model's has one colour a row.
         write_cfg_args(path, values if values["method"] == "sh" else values | {"sh_degree": 0})
-        if not spared:
-            write_cameras_json(path / CAMERAS, task.split.user_cameras)
+        if split and not spared:
+            write_cameras_json(path / CAMERAS, split.user_cameras)
         self.lines.append_to(path / LOG)
 
 

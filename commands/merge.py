@@ -1,13 +1,18 @@
 """train_merge.py: a smaller model from a trained one."""
 
+from pathlib import Path
+
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
+from splatmerge.commands.in_blocks import merge_in_blocks
 from splatmerge.commands.launch import Launch, launched, run_config
-from splatmerge.library.models import load
+from splatmerge.library.in_blocks import wants_blocks
+from splatmerge.library.models import in_pieces, load, model_of
 from splatmerge.library.scenes import Scene
 from splatmerge.library.task import Task, prepare, resumed, without_photos
 from splatmerge.photo_free.teacher import placed_among
 from splatmerge.runs.same_views import moved_camera, stored_cameras
+from splatmerge.scene.model_io import open_model
 from splatmerge.utils.errors import UserError
 
 
@@ -24,7 +29,11 @@ def merge(config: Configuration) -> int:
         if launch.checkpoint:
             task = _resumed(config, launch, scene)
             return launch.go_on(task, task.start_merging())
-        model = load(path, device="cpu", need_colours=not config.values["fit_field"])
+        with open_model(Path(path), need_colours=not config.values["fit_field"]) as file:
+            provenance, pieces = in_pieces(file)
+            if wants_blocks(config.chosen, pieces, provenance, scene is not None):
+                return merge_in_blocks(config, launch, pieces, provenance, scene)
+            model = model_of(file.whole())
         task = prepare(config.command, config.chosen, model, scene)
         del model
         before = launch.look_at_input(task)

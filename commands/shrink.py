@@ -10,8 +10,10 @@ from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.shrink import ShrinkOptions
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.arguments.train import MERGE
+from splatmerge.commands.in_blocks import shrink_in_blocks, was_written, work_folder
 from splatmerge.commands.shrink_folder import finished_sizes, pairs_in, table
-from splatmerge.library.models import as_path, load
+from splatmerge.library.in_blocks import wants_blocks
+from splatmerge.library.models import as_path, in_pieces, model_of
 from splatmerge.library.resolving import check_early
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import score, surface_before
@@ -21,7 +23,8 @@ from splatmerge.runs.checkpoints import History
 from splatmerge.runs.report import Report
 from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import FORMATS, format_of
+from splatmerge.scene.model_io import FORMATS, format_of, open_model
+from splatmerge.scene.model_io.streamed import INDEX, is_streamed
 from splatmerge.scene.tidy import tidied
 from splatmerge.training.loop import stepping
 from splatmerge.utils.atomic import atomic_write, write_text
@@ -39,26 +42,29 @@ class _Request(NamedTuple):
     scene: Scene | None
     options: ShrinkOptions
     tidy: TidyOptions
+    config: Configuration
 
 
 def shrink(config: Configuration) -> int:
     options, scene = config[ShrinkOptions], Scene() if config.values["source_path"] else None
     source, target = as_path(config.values["source"]), as_path(config.values["target"])
     given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
-    if len(set(given.get("keep") or ())) > 1:
+    if len(set(given.get("keep") or ())) > 1 and not is_streamed(target):
         raise UserError(
-            "shrink writes one file for a model, so give --keep one value. merge makes levels of detail."
+            "shrink writes one file for a model, so give --keep one value. For levels of detail, write "
+            f"{target.parent / INDEX}."
         )
     check_early(MERGE, given, photos=scene is not None)
-    request = _Request(given, scene, options, config[TidyOptions])
+    request = _Request(given, scene, options, config[TidyOptions], config)
     if scene is not None and (request.tidy.box or request.tidy.sphere):
         raise UserError(
             "The photos show what --box and --sphere cut away, and training would smear the rest over it. "
             "Leave out -s; --cameras FILE keeps the capture's views."
         )
-    if source.is_dir() and not target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS)):
+    one_model = is_streamed(target) or target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS))
+    if source.is_dir() and not one_model:
         return _shrink_folder(source, target, request)
-    if "format" in config.given and options.format != format_of(target):
+    if "format" in config.given and options.format != _format_of(target):
         raise UserError(
             f"{target} is not a name for --format {options.format}. For one file, the suffix is enough."
         )
@@ -72,7 +78,7 @@ def _shrink_folder(source: Path, target: Path, request: _Request) -> int:
         log.info(f"[{number}/{len(pairs)}] {file}")
         row: Record = {"name": str(out.relative_to(target))}
         try:
-            if not request.options.overwrite and out.exists():
+            if not request.options.overwrite and out.exists() and not work_folder(out).exists():
                 row |= finished_sizes(file, out, request.given, request.tidy)
             else:
                 row |= _shrink_file(file, out, request)
@@ -88,13 +94,19 @@ def _shrink_folder(source: Path, target: Path, request: _Request) -> int:
 
 def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
     """Returns the summary."""
-    given, scene, options, tidy = request
-    suffix, page = format_of(target), target.with_name(f"{target.name}.html")
-    _require_writable(source, target, options.overwrite)
+    given, scene, options, tidy, config = request
+    suffix, page = _format_of(target), target.with_name(f"{target.name}.html")
+    _require_writable(source, target, options.overwrite or was_written(target))
     if options.report:
         _require_writable(source, page, options.overwrite)
     given = given | {"export": (suffix,), "method": "sh", "model_path": str(target)}
-    model: Gaussians = load(source, device="cpu")
+    with open_model(source) as file:
+        provenance, pieces = in_pieces(file)
+        if wants_blocks(
+            given | {"report": options.report}, pieces, provenance, scene is not None, is_streamed(target)
+        ):
+            return shrink_in_blocks(config, given, pieces, provenance, scene, target)
+        model: Gaussians = model_of(file.whole())
     whole = {"points": len(model)}
     task = prepare(MERGE, given, tidied(model, tidy) if scene is None else model, scene)  # a teacher is tidy
     history = History(0, task.score_input() | whole, task.provenance.saw_test_views)
@@ -112,8 +124,8 @@ def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
                 records.append(report.sample(loop.step, loop.gaussians))
     with task.stopwatch.phase("packing"):
         shipped = ship(loop.gaussians, suffix, task.split, task.settings)
-    with atomic_write(target) as file:
-        file.write(shipped.data)
+    with atomic_write(target) as out:
+        out.write(shipped.data)
 
     model, history.phase_seconds = shipped.gaussians, task.stopwatch.read()
     if model.device.type == "cuda":
@@ -131,6 +143,10 @@ def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
         log.info("The agreement is with the input as tidied.")
     log.info(f"{closing_table(summary)}\nSaved {target}" + f" and {page}" * options.report)
     return summary
+
+
+def _format_of(target: Path) -> str:
+    return "sog" if is_streamed(target) else format_of(target)
 
 
 def _require_writable(source: Path, target: Path, overwrite: bool) -> None:

@@ -21,6 +21,7 @@ from splatmerge.utils.log import log
 
 LOCK = ".lock"
 METRICS = "metrics.jsonl"
+BLOCKS = "blocks"  # the folder of a run in blocks, until it has finished
 LOG = "train.log"
 SCORES = ("results.json", "per_view.json")
 PROGRESS_VIEWS = "training_output"

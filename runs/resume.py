@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from splatmerge.arguments.blocks import WHERE
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.stored import BEFORE_OPTIONS, CONFIG, read_yaml, stored_command
@@ -15,7 +16,7 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 # These concern one call alone: --yaml OUT/config.yaml must not repeat them.
-NOT_STORED = frozenset({"resume", "overwrite", "quiet", "tag_output"})
+NOT_STORED = frozenset({"resume", "overwrite", "quiet", "tag_output"}) | WHERE
 
 # Options that say where things are or what is reported, and so may differ when a run goes on.
 MAY_CHANGE = NOT_STORED | {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from splatmerge.arguments.blocks import WHERE
 from splatmerge.arguments.option import Option
 from splatmerge.arguments.stored import read_yaml
 from splatmerge.arguments.sweep import SWEEP
@@ -19,7 +20,7 @@ SECTIONS = ("scenes", "common", "train", "merge", "seeds", "baselines")
 MAX_NAME_BYTES = 255  # what file systems allow
 MAX_RUNS = 100_000  # more is a slip, and would take all memory to list
 
-SET_BY_THE_SWEEP = {"model_path", "resume", "overwrite", "tag_output", "device", "eval", "seed"}
+SET_BY_THE_SWEEP = {"model_path", "resume", "overwrite", "tag_output", "device", "eval", "seed", *WHERE}
 SCENE_MARK = "{scene}"  # in the path of a baseline
 PATHS = ("source_path", "start_checkpoint")
 

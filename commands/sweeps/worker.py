@@ -14,11 +14,12 @@ from filelock import FileLock
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.stored import read_stored
 from splatmerge.commands import run
+from splatmerge.commands.block_jobs import work_on_blocks
 from splatmerge.commands.sweeps.job import LOG, ORDERS, PROMPT, RESULT, read_record, write_record
 from splatmerge.commands.sweeps.measure import measure
 from splatmerge.commands.sweeps.plan import flags
 from splatmerge.evaluation.input_check import SETTINGS
-from splatmerge.runs.folder import SUMMARY
+from splatmerge.runs.folder import BLOCKS, SUMMARY
 from splatmerge.utils.command import run_command
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -36,6 +37,8 @@ def work(folder: Path) -> int:
             return 0
         orders = json.loads((folder / ORDERS).read_bytes())
         commands, needs = orders["commands"], orders.get("needs")
+        if BLOCKS in commands:
+            return work_on_blocks(commands[BLOCKS])
         if needs and read_record(Path(needs) / RESULT) is None:  # its folder may hold a half-trained model
             raise UserError(f"The input model did not finish: see {Path(needs) / LOG}.")
         for script, arguments in commands.items():

@@ -13,22 +13,26 @@ from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
 from splatmerge.arguments.train import MERGE, TRAIN
+from splatmerge.blocks.figures import by_block, overall
+from splatmerge.blocks.store import Store
 from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.evaluation.quality import Quality
 from splatmerge.evaluation.surface import SurfaceChange
 from splatmerge.gaussian_renderer import BLACK, WHITE
 from splatmerge.gaussian_renderer import render as rasterise
+from splatmerge.library.in_blocks import BlockMerge, wants_blocks
 from splatmerge.library.keywords import SCENE_KEYWORDS, checked_keywords
 from splatmerge.library.models import INHERITED, Model, Provenance, checked, provenance_of
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import drawn_beside, quality, surface_after, surface_before
-from splatmerge.library.shipping import ship
+from splatmerge.library.shipping import Shipped, ship
 from splatmerge.library.task import Task, from_seed_points, prepare, with_photos, without_photos
 from splatmerge.merging.custom_score import Score
 from splatmerge.merging.strategies import Strategy
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.formats import find_format
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.training.loop import Loop, Record, stepping
 from splatmerge.utils.errors import UserError
@@ -83,6 +87,8 @@ def merge(
     }
     given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
+        if wants_blocks(given, pieces := Pieces.of(model), provenance_of(model), data is not None):
+            return _in_blocks(BlockMerge(given, pieces, provenance_of(model), data), model.device)
         task = prepare(MERGE, given, model, data)
         before = quality(task.gaussians, task.input_split, task.settings)
         surface = surface_before(task.gaussians, task.split, task.settings)
@@ -203,12 +209,34 @@ def _complete(task: Task, before: Quality, loop: Loop | None, device: torch.devi
     return Result(models[-1], before, after, task.split.scored_name, task.settings, seconds, records, models)
 
 
+def _in_blocks(job: BlockMerge, device: torch.device) -> Result:
+    job.merge(Store())
+    models, settings, split = [], job.settings, job.split(job.site.sample)
+    provenance = _provenance(Task(settings, job.sample, split, job.provenance))
+    for level in job.levels:
+        if settings.merge_run.export:
+            model = _as_model(job.packed(level, settings.merge_run.export[0]), provenance)
+        else:
+            model = Model.of(job.level(level).joined(), provenance)
+        job.read_back(level, Pieces.of(model), in_order=not settings.merge_run.export)
+        models.append(Model.of(model.to(device), model.provenance))
+    job.score()
+    before, after = overall(job.site, None), overall(job.site, job.levels[-1])
+    records = [{"kind": "block"} | row for row in by_block(job.site, job.levels[-1])["blocks"]]
+    seconds = sum(job.stopwatch.read().values())
+    return Result(models[-1], before, after, split.scored_name, settings, seconds, records, models)
+
+
 def _delivered(task: Task, gaussians: Gaussians) -> Model:
     """`gaussians` as they are, or if a format was asked for, as its file gives them back."""
     if not task.settings.merge_run.export:
         return Model.of(gaussians, _provenance(task))
     shipped = ship(gaussians, task.settings.merge_run.export[0], task.split, task.settings)
-    packed = replace(_provenance(task), size=len(shipped.data), packed=(shipped.suffix, shipped.data))
+    return _as_model(shipped, _provenance(task))
+
+
+def _as_model(shipped: Shipped, provenance: Provenance) -> Model:
+    packed = replace(provenance, size=len(shipped.data), packed=(shipped.suffix, shipped.data))
     return Model.of(shipped.gaussians, packed)
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from splatmerge.arguments.blocks import WHERE
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.option import options_of
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.run import RunOptions
 from splatmerge.utils.errors import UserError
 
-_FILES = {"source_path", "model_path", "quiet", "tag_output", "export"}
+_FILES = {"source_path", "model_path", "quiet", "tag_output", "export", *WHERE}
 _FILES |= {option.name for option in options_of(RunOptions)} - {"autograd"}
 SCENE_KEYWORDS = {option.name for option in options_of(ModelOptions)} - _FILES - {"sh_degree"} | {
     "device",

@@ -18,6 +18,7 @@ from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model, save_gaussians
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sanitise import usable_rows
 from splatmerge.scene.tidy import tidied
 from splatmerge.utils.atomic import atomic_write
@@ -100,6 +101,12 @@ def model_of(file: LoadedModel) -> Model:
     return Model.of(
         gaussians, Provenance(bare, file.size, settings, frozenset(certain), _saw_test_views(file))
     )
+
+
+def in_pieces(file: LoadedModel) -> tuple[Provenance, Pieces]:
+    """As `model_of`, for a file whose rows are still to be read."""
+    model = model_of(file)
+    return model.provenance, file.pieces.map(lambda piece: replace(piece, antialiased=model.antialiased))
 
 
 def stored_options(model: LoadedModel) -> dict[str, Any]:

@@ -217,9 +217,7 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
 
-    fixed = given.keys() | provenance.certain
-    if gaussians.antialiased or gaussians.primitive.flat or PRIMITIVES[settings.colours.primitive].flat:
-        fixed |= {"antialiasing"}
+    fixed = settled(given, provenance, gaussians, settings)
     strict = "allow_mismatch" in command.options and not settings.merge_run.allow_mismatch
     if strict or learns or SETTINGS.keys() - fixed:
         with task.stopwatch.phase("input check"):
@@ -233,6 +231,12 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
     if learns:
         warn_of_seen_test_views(provenance.saw_test_views, settings)
     return task
+
+
+def settled(given: Values, provenance: Provenance, model: Gaussians, settings: Settings) -> set[str]:
+    """The options that no trial on the photos may change."""
+    flat = model.primitive.flat or PRIMITIVES[settings.colours.primitive].flat
+    return given.keys() | provenance.certain | ({"antialiasing"} if model.antialiased or flat else set())
 
 
 def without_photos(command: Command, given: Values, model: Gaussians, placed: Placed | None = None) -> Task:

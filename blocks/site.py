@@ -1,0 +1,117 @@
+"""A scene that has been cut: its blocks in a store, and all that a job on one of them needs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from splatmerge.arguments.settings import Settings
+from splatmerge.blocks.cutting import Cut
+from splatmerge.blocks.effort import Effort
+from splatmerge.blocks.store import Record, Store, table_of
+from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians, joined
+from splatmerge.scene.model_io.pieces import Pieces, concatenated
+from splatmerge.scene.views import Split
+from splatmerge.training.loop import Setup
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.progress import progress_bar
+
+INPUT, HALO, DRAFT = "input", "halo", "draft"  # folders of a store, with a file for each block
+HELD_ROWS = 5_000_000  # drawn at once with photos: 1.2 GB at SH degree 3. Further blocks are drafts
+
+
+class Plan(NamedTuple):
+    """What cutting leaves besides the rows."""
+
+    cut: Cut
+    sizes: list[int]  # of the blocks
+    centres: list[list[float]]
+
+
+def scatter(pieces: Pieces, cut: Cut, store: Store, halos: bool) -> Plan:
+    """Deal the scene's rows out to their blocks, and if asked, to the `halos` of those that they touch."""
+
+    def dealt(piece: Gaussians) -> dict[tuple[str, int], np.ndarray]:
+        table, rows = table_of(piece), cut.rows(piece)
+        kinds = {INPUT: rows, HALO: cut.halos(piece, rows) if halos else {}}
+        return {(kind, block): table[own] for kind, found in kinds.items() for block, own in found.items()}
+
+    for kind, block in product((INPUT, HALO), range(cut.count)):
+        store.put(f"{kind}/{block}", pieces.like)
+    sizes, sums = np.zeros(cut.count, int), np.zeros((cut.count, 3))
+    with progress_bar("cut", pieces.rows, unit="Gaussian") as bar:
+        for tables in pieces.each(dealt):
+            for (kind, block), table in tables.items():
+                store.append(f"{kind}/{block}", table.tobytes())
+                if kind == INPUT:
+                    sizes[block] += len(table)
+                    sums[block] += table[:, :3].sum(0, dtype=np.float64)
+                    bar.update(len(table))
+    return Plan(cut, sizes.tolist(), (sums / sizes[:, None]).tolist())
+
+
+@dataclass(frozen=True)
+class Site:
+    store: Store
+    plan: Plan
+    sample: Gaussians  # of the whole scene, with its marks
+    settings: Settings
+    given: Collection[str]  # the options that the user set
+    effort: Effort  # with their choices
+    setup: Setup
+    device: torch.device
+    photos: Split | None  # in the scene's frame
+    known: Sequence[Camera]  # the capture's training cameras, if anything gives them
+    streamed: bool  # the levels are for a viewer that chooses among them by distance
+
+    @property
+    def blocks(self) -> range:
+        return range(self.plan.cut.count)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the whole input can be drawn at once."""
+        return sum(self.plan.sizes) <= HELD_ROWS
+
+    def name(self, block: int) -> str:
+        """As the user is told of it."""
+        if block == self.plan.cut.sky:
+            return f"block {block} (the sky)"
+        x, y, z = np.add(self.plan.centres[block], self.sample.origin).round(2)
+        return f"block {block} (around {x:.10g}, {y:.10g}, {z:.10g})"
+
+    def unfinished(self, phase: str, blocks: Collection[int]) -> list[int]:
+        return [block for block in blocks if self.store.read(f"{phase}/{block}.json") is None]
+
+    def load(self, kind: str, block: int) -> Gaussians:
+        rows = self.store.get(f"{kind}/{block}", self.sample, self.device)
+        if kind == INPUT and len(rows) != self.plan.sizes[block]:
+            raise UserError("Its rows were not all saved. Start again with --overwrite.")
+        return rows
+
+    def size(self, kind: str, block: int) -> int:
+        """Merged blocks count as their finest level does."""
+        return self.plan.sizes[block] if kind == INPUT else self.result("merge", block)["counts"][0]
+
+    def result(self, phase: str, block: int) -> Record:
+        record = self.store.record(f"{phase}/{block}")
+        assert record is not None, "an earlier phase has not finished"
+        return record
+
+    def surroundings(self, kind: str, block: int, like: Gaussians) -> tuple[Gaussians, int]:
+        """The other blocks with the bands of `like`, nearest first; and how many rows precede the drafts."""
+        gaps = np.linalg.norm(np.subtract(self.plan.centres, self.plan.centres[block]), axis=1)
+        others = [other for other in gaps.argsort(kind="stable").tolist() if other != block]
+        held = self.size(kind, block) + np.cumsum([self.size(kind, other) for other in others], dtype=int)
+        near = int((held <= HELD_ROWS).sum())
+        parts = [self.load(kind if rank < near else DRAFT, other) for rank, other in enumerate(others)]
+        return concatenated(parts, like), sum(map(len, parts[:near]))
+
+    def in_place(self, kind: str, block: int) -> tuple[Gaussians, int]:
+        """A block and then its surroundings, and how many rows are its own."""
+        own = self.load(kind, block)
+        return joined((own, self.surroundings(kind, block, own)[0])), len(own)

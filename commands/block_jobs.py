@@ -1,0 +1,195 @@
+"""Blocks as jobs: their folder, and the workers that a sweep's machinery starts for them."""
+
+import json
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from splatmerge.arguments.blocks import WorkerOptions
+from splatmerge.arguments.parser import Configuration
+from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.sweep import SlurmOptions, SweepOptions
+from splatmerge.arguments.train import MERGE
+from splatmerge.blocks.site import Site
+from splatmerge.blocks.store import FolderStore
+from splatmerge.commands.sweeps.job import LOG, Job
+from splatmerge.commands.sweeps.local import local_slots, run_locally
+from splatmerge.commands.sweeps.slurm import make_executor, run_on_slurm
+from splatmerge.library.in_blocks import BlockMerge, run_here, site_of
+from splatmerge.library.models import Provenance
+from splatmerge.library.resolving import Values
+from splatmerge.library.scenes import Scene
+from splatmerge.runs.folder import BLOCKS, LOCK, RunFolder
+from splatmerge.runs.resume import NOT_STORED
+from splatmerge.scene.model_io import read_checkpoint, write_checkpoint
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.json_text import to_json
+from splatmerge.utils.progress import progress_bar
+from splatmerge.utils.signals import deferred_stop
+from splatmerge.utils.version import VERSION
+
+SITE = "site.pth"  # what a worker needs besides the store
+POLL_SECONDS = 2.0  # between counts of the finished blocks
+# These leave the blocks as they are.
+PLACES = NOT_STORED | {
+    "model_path",
+    "start_checkpoint",
+    "source_path",
+    "device",
+    "data_device",
+    "allow_mismatch",
+}
+
+
+class _Share(Job):
+    """Some of the blocks, for one worker."""
+
+    @property
+    def name(self) -> str:
+        phase, *blocks = self.commands[BLOCKS][2:]
+        return f"The {phase} of {len(blocks)} blocks"
+
+
+class Workers:
+    """Where the blocks of one command run. What cannot work is refused when this is made."""
+
+    def __init__(self, config: Configuration, folder: Path) -> None:
+        options, device = config[WorkerOptions], config.values["device"]
+        if options.gpus and device not in ("auto", "cuda"):
+            raise UserError(f"--gpus and --device {device} each say where to run: give one, not both.")
+        self.folder = folder.absolute()
+        # The jobs' device, its kind if this process cannot tell, and the device of this process.
+        self._device, self._kind, self._own_device = device, None, device
+        if options.slurm:
+            self._kind, self._own_device = ("cpu", "cpu") if device == "cpu" else ("cuda", "auto")
+            self._start = partial(
+                run_on_slurm, executor=make_executor(self.folder, config[SlurmOptions], device)
+            )
+            self._count = config[SlurmOptions].max_jobs
+            return
+        slots = options.workers * (local_slots(SweepOptions(gpus=options.gpus)) if options.gpus else [{}])
+        if options.gpus:
+            self._device, self._own_device = "cuda", f"cuda:{options.gpus[0]}"
+        self._start, self._count = partial(run_locally, slots=slots), len(slots) if len(slots) > 1 else 0
+
+    def job(
+        self,
+        given: Values,
+        pieces: Pieces,
+        provenance: Provenance,
+        scene: Scene | None,
+        streamed: bool = False,
+    ) -> BlockMerge:
+        return BlockMerge(
+            {**given, "device": self._own_device}, pieces, provenance, scene, streamed, self._kind
+        )
+
+    @contextmanager
+    def store(self, job: BlockMerge, overwrite: bool, **extra: Any) -> Iterator[FolderStore]:
+        """The folder, with the finished blocks of an earlier try at the same merge. Success removes it."""
+        values = {name: value for name, value in job.fixed_values.items() if name not in PLACES}
+        assert job.provenance.file is not None
+        stat, store = job.provenance.file.path.stat(), FolderStore(self.folder)
+        key = json.loads(
+            to_json({**values, **extra, "input": (stat.st_size, stat.st_mtime_ns), "version": VERSION})
+        )
+        with RunFolder(self.folder).locked():
+            earlier = store.record("options")
+            if earlier is None and any(
+                path.name != LOCK for path in self.folder.iterdir() if not path.name.startswith(".")
+            ):
+                raise UserError(f"{self.folder} holds other files, and the blocks need it. Move them away.")
+            if earlier not in (None, key):
+                if any(self.folder.glob("merge/*.json")) and not overwrite:
+                    names = ", ".join(name for name in key if key[name] != (earlier or {}).get(name))
+                    raise UserError(
+                        f"{self.folder} holds the blocks of an unfinished run that differs in {names}. "
+                        "Repeat that run's command, or start again with --overwrite."
+                    )
+                (self.folder / "plan.json").unlink(missing_ok=True)
+            if store.record("plan") is None:
+                self._clear()
+            store.note("options", key)
+            yield store
+            self._clear()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _clear(self) -> None:
+        """The plan goes first, so that what a kill leaves is cut anew."""
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.name != "plan.json"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in (LOCK, "options.json"):
+                path.unlink()
+
+    def run(self, site: Site, phase: str) -> None:
+        """A runner."""
+        if not self._count:
+            return run_here(site, phase)
+        kind = self._kind or site.device.type
+        state = {
+            "values": to_json(dict(site.settings.values)),
+            "given": list(site.given),
+            "kind": kind,
+            "streamed": site.streamed,
+        }
+        write_checkpoint(self.folder / SITE, site.sample, 0, state)
+        shares = {}
+        for first in site.blocks[: self._count]:
+            if due := site.unfinished(phase, site.blocks[first :: self._count]):
+                orders = {BLOCKS: [str(self.folder), self._device, phase, *map(str, due)]}
+                job = _Share(self.folder / "jobs" / f"{phase}_{first}_of_{self._count}", orders, {}, "")
+                job.write_orders()
+                shares[job.folder] = job, due
+        with deferred_stop() as stop, _counting(site, phase):
+            self._start([job for job, _ in shares.values()], stop=stop)
+        if stop.signal_number is not None:
+            raise KeyboardInterrupt
+        failed = [(job, left) for job, due in shares.values() if (left := site.unfinished(phase, due))]
+        if failed:
+            lines = [f"{site.name(left[0])}: {job.last_words()} ({job.folder / LOG})" for job, left in failed]
+            raise UserError(
+                "\n".join([f"The {phase} did not finish. The same command tries again, from:", *lines])
+            )
+        return None
+
+
+@contextmanager
+def _counting(site: Site, phase: str) -> Iterator[None]:
+    """A bar of the blocks that other processes finish."""
+    over, due = threading.Event(), site.unfinished(phase, site.blocks)
+
+    def count() -> None:
+        with progress_bar(phase, len(site.blocks), unit="block", initial=len(site.blocks) - len(due)) as bar:
+            while bar.n < len(site.blocks):
+                last = over.wait(POLL_SECONDS)
+                bar.update(len(site.blocks) - len(site.unfinished(phase, due)) - bar.n)
+                if last:
+                    break
+
+    counter = threading.Thread(target=count)
+    counter.start()
+    try:
+        yield
+    finally:
+        over.set()
+        counter.join()
+
+
+def work_on_blocks(arguments: Sequence[str]) -> int:
+    """In a worker: carry out the orders of a `_Share`."""
+    folder, device, phase, *blocks = arguments
+    sample, _, state = read_checkpoint(Path(folder, SITE))
+    values = {name: MERGE.options[name].convert(value) for name, value in json.loads(state["values"]).items()}
+    settings = Settings.of(MERGE, values | {"device": device})
+    data = Scene() if settings.scene.source_path else None
+    site = site_of(
+        FolderStore(Path(folder)), sample, settings, data, state["given"], state["kind"], state["streamed"]
+    )
+    run_here(site, phase, [int(block) for block in blocks])
+    return 0

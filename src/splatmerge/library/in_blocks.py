@@ -1,0 +1,363 @@
+"""A merge in blocks, from the pieces of a scene to the figures of what is shipped."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.train import MERGE
+from splatmerge.blocks import cutting
+from splatmerge.blocks.effort import EFFORTS
+from splatmerge.blocks.phases import run_phase, training_cameras
+from splatmerge.blocks.sharing import share
+from splatmerge.blocks.site import INPUT, Plan, Site, scatter
+from splatmerge.blocks.store import Record, Store
+from splatmerge.blocks.views import on_own_pixels, overview, photos_of
+from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS, find_settings
+from splatmerge.evaluation.renders import Renders
+from splatmerge.library.models import Model, Provenance
+from splatmerge.library.resolving import Values, resolve, setup_of
+from splatmerge.library.scenes import Scene
+from splatmerge.library.shipping import Shipped, ship
+from splatmerge.library.task import settled, warn_of_seen_test_views, with_filter
+from splatmerge.merging.schedule import final_counts
+from splatmerge.packing.budget import plan_for
+from splatmerge.photo_free.teacher import _known_cameras as known_cameras
+from splatmerge.photo_free.viewpoints import layout_of
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import decode, encode, to_dataset_frame
+from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.views import Split
+from splatmerge.utils.command import explain, hushed
+from splatmerge.utils.device import choose_device
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+from splatmerge.utils.progress import progress_bar
+from splatmerge.utils.stopwatch import Stopwatch
+
+CUT_SAMPLE = 500_000  # rows that place the cuts: some hundreds for each block of the largest scenes
+KEPT_SAMPLE = 32_768  # enough to tell a scene's shape
+STREAMED_LEVELS = (0.5, 0.1, 0.02)  # each for three times the distance, and so for a ninth of the pixels
+CHUNK_BYTES, LOOSE_BYTES = 10_000, 8000  # a streamed chunk takes at the least; of these, its plain meta.json
+# Each block works these out for itself, or the photos settle them, unless the user gives them.
+OPEN_OPTIONS = ("position_lr_init", "position_lr_final", "position_lr_by_size", *SETTINGS)
+# These need the whole model in one loop.
+WHOLE_OPTIONS = (
+    *("min_psnr", "max_psnr_drop", "fit_field", "report", "tensorboard"),
+    *("test_iterations", "save_iterations", "checkpoint_iterations", "merge_points_num"),
+)
+
+Runner = Callable[[Site, str], None]  # sees to it that every block has been through a phase
+
+
+def wants_blocks(
+    given: Values, pieces: Pieces, provenance: Provenance, photos: bool, streamed: bool = False
+) -> bool:
+    """Whether a merge goes in blocks: because it is told to, or the scene is too large or too wide."""
+    obstacles = [f"--{name}" for name in WHOLE_OPTIONS if given.get(name) not in (None, False, ())]
+    if given.get("merge_interval") and not any(map(given.get, ("keep", "target_points", "max_bytes"))):
+        obstacles.append("--merge_interval with no count to reach")
+    file = provenance.file
+    if pieces.like.field or (file and file.colourless) or given.get("method", "sh") != "sh":
+        obstacles.append("a colour field")
+    if given.get("primitive") not in (None, pieces.like.primitive.name):
+        obstacles.append("a change of --primitive")
+    if streamed or (given.get("blocks") or 0) > 1:
+        if obstacles:
+            raise UserError(
+                f"{'Streamed levels are' if streamed else 'With --blocks a scene is'} made block by block, "
+                f"which does not go with {obstacles[0]}."
+            )
+        return True
+    large = pieces.rows > cutting.WHOLE_ROWS
+    if given.get("blocks") or not (
+        large or (not photos and cutting.is_wide(pieces.sample(KEPT_SAMPLE), pieces.rows))
+    ):
+        return False
+    if obstacles:
+        log.warning(
+            f"A scene so {'large' if large else 'wide'} is best merged in blocks, "
+            f"but {obstacles[0]} needs it whole."
+        )
+    return not obstacles
+
+
+def run_here(site: Site, phase: str, blocks: Collection[int] | None = None) -> None:
+    """A runner that takes the unfinished blocks one after another."""
+    blocks = site.blocks if blocks is None else blocks
+    due = site.unfinished(phase, blocks)
+    with progress_bar(phase, len(blocks), unit="block", initial=len(blocks) - len(due)) as bar:
+        for block in due:
+            try:
+                with hushed():
+                    run_phase(site, phase, block)
+            except Exception as error:
+                failure = f"The {phase} of {site.name(block)} failed."
+                if (cause := explain(error)) is not None:
+                    raise UserError(f"{failure} {cause}") from error
+                error.add_note(failure)
+                raise
+            bar.update()
+
+
+def site_of(
+    store: Store,
+    sample: Gaussians,
+    settings: Settings,
+    data: Scene | None,
+    given: Collection[str],
+    kind: str,
+    streamed: bool,
+) -> Site:
+    """Of a scene that has been cut into `store`, for jobs on this `kind` of device."""
+    device, sample, record = (
+        choose_device(settings.pipeline.device),
+        with_filter(sample, settings),
+        store.record("plan"),
+    )
+    assert record is not None
+    plan = Plan(cutting.Cut(**record["cut"]), record["sizes"], record["centres"])
+    photos = data.split(settings, device).relative_to(sample.origin).as_seen_with(settings.scene) if data else None
+    known = photos.train.cameras if photos else known_cameras(settings.photo_free, sample, layout_of(sample))
+    effort = EFFORTS[kind, bool(settings.optimization.iterations)]
+    effort = effort._replace(
+        **{n: settings.values[n] for n in effort._fields if settings.values[n] is not None}
+    )
+    return Site(
+        store, plan, sample, settings, given, effort, setup_of(settings), device, photos, known, streamed
+    )
+
+
+class BlockMerge:
+    """Resolved when it is made. Then `merge`, ship each level and `read_back` its file, and `score`."""
+
+    site: Site
+
+    def __init__(
+        self,
+        given: Values,
+        pieces: Pieces,
+        provenance: Provenance,
+        data: Scene | None,
+        streamed: bool = False,
+        kind: str | None = None,
+    ) -> None:
+        """`kind` is that of the device that the jobs run on, if it is not this process's."""
+        given = {
+            name: value
+            for name, value in {**(data.options if data else {}), **given}.items()
+            if value is not None
+        }
+        if streamed and not given.keys() & {"keep", "target_points", "max_bytes"}:
+            given["keep"] = STREAMED_LEVELS
+        if (file := provenance.file) and given.get("source_path"):
+            pieces = pieces.map(
+                lambda p: to_dataset_frame(replace(file, gaussians=p), Path(given["source_path"])).gaussians
+            )
+        device = choose_device(given.get("device", "auto"))
+        self.given, self.pieces, self.provenance, self.data, self.streamed = (
+            given,
+            pieces,
+            provenance,
+            data,
+            streamed,
+        )
+        self.kind, self.stopwatch = kind or device.type, Stopwatch(device, {})
+        self.shipped: Counter[int] = Counter()  # the Gaussians that have been read back, by level
+        self.sample = pieces.sample(KEPT_SAMPLE)
+        effort = EFFORTS[self.kind, given.get("iterations") != 0]._asdict()
+        del effort["pack_iterations"]
+        self.settings = self._resolved({} if data else effort)
+        final_counts(self.settings.merge, pieces.rows)  # these refuse now what they would hours later
+        for suffix in () if streamed else self.settings.merge_run.export:
+            with hushed():
+                encode(self.sample.with_sh_degree(0), suffix, **self.settings.shipping.versions)
+
+    def _resolved(self, measured: Values) -> Settings:
+        return resolve(
+            MERGE, self.given, Model.of(self.sample, self.provenance), self.data is not None, measured
+        )
+
+    @property
+    def fixed_values(self) -> dict[str, Any]:
+        """The options from which the same merge is resolved again."""
+        return {n: v for n, v in self.settings.values.items() if n in self.given or n not in OPEN_OPTIONS}
+
+    @property
+    def packs_whole(self) -> bool:
+        """One file has one set of codes, so it is fitted to them after the blocks have been joined."""
+        return not self.streamed and any(
+            value is not None
+            for value in (self.settings.shipping.max_bytes, self.settings.shipping.pack_iterations)
+        )
+
+    @property
+    def levels(self) -> range:
+        return range(len(self.site.result("merge", 0)["counts"]))
+
+    def merge(self, store: Store, run: Runner = run_here) -> None:
+        """Do what `store` does not hold yet."""
+        self._run = run
+        with self.stopwatch.phase("cutting"):
+            if store.record("plan") is None:
+                self._cut(store)
+        self._open(store)
+        log.info(f"Merging {sum(self.site.plan.sizes):,} Gaussians in {len(self.site.blocks)} blocks.")
+        if self.site.photos:
+            if not self.site.fits:
+                self._phase("draft")
+            with self.stopwatch.phase("input check"):
+                self._check_input()
+        self._phase("survey")
+        with self.stopwatch.phase("planning"), hushed():
+            if store.record("shares") is None:
+                store.note("shares", self._shares())
+        self._phase("merge")
+
+    def _phase(self, name: str) -> None:
+        with self.stopwatch.phase(name):
+            self._run(self.site, name)
+
+    def _open(self, store: Store) -> None:
+        self.site = site_of(
+            store, self.sample, self.settings, self.data, self.given, self.kind, self.streamed
+        )
+
+    def _cut(self, store: Store) -> None:
+        taught = bool(self.settings.optimization.iterations) and (self.streamed or not self.data)
+        most = cutting.PATCH_ROWS if taught or self.streamed else cutting.BLOCK_ROWS
+        shapes = self.pieces.map(lambda piece: piece.with_sh_degree(0)).sample(CUT_SAMPLE)
+        cut = cutting.cut(shapes, self.pieces.rows, self.settings.blocks.blocks, most)
+        plan = scatter(self.pieces, cut, store, halos=taught)
+        store.note("plan", plan._asdict() | {"cut": vars(cut)})
+
+    def _check_input(self) -> None:
+        """As for a whole model; of a scene too large to draw, on the block that most photos see."""
+        site, settings, file = self.site, self.settings, self.provenance.file
+        block = int(np.argmax(sum(camera.frames(np.array(site.plan.centres)) for camera in site.known)))
+        own, (scene, rows) = site.load(INPUT, block), site.in_place(INPUT, block)
+        assert self.data is not None
+        views = self.data.split(settings, site.device).relative_to(scene.origin).train
+        if (
+            not site.fits
+            and (masked := on_own_pixels(photos_of(views, own, TRIAL_VIEWS), scene, rows)).cameras
+        ):
+            views = masked
+        fixed = settled(self.given, self.provenance, scene, settings)
+        hint, lenient = file.frame_hint if file else "", settings.merge_run.allow_mismatch
+        self.settings = self._resolved(find_settings(scene, views, settings.values, fixed, lenient, hint))
+        self._open(site.store)
+        warn_of_seen_test_views(self.provenance.saw_test_views, settings)
+
+    def _shares(self) -> Record:
+        """Each block's count at each level, the bands, and for streamed levels under a budget their bytes."""
+        site, budget = self.site, int(self.settings.shipping.max_bytes or 0)
+        sizes, degree = site.plan.sizes, self.settings.scene.sh_degree
+        totals = [count or 0 for count in final_counts(self.settings.merge, sum(sizes))]
+        if budget:
+            levels = np.divide(STREAMED_LEVELS, STREAMED_LEVELS[0]) if self.streamed else np.ones(1)
+            if budget <= (least := CHUNK_BYTES * len(sizes) * len(levels) * self.streamed):
+                raise UserError(f"The levels of {len(sizes)} blocks need over {least:,} bytes. Raise --max_bytes.")
+            budget -= least
+            finest, degree = self._plan_budget(budget / levels.sum())
+            totals = [max(len(sizes), int(finest * level)) for level in levels]
+        if min(totals) < len(sizes):
+            raise UserError(
+                f"{len(sizes)} blocks cannot share {min(totals):,} Gaussians. Give fewer --blocks."
+            )
+        if self.packs_whole and totals[0] > cutting.WHOLE_ROWS:
+            raise UserError(
+                f"One file of {totals[0]:,} Gaussians is too large to pack. Write lod-meta.json, "
+                "which is packed block by block, or give only --keep."
+            )
+        curves = [site.result("survey", block)["curve"] for block in site.blocks]
+        counts = [list(own) for own in zip(*(share(total, sizes, curves) for total in totals), strict=True)]
+        if self.streamed and site.plan.cut.sky is not None:
+            del counts[-1][1:]
+        allowed = None
+        if budget and self.streamed:
+            each = budget / sum(map(sum, counts))
+            allowed = [[CHUNK_BYTES - LOOSE_BYTES + int(each * count) for count in own] for own in counts]
+        return {"counts": counts, "sh_degree": degree, "bytes": allowed}
+
+    def _plan_budget(self, budget: float) -> tuple[int, int]:
+        """The count and the bands for `budget` bytes, from a trial on the block of median size."""
+        site, settings = self.site, self.settings
+        block = int(np.argsort(site.plan.sizes, kind="stable")[len(site.blocks) // 2])
+        model, (suffix, *_) = site.load(INPUT, block), settings.merge_run.export
+        views = Renders(model, training_cameras(site, block, model), site.device)
+        least = len(encode(model.map(lambda value: value[:1]).with_sh_degree(0), suffix))
+        part = len(model) / sum(site.plan.sizes)
+        if (own := least + int(part * (budget - least * (not self.streamed)))) <= least:
+            own = int(budget)
+        plan = plan_for(
+            model,
+            views,
+            suffix,
+            own,
+            site.setup,
+            settings.optimization,
+            bool(site.photos),
+            **settings.shipping.versions,
+        )
+        return min(sum(site.plan.sizes), round(plan.count / part)), min(
+            plan.sh_degree, settings.scene.sh_degree
+        )
+
+    def counts(self, level: int) -> list[int]:
+        """Of each block. A streamed sky has one level for all."""
+        return [self.site.result("merge", block)["counts"][: level + 1][-1] for block in self.site.blocks]
+
+    def level(self, level: int) -> Pieces:
+        """The merged blocks, one after another."""
+        site, cpu = self.site, torch.device("cpu")
+        loads = [partial(site.store.get, f"level{level}/{block}", site.sample, cpu) for block in site.blocks]
+        return Pieces.chain(list(zip(self.counts(level), loads, strict=True)), loads[0]())
+
+    def split(self, model: Gaussians) -> Split:
+        """The photos, or else renders of `model` from a few views of each block."""
+        views = Renders(model, overview(self.site), self.site.device)
+        return self.site.photos or Split(views, views, "blocks", model.origin)
+
+    def packed(self, level: int, suffix: str) -> Shipped:
+        """A level as one file that is held in memory."""
+        with self.stopwatch.phase("packing"):
+            model = self.level(level).joined().to(self.site.device)
+            return ship(model, suffix, self.split(model), self.settings, self.packs_whole)
+
+    def read_back(self, level: int, shipped: Pieces, in_order: bool) -> None:
+        """Take a level's file apart again. Unless its blocks are `in_order`, each row joins the nearest."""
+        bounds = np.cumsum([0, *self.counts(level)])
+        if in_order:
+            parts = (shipped.take(slice(start, end)) for start, end in pairwise(bounds.tolist()))
+        else:
+            model = shipped.joined().rebased(self.sample.origin)
+            nearest = KDTree(self.level(level).joined().means.numpy()).query(model.means.numpy())[1]
+            owners = torch.from_numpy(bounds.searchsorted(nearest, "right") - 1)
+            parts = (model.select(owners == block) for block in self.site.blocks)
+        for block, part in enumerate(parts):
+            self._keep_shipped(level, block, part)
+
+    def _keep_shipped(self, level: int, block: int, rows: Gaussians) -> None:
+        self.site.store.put(f"shipped{level}/{block}", rows.rebased(self.sample.origin))
+        self.shipped[level] += len(rows)
+
+    def chunks(self, block: int) -> list[bytes]:
+        """A block's streamed levels, each as a .sog. They count as read back."""
+        site, levels = self.site, range(len(self.site.result("merge", block)["counts"]))
+        chunks = [bytes(site.store.read(f"level{level}/{block}.sog") or b"") for level in levels]
+        for level in self.levels:
+            self._keep_shipped(level, block, decode(chunks[: level + 1][-1], "sog"))
+        return chunks
+
+    def score(self) -> None:
+        """Once every level has been read back. `blocks.figures` then has the results."""
+        self._phase("score")

@@ -1,0 +1,144 @@
+"""Merging in blocks, through the library and the commands."""
+
+from dataclasses import replace
+
+import pytest
+
+import splatmerge
+import train_merge
+from splatmerge.blocks import cutting, phases, site
+from splatmerge.commands import block_jobs, run
+from splatmerge.commands.sweeps import worker
+from splatmerge.scene.model_io import load_model, save_gaussians
+from splatmerge.utils.errors import UserError
+from tests.small_scene import call, read_json, small_model, write_model, write_scene
+from tests.wide_scene import QUICK, row_of, with_sky
+
+INSTANT = ("--iterations", 0, "--teacher_views", 2, "--teacher_size", 32)
+
+
+@pytest.fixture(autouse=True)
+def few_views(monkeypatch):
+    monkeypatch.setattr(phases, "SCORED_VIEWS", 2)
+    monkeypatch.setattr(phases, "CPU_THREADS", 1)
+    monkeypatch.setattr("splatmerge.blocks.views.OVERVIEW_VIEWS", 6)
+
+
+@pytest.fixture
+def source(tmp_path):
+    save_gaussians(row_of(3, spacing=2.0), tmp_path / "in.ply")
+    return tmp_path / "in.ply"
+
+
+def shrink(*arguments):
+    return run("shrink", ["--device", "cpu", *map(str, arguments)])
+
+
+def failing_at(monkeypatch, phase, failing):
+    """Have a phase fail on one block, once. Returns the blocks that it is asked for."""
+    real, asked = phases.PHASES[phase], []
+
+    def flaky(site, block):
+        asked.append(block)
+        if block == failing and asked.count(block) == 1:
+            raise UserError("No luck.")
+        return real(site, block)
+
+    monkeypatch.setitem(phases.PHASES, phase, flaky)
+    return asked
+
+
+def test_the_library_shares_by_worth_and_keeps_the_frame(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = replace(with_sky(row_of(2)), origin=(5e5, 4e6, 0.0), antialiased=True)
+    model.opacity_logits[:150] -= 4
+    result = splatmerge.merge(model, keep=0.4, blocks=3, iterations=0, teacher_views=4, teacher_size=32)
+    faint, solid, _ = (record["after"]["points"] for record in result.records)
+    assert len(result.model) == 132 and solid > 2 * faint and "sky" in result.records[2]["name"]
+    assert (result.model.origin, result.model.antialiased) == (model.origin, True)
+    assert result.after.worst_psnr == min(record["after"]["worst_psnr"] for record in result.records)
+    assert not list(tmp_path.iterdir())
+
+
+def test_blocks_start_by_themselves_unless_something_needs_the_whole(source, monkeypatch, capsys):
+    monkeypatch.setattr(cutting, "WHOLE_ROWS", 400)
+    monkeypatch.setattr(cutting, "BLOCK_ROWS", 300)
+    for number, (flags, cut) in enumerate((((), True), (("--blocks", 1), False), (("--report",), False))):
+        assert shrink(source, source.with_name(f"{number}.ply"), *INSTANT, *flags) == 0
+        said = capsys.readouterr()
+        assert ("The worst of" in said.out) == cut
+    assert "--report needs it whole" in said.err
+    assert shrink(source, source.with_name("no.ply"), "--blocks", 2, "--min_psnr", 30) == 2
+    assert "--min_psnr" in capsys.readouterr().err
+
+
+def test_a_failed_block_is_named_and_the_run_goes_on_to_the_same_file(source, monkeypatch, capsys):
+    flags, out = ("--blocks", 3, "--keep", 0.3, *QUICK), source.with_name("out.spz")
+    assert shrink(source, source.with_name("unbroken.spz"), *flags) == 0
+    merged, scored = failing_at(monkeypatch, "merge", 1), failing_at(monkeypatch, "score", 2)
+    assert shrink(source, out, *flags) == 2
+    assert "The merge of block 1 (around" in capsys.readouterr().err and not out.exists()
+    assert shrink(source, out, *flags, "--seed", 1) == 2
+    assert "differs in seed" in capsys.readouterr().err
+    assert [shrink(source, out, *flags) for _ in range(3)] == [2, 0, 2]  # the last, as the file exists
+    assert (merged, scored) == ([0, 1, 1, 2], [0, 1, 2, 2])
+    assert out.read_bytes() == source.with_name("unbroken.spz").read_bytes()
+    assert sorted(path.name for path in source.parent.iterdir()) == ["in.ply", "out.spz", "unbroken.spz"]
+
+
+def test_workers_in_any_order_make_the_same_file(source, monkeypatch):
+    def backwards(jobs, slots, stop):
+        assert len(jobs) == len(slots) == 2
+        for job in reversed(jobs):
+            assert worker.work(job.folder) == 0
+
+    monkeypatch.setattr(block_jobs, "run_locally", backwards)
+    for workers in (1, 2):
+        assert (
+            shrink(source, source.with_name(f"{workers}.ply"), "--blocks", 3, *QUICK, "--workers", workers)
+            == 0
+        )
+    assert source.with_name("1.ply").read_bytes() == source.with_name("2.ply").read_bytes()
+
+
+@pytest.mark.parametrize("held", [10_000, 120])
+def test_a_run_with_photos_resumes_and_reports_its_shipped_file(tmp_path, monkeypatch, held):
+    monkeypatch.setattr(site, "HELD_ROWS", held)  # below the scene's size: drafts, and scoring in layers
+    monkeypatch.setattr(phases, "DRAFT_ROWS", 100)
+    scene, start = write_scene(tmp_path / "scene", small_model()), write_model(tmp_path / "in", small_model())
+    out, merged = tmp_path / "out", failing_at(monkeypatch, "merge", 1)
+    flags = ("-s", scene, "--start_checkpoint", start, "--eval", "--keep", 0.5, "--export", "spz")
+    assert call(train_merge, "-m", out, *flags, "--blocks", 2, "--iterations", 6, "--merge_rounds", 1) == 2
+    assert not (out / "summary.json").exists()
+    assert call(train_merge, "-m", out, "--resume") == 0
+    summary = read_json(out / "summary.json")
+    assert merged == [0, 1, 1] and not (out / "blocks").exists()
+    data, shipped = splatmerge.load_scene(scene, eval=True), splatmerge.load(out / summary["shipped"])
+    assert summary["shipped"].endswith(".spz") and summary["after"]["points"] == len(shipped) == 100
+    exact = splatmerge.evaluate(shipped, data, device="cpu").psnr
+    assert summary["after"]["psnr"] == pytest.approx(exact, abs=1e-3) and summary["before"]["psnr"] > 38
+    losses = [block["before"]["psnr"] - block["after"]["psnr"] for block in summary["blocks"]]
+    assert summary["worst_block"] == losses.index(max(losses))
+
+
+@pytest.mark.parametrize("name", ["out.sog", "out.compressed.ply", "lod-meta.json"])
+def test_a_budget_is_kept(tmp_path, name):
+    save_gaussians(row_of(2, rows=600).with_sh_degree(0), tmp_path / "in.ply")
+    budget = 64_000 if name.endswith("json") else 8000
+    assert (
+        shrink(tmp_path / "in.ply", tmp_path / "out" / name, "--blocks", 2, "--max_bytes", budget, *INSTANT)
+        == 0
+    )
+    size = sum(path.stat().st_size for path in (tmp_path / "out").rglob("*") if path.is_file())
+    assert (0.3 if name.endswith("json") else 0.9) * budget < size <= budget
+
+
+def test_streamed_levels_have_default_sizes_and_a_sky(tmp_path):
+    save_gaussians(with_sky(row_of(2, rows=235)), tmp_path / "in.ply")
+    index = tmp_path / "web" / "lod-meta.json"
+    assert shrink(tmp_path / "in.ply", index, "--blocks", 3, *QUICK, "--pack_iterations", 0) == 0
+    meta = read_json(index)
+    assert len(load_model(index).gaussians) == 250 and len(meta["tree"]["children"]) == 2
+    assert meta["lodLevels"] == 3 and meta["counts"][1] <= 50 and meta["counts"][2] <= 10
+    assert load_model(index.parent / meta["environment"]).gaussians.means.norm(dim=1).min() > 50
+    assert not [path for path in index.parent.iterdir() if path.name.startswith(".")]
