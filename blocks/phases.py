@@ -128,7 +128,9 @@ def _merged(
     """Takes over `model`."""
     optimization = replace(site.settings.optimization, iterations=steps)
     if not photos:
-        rates: dict = {name: rate for name, rate in position_rates(model, views).items() if name not in site.given}
+        rates: dict = {
+            name: rate for name, rate in position_rates(model, views).items() if name not in site.given
+        }
         options = replace(
             options, position_lr_by_size=rates.pop("position_lr_by_size", options.position_lr_by_size)
         )

@@ -125,7 +125,9 @@ def site_of(
     )
     assert record is not None
     plan = Plan(cutting.Cut(**record["cut"]), record["sizes"], record["centres"])
-    photos = data.split(settings, device).relative_to(sample.origin).as_seen_with(settings.scene) if data else None
+    photos = (
+        data.split(settings, device).relative_to(sample.origin).as_seen_with(settings.scene) if data else None
+    )
     known = photos.train.cameras if photos else known_cameras(settings.photo_free, sample, layout_of(sample))
     effort = EFFORTS[kind, bool(settings.optimization.iterations)]
     effort = effort._replace(
@@ -265,7 +267,9 @@ class BlockMerge:
         if budget:
             levels = np.divide(STREAMED_LEVELS, STREAMED_LEVELS[0]) if self.streamed else np.ones(1)
             if budget <= (least := CHUNK_BYTES * len(sizes) * len(levels) * self.streamed):
-                raise UserError(f"The levels of {len(sizes)} blocks need over {least:,} bytes. Raise --max_bytes.")
+                raise UserError(
+                    f"The levels of {len(sizes)} blocks need over {least:,} bytes. Raise --max_bytes."
+                )
             budget -= least
             finest, degree = self._plan_budget(budget / levels.sum())
             totals = [max(len(sizes), int(finest * level)) for level in levels]
