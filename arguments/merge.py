@@ -43,7 +43,9 @@ class MergeOptions:
         metavar="DB",
         minimum=0,
     )
-    target_points: int | None = option(None, "number of Gaussians to end with", metavar="N", minimum=1)
+    target_points: int | tuple[int, ...] | None = option(
+        None, "number of Gaussians to end with; several give levels of detail", metavar="N", minimum=1
+    )
     strategy: str = option(
         "learned",
         "learn weights and decisions; merge in closed form; the same from one look at the model, "
@@ -107,3 +109,15 @@ class MergeOptions:
             if not levels or min(levels) <= 0:
                 raise UserError("--keep must be above 0: it is the share of the Gaussians that remains.")
             object.__setattr__(self, "keep", tuple(sorted(levels, reverse=True)))
+        if isinstance(self.target_points, tuple):
+            object.__setattr__(self, "target_points", tuple(sorted({*self.target_points}, reverse=True)))
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        """The values of `target_points`, largest first."""
+        given = self.target_points or ()
+        return given if isinstance(given, tuple) else (given,)
+
+    @property
+    def level_count(self) -> int:
+        return len(self.keep or self.targets) or 1

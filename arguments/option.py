@@ -45,6 +45,7 @@ def option(
     """A dataclass field that becomes the flag `--<field name>` and the YAML key `<field name>`.
 
     The field's type is bool, int, float, str or Path, `X | None`, or `tuple[X, ...]` for one or more values.
+    `X | tuple[X, ...]` is a number, of which several may be given; one alone stays a plain X.
     The limits are inclusive. An `ignored` option is accepted with a note, and a `refused` one is an error
     unless it has its default; for both, `help` is the reason that the user sees. Besides its `choices`,
     a `code` option takes `file.py:function`, or from Python the function. A `percent` one reads 10% as 0.1.
@@ -83,6 +84,7 @@ class Option:
     refused: bool
     code: bool = False
     percent: bool = False
+    several: bool = False  # a tuple only if there is more than one value
 
     @property
     def flag(self) -> str:
@@ -98,6 +100,11 @@ class Option:
         where = f"{self.name} in {source}" if source else self.flag
         if value is None and self.optional:
             return None
+        if self.several and isinstance(
+            items := value.split() if isinstance(value, str) else value, list | tuple
+        ):
+            values = tuple(self._convert_one(item, where) for item in items or [value])
+            return values if len(values) > 1 else values[0]
         if self.many:
             items = value if isinstance(value, list | tuple) else [value]
             return tuple(self._convert_one(item, where) for item in items)
@@ -155,12 +162,13 @@ def options_of(group: type) -> tuple[Option, ...]:
     options = []
     for declared in fields(group):
         kind = hints[declared.name]
-        optional = isinstance(kind, UnionType)
+        optional, others = isinstance(kind, UnionType), []
         if optional:
-            (kind,) = (part for part in get_args(kind) if part is not NoneType)
+            kind, *others = (part for part in get_args(kind) if part is not NoneType)
         many = get_origin(kind) is tuple
         kind = get_args(kind)[0] if many else kind
-        options.append(Option(declared.name, declared.default, kind, many, optional, **declared.metadata))
+        details: dict[str, Any] = {**declared.metadata, "several": bool(others)}
+        options.append(Option(declared.name, declared.default, kind, many, optional, **details))
     return tuple(options)
 
 

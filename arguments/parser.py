@@ -5,6 +5,7 @@ import difflib
 import inspect
 import logging
 import shlex
+import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,7 +56,7 @@ class Command:
 
     def parse(self, argv: Sequence[str] | None = None) -> "Configuration":
         """Read a command line (sys.argv by default). Raises UserError, or SystemExit for --help."""
-        flags = vars(self._parser().parse_args(argv))
+        flags = vars(self._parser().parse_args(self._joined(sys.argv[1:] if argv is None else argv)))
         options = self.options
         file = flags.pop("yaml", None)
         nest_yaml = Path(file) if file and is_nest_yaml(Path(file)) else None
@@ -64,6 +65,17 @@ class Command:
         given |= {name: options[name].convert(value) for name, value in flags.items()}
         defaults = {name: option.default for name, option in options.items()}
         return Configuration(self, defaults, frozenset(given), nest_yaml).with_values(**given)
+
+    def _joined(self, argv: Sequence[str]) -> list[str]:
+        """With the numbers of an option that takes several as one word, or argparse would take paths too."""
+        flags = {option.flag for option in self.options.values() if option.several}
+        words: list[str] = []
+        for word in argv:
+            if word.isdecimal() and len(words) > 1 and words[-2] in flags:
+                words[-1] += f" {word}"
+            else:
+                words.append(word)
+        return words
 
     def refuse_stored_code(
         self, stored: Mapping[str, Any], flags: Container[str], source: str | Path
@@ -195,5 +207,8 @@ def _add_flag(section: argparse._ArgumentGroup, option: Option) -> None:
         )
     else:
         section.add_argument(
-            *flags, nargs="+" if option.many else None, metavar=value_name(option), help=text
+            *flags,
+            nargs="+" if option.many else None,
+            metavar=value_name(option) + " [N ...]" * option.several,
+            help=text,
         )

@@ -33,13 +33,13 @@ class RoundSlot:
 
 def final_counts(options: MergeOptions, count: int) -> list[int | None]:
     """The count that each level ends with, largest first; None if rounds just repeat."""
-    if options.target_points is not None:
-        if options.target_points > count:
+    if targets := options.targets:
+        if targets[0] > count:
             raise UserError(
-                f"--target_points {options.target_points} is more than the model's {count} Gaussians. "
+                f"--target_points {targets[0]} is more than the model's {count} Gaussians. "
                 "Merging only removes them: ask for fewer."
             )
-        return [options.target_points]
+        return [*targets]
     if options.keep is None and (options.merge_interval or options.merge_points_num):
         return [None]
     return [max(1, round(count * keep)) for keep in options.keep or (DEFAULT_KEEP,)]

@@ -43,7 +43,7 @@ def finish(
         write_strided(folder.path / FINAL_VIEWS, model, split.test, FINAL_STRIDE, settings, step)
     summary = summary_of(settings, split, history, step, model, result.figures) | result.files
     if history.levels:
-        summary["levels"] = [*history.levels, level_of(min(settings.values["keep"]), step, result)]
+        summary["levels"] = [*history.levels, next_level(settings, history, step, result)]
     try:
         if journal.report:
             journal.report.write(
@@ -60,7 +60,7 @@ def finish(
             "Other viewers show that file without view dependence; splatmerge export bakes the field in full."
         )
     if problems := history.export_problems + result.problems:
-        advice = f"The run is complete: convert {folder.model(step)} with splatmerge export."
+        advice = f"The run is complete: convert {folder.path / summary['model']} with splatmerge export."
         raise UserError("\n".join([*problems, advice]))
 
 
@@ -71,6 +71,15 @@ def _level_models(summary: dict[str, Any], folder: RunFolder, last: Gaussians) -
             return
         model = load_gaussians(path).rebased(last.origin).to(last.device)
         yield replace(model, antialiased=last.antialiased)
+
+
+def next_level(settings: Settings, history: History, step: int, result: Result) -> dict[str, Any]:
+    """The entry after those of `history`. Where counts were asked for, its share follows from them."""
+    options, index = settings.merge, len(history.levels)
+    keep = (
+        options.keep[index] if options.keep else round(options.targets[index] / history.before["points"], 6)
+    )
+    return level_of(keep, step, result)
 
 
 def level_of(keep: float, step: int, result: Result) -> dict[str, Any]:

@@ -1,8 +1,19 @@
 """A merge's levels of detail, as its run folder and its closing table have them."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
+
+
+def level_iteration(step: int, level: int) -> int:
+    """The N of a level's folder iteration_N: its last step, or in a run without steps its own number."""
+    return max(step, level)
+
+
+def sized(path: Path, count: int) -> Path:
+    """An exported level's name, such as point_cloud_15275.sog, which tells it from the others anywhere."""
+    stem, _, suffix = path.name.partition(".")
+    return path.with_name(f"{stem}_{count}.{suffix}")
 
 
 def levels_table(levels: Sequence[Mapping[str, Any]]) -> str:

@@ -11,9 +11,10 @@ from splatmerge.arguments.run import RunOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.library.scoring import score
 from splatmerge.runs.checkpoints import Checkpoints, History
-from splatmerge.runs.ending import finish, level_of
+from splatmerge.runs.ending import finish, next_level
 from splatmerge.runs.folder import RunFolder
 from splatmerge.runs.journal import Journal
+from splatmerge.runs.levels import level_iteration
 from splatmerge.runs.saved_models import SavedModels
 from splatmerge.runs.view_pairs import write_progress_view
 from splatmerge.scene.views import Split
@@ -101,9 +102,9 @@ class Run:
             self._journal.add(record)
             if record["kind"] == "level":
                 self._save_model(loop)
-                result = self._models.deliver(loop.step, loop.gaussians.device, self._stopwatch)
+                result = self._models.deliver(self._iteration(loop), loop.gaussians.device, self._stopwatch)
                 self._journal.add_figures(loop.step, result.figures)
-                self._history.levels.append(level_of(record["keep"], loop.step, result))
+                self._history.levels.append(next_level(self._settings, self._history, loop.step, result))
                 self._history.export_problems += result.problems
         if not loop.done and any(record["kind"] == "round" for record in progress.records):
             with self._stopwatch.phase("evaluation"):
@@ -122,7 +123,10 @@ class Run:
 
     def _save_model(self, loop: Loop) -> None:
         with self._stopwatch.phase("saving"):
-            self._models.save(loop.gaussians, loop.step)
+            self._models.save(loop.gaussians, self._iteration(loop))
+
+    def _iteration(self, loop: Loop) -> int:
+        return level_iteration(loop.step, len(self._history.levels))
 
     def _checkpoint(self, loop: Loop) -> None:
         self._update_history(loop.gaussians.device)
@@ -142,7 +146,7 @@ class Run:
         phases = self._stopwatch.read()
         self._checkpoint(loop)
         last = Stopwatch(device, {})
-        result = self._models.deliver(loop.step, device, last)
+        result = self._models.deliver(self._iteration(loop), device, last)
         self._update_history(device)
         if packing := last.read().get("packing"):
             phases["packing"] = phases.get("packing", 0) + packing

@@ -1,5 +1,6 @@
 """What a checkpoint keeps of its views, and the check that a resumed run has the same ones."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.camera_json import CAMERAS, camera_entries, cameras_of, read_cameras_json
-from splatmerge.scene.cameras import Camera, camera_extent
+from splatmerge.scene.cameras import Camera, camera_extent, mask_of
 from splatmerge.scene.views import Split
 from splatmerge.utils.errors import UserError
 
@@ -22,7 +23,9 @@ PIXEL_STRIDE = 8  # between the pixels that the mean is taken over
 def describe_views(split: Split) -> dict[str, Any]:
     """Entries for a checkpoint's state."""
     state = {"views": split.fingerprint(), "cameras": camera_entries(split.user_cameras)}
-    return state if split.teacher else state | {"photo_means": _photo_means(split)}
+    return (
+        state if split.teacher else state | {"photo_means": _photo_means(split), "masks": _mask_marks(split)}
+    )
 
 
 def stored_cameras(state: Mapping[str, Any], folder: RunFolder) -> list[Camera]:
@@ -61,6 +64,8 @@ def require_same_views(split: Split, state: Mapping[str, Any], folder: RunFolder
         changes = (_photo_means(split) - state["photo_means"]).abs().amax(1)
         if changes.max() > COLOUR_TOLERANCE:
             change = f"{split.train.cameras[int(changes.argmax())].name} is another picture"
+        elif "masks" in state and (moved := _mask_marks(split) != state["masks"]).any():
+            change = f"the mask of {split.train.cameras[int(moved.int().argmax())].name} has changed"
     if change and split.teacher:
         raise UserError(
             "The input model or the cameras file is not the one that this run began with. "
@@ -71,6 +76,15 @@ def require_same_views(split: Split, state: Mapping[str, Any], folder: RunFolder
             f"The views of {source} are not those that this run began with: {change}. "
             "Give the original scene with -s, or start a new run."
         )
+
+
+def _mask_marks(split: Split) -> torch.Tensor:
+    """A checksum [V] of the pixels that each training view leaves out, which is 0 if there are none."""
+    masks = (mask_of(split.train, index) for index in range(len(split.train.cameras)))
+    hidden = (
+        b"" if mask is None or mask.all() else np.packbits(mask.cpu().numpy()).tobytes() for mask in masks
+    )
+    return torch.tensor([zlib.crc32(bits) for bits in hidden])
 
 
 def _photo_means(split: Split) -> torch.Tensor:

@@ -10,6 +10,7 @@ from splatmerge.arguments.settings import Settings
 from splatmerge.library.scoring import score as score
 from splatmerge.library.shipping import ship
 from splatmerge.runs.folder import RunFolder
+from splatmerge.runs.levels import sized
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
 from splatmerge.scene.gaussians import Gaussians
@@ -59,6 +60,7 @@ class SavedModels:
         fitted = any(
             config.values.get(name) is not None for name in ("max_bytes", "min_psnr", "pack_iterations")
         )
+        levels = "keep" in config.values and config.merge.level_count > 1
         if model.field is not None and suffixes:
             model, files["baked"] = self._bake(model, figures["psnr"])
         for suffix in suffixes:
@@ -68,8 +70,10 @@ class SavedModels:
             try:
                 with (stopwatch or Stopwatch(device, {})).phase("packing" if fitted else "saving"):
                     shipped = ship(model, suffix, self._split, config, fitted)
-                with atomic_write(path) as target:
-                    target.write(shipped.data)
+                plain, path = path, sized(path, len(shipped.gaussians)) if levels else path
+                for name in dict.fromkeys((plain, path)):  # programs know a level by its plain name too
+                    with atomic_write(name) as target:
+                        target.write(shipped.data)
             except UserError as error:
                 problems.append(f"{path.name}: {error}")
                 continue

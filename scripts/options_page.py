@@ -65,7 +65,7 @@ def options_page(commands: Mapping[str, Command]) -> str:
 
 def _row(by_script: Mapping[str, Option]) -> str:
     option = next(iter(by_script.values()))
-    value = "" if option.kind is bool else f" {value_name(option)}" + " ..." * option.many
+    value = "" if option.kind is bool else f" {value_name(option)}" + " ..." * (option.many or option.several)
     flags = f"`{option.flag}{value}`" + (f", `{option.short}`" if option.short else "")
     defaults = {script: shown_default(version) for script, version in by_script.items()}
     default = shown_default(option)

@@ -7,11 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
+import splatmerge
+import train_merge
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.evaluation import lpips
 from splatmerge.evaluation.quality import compare, evaluate
 from splatmerge.gaussian_renderer import BLACK, WHITE, render
+from splatmerge.scene.datasets import masks
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.rasterizer import Settings, cpu, cuda
 from splatmerge.training.field_step import FieldOptimiser
@@ -23,6 +26,7 @@ from splatmerge.utils.errors import UserError
 from tests.captures import edit_json, load, pixels, save, write_colmap, write_nerfstudio
 from tests.runs import Pictures, pictures_of, steps_over, with_field
 from tests.scenes import leaves, random_camera, random_gaussians, random_splats, relative_error, ring_cameras
+from tests.small_scene import call, small_model, write_model, write_scene
 
 KEEP = pixels(9)[..., 0] > 100
 ENCODINGS = {
@@ -53,6 +57,50 @@ def test_black_leaves_a_pixel_out(tmp_path, mask):
         np.testing.assert_array_equal(train.subset([1, 0]).mask(1), KEEP)
         np.testing.assert_array_equal(train.image(0), pixels(0))
         assert train.mask(1) is load(scene, masks="none").train.mask(0) is None
+
+
+def test_a_mask_is_decoded_once(tmp_path, monkeypatch):
+    decoded, read = [], masks._read
+    monkeypatch.setattr(masks, "_read", lambda path: decoded.append(path) or read(path))
+    train = load(with_mask(tmp_path, KEEP)).train
+    train.preload()
+    assert train.mask(0).any() and len(decoded) == 1
+
+
+def test_a_resumed_run_notices_a_changed_mask(tmp_path, capsys):
+    scene, keep = write_scene(tmp_path / "scene", small_model()), np.tile(np.arange(32) > 3, (24, 1))
+    save(scene / "masks/03.png", keep)
+    edit_json(scene / "transforms.json", lambda stated: stated["frames"][3].update(mask_path="masks/03.png"))
+    flags = (
+        "-s",
+        scene,
+        "--start_checkpoint",
+        write_model(tmp_path / "in", small_model()),
+        "--iterations",
+        0,
+    )
+    assert call(train_merge, *flags, "-m", tmp_path / "out") == 0
+    (tmp_path / "out" / "summary.json").unlink()
+    for mask, status in ((keep[:, ::-1], 2), (keep | True, 2), (keep, 0)):
+        save(scene / "masks/03.png", mask)
+        assert call(train_merge, "--resume", "-m", tmp_path / "out") == status
+    assert capsys.readouterr().err.count("the mask of 03.png has changed") == 2
+
+
+def test_a_scene_of_tensors_takes_masks():
+    model, cameras = small_model(), ring_cameras(2, 32, 24)
+    keep = (torch.arange(32) > 15).expand(24, 32)
+    images = [render(camera, model).image.clamp(0, 1).where(keep, 1) for camera in cameras]
+    given = [keep, keep[None].float()]
+    scene = splatmerge.scene_from_tensors(cameras, images, cameras, images, masks=given, test_masks=given)
+    assert torch.equal(scene.train.mask(1), keep) and splatmerge.evaluate(model, scene).psnr > 50
+    for bad, message in (
+        ([keep], "1 masks"),
+        ([keep.T, None], "must be"),
+        ([None, keep & False], "no pixel"),
+    ):
+        with pytest.raises(UserError, match=message):
+            splatmerge.scene_from_tensors(cameras, images, masks=bad)
 
 
 def test_a_jpeg_masks_ringing_is_black(tmp_path):

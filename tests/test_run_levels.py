@@ -6,7 +6,10 @@ import shutil
 import pytest
 
 import train_merge
-from splatmerge.scene.model_io import load_gaussians
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.shrink import SHRINK
+from splatmerge.scene.model_io import load_gaussians, load_model
+from splatmerge.utils.errors import UserError
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 
 
@@ -40,6 +43,9 @@ def test_each_level_is_saved_scored_and_listed_once_even_after_a_resume(merge, t
         assert len(load_gaussians(out / level["model"])) == level["points"]
         assert len(load_gaussians(out / level["exports"]["spz"]["path"])) == level["points"]
         assert level["model"] in table
+        shipped = out / level["shipped"]
+        assert shipped.name == f"point_cloud_{level['points']}.spz"
+        assert shipped.with_name("point_cloud.spz").read_bytes() == shipped.read_bytes()
     assert levels[-1].items() >= summary["after"].items()
     for name in ("summary.json", "chkpnt12.pth"):
         (out / name).unlink()
@@ -49,11 +55,28 @@ def test_each_level_is_saved_scored_and_listed_once_even_after_a_resume(merge, t
     assert [record["step"] for record in records(out, "evaluation")] == [0, 4, 8, 12]
 
 
-def test_levels_without_steps_are_refused(merge, tmp_path):
-    """All of them would end at step 0, and replace one another."""
+@pytest.mark.parametrize(("steps", "folders"), [(0, [0, 1, 2]), (1, [1, 2, 3])])
+def test_levels_by_count_with_and_without_steps(merge, tmp_path, steps, folders):
     out = tmp_path / "out"
-    status = merge("--keep", 0.5, 0.25, "--iterations", 0)
-    assert status == 2 and not (out / "summary.json").exists()
+    assert merge("--target_points", 50, 100, 20, "--iterations", steps) == 0
+    levels = read_json(out / "summary.json")["levels"]
+    assert [(level["keep"], level["points"]) for level in levels] == [(0.5, 100), (0.25, 50), (0.1, 20)]
+    assert [len(load_model(out, folder).gaussians) for folder in folders] == [100, 50, 20]
+    (out / "summary.json").unlink()
+    assert call(train_merge, "--resume", "-m", out) == 0
+    assert read_json(out / "summary.json")["levels"] == levels
+
+
+def test_one_count_stays_a_number_and_leaves_the_paths_after_it():
+    def parsed(*words):
+        values = SHRINK.parse(["--target_points", *words, "in.ply", "out.sog"]).values
+        return values["target_points"], values["source"]
+
+    assert (parsed("30"), parsed("30", "7")) == ((30, "in.ply"), ((30, 7), "in.ply"))
+    assert MergeOptions(target_points=[4]).target_points == 4
+    for bad in ([], [3, 0], "3 x", ""):
+        with pytest.raises(UserError, match="--target_points must be"):
+            MergeOptions(target_points=bad)
 
 
 def test_trials_are_shown(merge, tmp_path, capsys):

@@ -104,9 +104,10 @@ class Levels(_Stages):
 
     def _after_stage(self, step: int) -> list[Record]:
         keep = self.task.options.keep
-        if keep is None or self._level + 1 == len(self._counts):
+        if self._level + 1 == len(self._counts):
             return []
-        record = {"kind": "level", "step": step, "keep": keep[self._level], "count": len(self.rows)}
+        size = {"keep": keep[self._level]} if keep else {}
+        record = {"kind": "level", "step": step, **size, "count": len(self.rows)}
         self._level += 1
         self._start(self.rows.gaussians, step, self._counts[self._level])
         return [record]

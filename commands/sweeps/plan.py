@@ -62,7 +62,10 @@ def flags(command: Command, values: Values) -> list[str]:
         elif isinstance(value, str) and value.startswith("-"):
             words.append(f"{option.flag}={value}")
         else:
-            words += [option.short or option.flag, *map(str, value if option.many else [value])]
+            words += [
+                option.short or option.flag,
+                *map(str, value if isinstance(value, list | tuple) else [value]),
+            ]
     return words
 
 

@@ -11,6 +11,7 @@ from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.masks import Mask, decode_mask
 from splatmerge.scene.datasets.pixels import Photo, decode
 from splatmerge.utils.log import log
+from splatmerge.utils.threads import ahead
 
 MAX_THREADS = 8  # each holds a file open and a full-size photo in memory
 PHOTOS_PER_BATCH = 32  # bounds the decoded photos that wait to be stored
@@ -53,13 +54,15 @@ class Photos:
         self._decode_all([*self._photos, *(self._masks[p] for p in self._photos if p in self._masks)])
 
     def wholly_masked(self) -> set[int]:
-        """The views in which no pixel counts. This decodes the masks, in threads."""
-        masks = [
-            (index, self._masks[photo]) for index, photo in enumerate(self._photos) if photo in self._masks
-        ]
-        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
-            used = pool.map(lambda mask: bool(decode_mask(mask).any()), (mask for _, mask in masks))
-            return {index for (index, _), counts in zip(masks, used, strict=True) if not counts}
+        """The views in which no pixel counts. This decodes the masks in threads, and caches them."""
+        masks = {index: self._masks[p] for index, p in enumerate(self._photos) if p in self._masks}
+        blank = set()
+        for (index, mask), pixels in zip(masks.items(), ahead(decode_mask, masks.values()), strict=True):
+            if not pixels.any():
+                blank.add(index)
+            elif mask not in self._cache:
+                self._cache.keep(mask, pixels)
+        return blank
 
     def _decode_all(self, files: Sequence[Photo | Mask]) -> None:
         def read(file: Photo | Mask) -> Tensor:

@@ -1,5 +1,6 @@
 """Finding a model's file in its folder, and the folder from the file."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from splatmerge.utils.errors import UserError
 _SAVED_FOLDER = re.compile(r"iteration_(\d+)")
 _CHECKPOINT = re.compile(r"chkpnt(\d+)\.pth|ckpt_(\d+)(?:_rank0)?\.pt|step-(\d+)\.ckpt")
 _CHECKPOINT_FOLDERS = (".", "ckpts", "nerfstudio_models")  # ours and the reference's, gsplat's, nerfstudio's
+SUMMARY = "summary.json"
 
 
 def saved_iteration(file: Path) -> int | None:
@@ -52,6 +54,15 @@ def find_model_file(folder: Path, iteration: int) -> Path:
         f"{folder} holds no model: neither point_cloud/iteration_N/point_cloud.ply nor a checkpoint. "
         "Give a training run's output folder, or the model file itself."
     )
+
+
+def run_levels(folder: Path) -> list[tuple[int, int]]:
+    """The iteration and the count of each level of a finished run of ours, finest first. Most have none."""
+    try:
+        levels = json.loads((folder / SUMMARY).read_bytes())["levels"]
+        return [(saved_iteration(Path(level["model"])) or 0, int(level["points"])) for level in levels]
+    except (OSError, ValueError, LookupError, TypeError):  # no summary, or another program's
+        return []
 
 
 def find_model_folder(file: Path) -> Path | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.field import FIELD_SHAPE
-from splatmerge.arguments.merge import COUNT_OPTIONS
+from splatmerge.arguments.merge import COUNT_OPTIONS, MergeOptions
 from splatmerge.arguments.optimization import SURFACE_LOSSES
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
@@ -149,7 +149,6 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
         raise UserError(
             "--min_psnr is agreement with the input, without photos. With -s, give --max_psnr_drop."
         )
-    check_levels(settings)
     _check_budget(settings)
     for name, value in settings.values.items():
         if _names_code(settings, name):
@@ -170,8 +169,6 @@ def _check_budget(settings: Settings) -> None:
 
 
 def check_levels(config: Settings) -> None:
-    if len(set(config.values.get("keep") or ())) > 1 and not config.values["iterations"]:
-        raise UserError(
-            "Each --keep level is saved under its last step, so several need --iterations above 0. "
-            "For no steps, make one run for each level."
-        )
+    """For programs that call it: levels go with any other options, so only their own are checked."""
+    if "keep" in config.values:
+        config[MergeOptions]

@@ -99,9 +99,14 @@ class _Images:
     cameras: Sequence[Camera]
     pixels: Sequence[Tensor]
     device: torch.device
+    masks: Sequence[Tensor | None]
 
     def image(self, index: int) -> Tensor:
         return self.pixels[index].to(self.device)
+
+    def mask(self, index: int) -> Tensor | None:
+        mask = self.masks[index]
+        return None if mask is None else mask.to(self.device)
 
 
 class _HeldScene(Scene):
@@ -113,7 +118,7 @@ class _HeldScene(Scene):
         raise UserError("A scene made of tensors has no seed points. Give train a model to start from.")
 
     def split(self, settings: Settings, device: torch.device, preload: bool = False) -> Split:
-        train, test = (_Images(views.cameras, views.pixels, device) for views in self._views)
+        train, test = (replace(views, device=device) for views in self._views)
         return Split(train, test)
 
 
@@ -124,8 +129,13 @@ def scene_from_tensors(
     test_images: Sequence[Tensor] = (),
     *,
     white_background: bool = False,
+    masks: Sequence[Tensor | None] | None = None,
+    test_masks: Sequence[Tensor | None] | None = None,
 ) -> Scene:
-    """A scene from a trainer's own views. Each image is float [3,H,W] in [0,1], or uint8 [H,W,3 or 4]."""
+    """A scene from a trainer's own views. Each image is float [3,H,W] in [0,1], or uint8 [H,W,3 or 4].
+
+    A mask is [H,W] or [1,H,W], or None. Its zeros leave pixels out of training and scores.
+    """
     if not len(cameras):
         raise UserError("A scene needs at least one camera.")
     options = {
@@ -136,12 +146,21 @@ def scene_from_tensors(
     if all(camera.near == NEAR for camera in (*cameras, *test_cameras)):
         near = near_plane([*cameras, *test_cameras])
         cameras, test_cameras = ([replace(c, near=near) for c in some] for some in (cameras, test_cameras))
-    return _HeldScene(options, _images(cameras, images), _images(test_cameras, test_images))
+    return _HeldScene(
+        options, _images(cameras, images, masks), _images(test_cameras, test_images, test_masks)
+    )
 
 
-def _images(cameras: Sequence[Camera], images: Sequence[Tensor]) -> _Images:
+def _images(
+    cameras: Sequence[Camera], images: Sequence[Tensor], masks: Sequence[Tensor | None] | None
+) -> _Images:
     if len(cameras) != len(images):
         raise UserError(f"There are {len(cameras)} cameras for {len(images)} images.")
+    masks = [None] * len(cameras) if masks is None else masks
+    if len(cameras) != len(masks):
+        raise UserError(
+            f"There are {len(cameras)} cameras for {len(masks)} masks. Give None where there is none."
+        )
     pixels = []
     for camera, image in zip(cameras, map(torch.as_tensor, images), strict=True):
         size = (camera.height, camera.width)
@@ -154,4 +173,15 @@ def _images(cameras: Sequence[Camera], images: Sequence[Tensor]) -> _Images:
                 f"The image of {camera.name!r} must be float [3, {size[0]}, {size[1]}] from 0 to 1, or uint8 "
                 f"[{size[0]}, {size[1]}, 3 or 4]. It is {image.dtype} {list(image.shape)}."
             )
-    return _Images(list(cameras), pixels, torch.device("cpu"))
+    return _Images(list(cameras), pixels, torch.device("cpu"), list(map(_mask, cameras, masks)))
+
+
+def _mask(camera: Camera, mask: Tensor | None) -> Tensor | None:
+    if mask is None:
+        return None
+    mask, size = torch.as_tensor(mask), (camera.height, camera.width)
+    if mask.shape not in (size, (1, *size)):
+        raise UserError(f"The mask of {camera.name!r} must be {list(size)}. It is {list(mask.shape)}.")
+    if not mask.any():
+        raise UserError(f"The mask of {camera.name!r} leaves no pixel. Zero leaves a pixel out.")
+    return (mask.reshape(size) != 0).contiguous()

@@ -263,7 +263,8 @@ def resumed(settings: Settings, gaussians: Gaussians, split: Split) -> Task:
     """A job that goes on with `gaussians`. Its settings were resolved when it began."""
     split = split.relative_to(gaussians.origin).as_seen_with(settings.scene)
     gaussians = gaussians.to(choose_device(settings.pipeline.device))
-    count = len(gaussians) if settings.shipping.max_bytes else None  # the loop's state has the real one
+    counted = settings.shipping.max_bytes or settings.merge.targets
+    count = len(gaussians) if counted else None  # the loop's state has the real counts
     return Task(settings, gaussians, split, recoloured=True, planned_count=count)
 
 
