@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from splatmerge.arguments.field import PRIMITIVES
 from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.tidy import TidyOptions
@@ -47,12 +48,19 @@ class ExportOptions:
     )
     bake_iterations: int | None = option(
         None,
-        "steps of tuning a baked model on its field's renders; by default 20,000 on a GPU, none on a CPU",
+        "steps of tuning a baked field, or thin Gaussians, on the input's renders; "
+        "by default 20,000 on a GPU, none on a CPU",
         minimum=0,
     )
     device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")
     overwrite: bool = option(False, "replace OUT if it exists")
     level: int = option(0, "of a streamed SOG or a run with levels: 0 is the finest, and -1 the coarsest")
+    primitive: str | None = option(
+        None,
+        "gaussian turns surfels into thin Gaussians, for viewers that know no others; "
+        "SPZ, .glb and .splat always get those",
+        choices=PRIMITIVES,
+    )
 
 
 EXPORT = Command(

@@ -21,7 +21,9 @@ class RerenderOptions:
     stride: int = option(1, "render every N-th test view", minimum=1)
     iteration: int = option(-1, "the saved step to render; -1 is the highest", minimum=-1)
     method: str | None = option(
-        None, "stop unless the model has this colour model, which its files record", choices=METHODS
+        None,
+        "stop unless the model has this colour model; of a NeST model that does not record it, name it",
+        choices=METHODS,
     )
     output_dir: str | None = option(
         None, "where the images go; by default rerender_stride_N in the run folder", metavar="DIR"

@@ -53,7 +53,7 @@ def _against_photos(config: Configuration) -> Iterator[Row]:
     paths, scene = config[ComparedModels], Scene()
     given = {name: value for name, value in config.chosen.items() if name != "sh_degree"}
     for index, path in enumerate((paths.input, *paths.models)):
-        model = load(path, device="cpu")
+        model = load(path, device="cpu", yaml=config.nest_yaml)
         task = with_photos(config.command, given, model, scene)
         if index == 0:
             warn_of_seen_test_views(model.provenance.saw_test_views, task.settings)
@@ -67,7 +67,7 @@ def _against_photos(config: Configuration) -> Iterator[Row]:
 
 def _against_input(config: Configuration) -> Iterator[Row]:
     paths, options, device = config[ComparedModels], config[CompareOptions], config.values["device"]
-    first: Gaussians = load(paths.input, device=device)
+    first: Gaussians = load(paths.input, device=device, yaml=config.nest_yaml)
     first = with_filter(first, resolve(config.command, config.chosen, first, photos=True))
     if options.cameras:
         given = read_cameras_json(Path(options.cameras), lambda: user_positions(first))
@@ -77,7 +77,7 @@ def _against_input(config: Configuration) -> Iterator[Row]:
         cameras = {name: orbit(first, axis, options.views, options.size, d) for name, d in DISTANCES.items()}
     views = {name: Renders(first, own, first.device) for name, own in cameras.items()}
     for path in paths.models:
-        model = load(path, device=device)
+        model = load(path, device=device, yaml=config.nest_yaml)
         drawn = drawn_beside(model.rebased(first.origin), first)
         yield (
             path,

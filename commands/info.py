@@ -8,12 +8,15 @@ from splatmerge.arguments.info import InfoOptions, InfoPath
 from splatmerge.arguments.parser import Configuration
 from splatmerge.scene.gaussians import method_of
 from splatmerge.scene.model_io import LoadedModel, open_model
+from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.utils.json_text import to_json
 from splatmerge.utils.log import log
 
 
 def info(config: Configuration) -> None:
-    with open_model(Path(config[InfoPath].model), level=config[InfoOptions].level) as model:
+    with open_model(
+        Path(config[InfoPath].model), level=config[InfoOptions].level, hints=config.hints
+    ) as model:
         facts = describe(model)
     log.info(to_json(facts, indent=2) if config[InfoOptions].json else _table(facts))
 
@@ -26,6 +29,7 @@ def describe(model: LoadedModel) -> dict[str, Any]:
         "format": model.format_name,
         "bytes": model.size,
         "count": survey.count,
+        "primitive": gaussians.primitive.name,
         "sh_degree": None if gaussians.field else gaussians.sh_degree,
         "method": method_of(gaussians),
         "bounds": {"min": survey.low.tolist(), "max": survey.high.tolist()},
@@ -44,7 +48,7 @@ def _table(facts: dict[str, Any]) -> str:
         ("File", facts["path"]),
         ("Format", facts["format"]),
         ("Bytes", f"{facts['bytes']:,} ({facts['bytes'] / facts['count']:,.1f} a Gaussian)"),
-        ("Gaussians", f"{facts['count']:,}"),
+        (PRIMITIVES[facts["primitive"]].plural, f"{facts['count']:,}"),
         ("SH degree", facts["sh_degree"]) if facts["method"] == "sh" else ("Colour field", facts["method"]),
         ("Antialiased", marks[facts["antialiased"]]),
     ]

@@ -29,7 +29,7 @@ def merge(config: Configuration) -> int:
         if launch.checkpoint:
             task = _resumed(config, launch, scene)
             return launch.go_on(task, task.start_merging())
-        with open_model(Path(path), need_colours=not config.values["fit_field"]) as file:
+        with open_model(Path(path), need_colours=not config.values["fit_field"], hints=config.hints) as file:
             provenance, pieces = in_pieces(file)
             if wants_blocks(config.chosen, pieces, provenance, scene is not None):
                 return merge_in_blocks(config, launch, pieces, provenance, scene)
@@ -47,7 +47,7 @@ def _resumed(config: Configuration, launch: Launch, scene: Scene | None) -> Task
         return resumed(
             settings, launch.checkpoint.gaussians, scene.split(settings, launch.device, preload=True)
         )
-    model = load(config.values["start_checkpoint"], device="cpu")
+    model = load(config.values["start_checkpoint"], device="cpu", **config.hints._asdict())
     split = without_photos(config.command, config.chosen, model).split
     cameras = stored_cameras(launch.checkpoint.state, launch.folder)
     if moved_camera(split.user_cameras, cameras):  # another device places them otherwise

@@ -44,7 +44,7 @@ def render_model(config: Configuration) -> None:
     if not path:
         raise UserError("Name the model with -m: a model folder, or a model file.")
     device = choose_device(config.values["device"])
-    file = load_model(as_path(path), options.iteration)
+    file = load_model(as_path(path), options.iteration, hints=config.hints)
     if options.maps and not file.gaussians.primitive.flat:
         raise UserError(f"--maps is for surfels, and {file.path} holds 3D Gaussians, which have no surface.")
     if not options.cameras:
@@ -71,7 +71,7 @@ def rerender(config: Configuration) -> None:
     path = options.checkpoint_dir or config.values["model_path"]
     if not path:
         raise UserError("Name the run folder with --checkpoint_dir.")
-    file = load_model(as_path(path), options.iteration)
+    file = load_model(as_path(path), options.iteration, hints=config.hints)
     method = method_of(file.gaussians)
     if options.method not in (None, method):
         raise UserError(f"{file.path} has method {method}, not {options.method}. Leave out --method.")

@@ -24,6 +24,7 @@ from splatmerge.runs.report import Report
 from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import FORMATS, format_of, open_model
+from splatmerge.scene.model_io.formats import find_format
 from splatmerge.scene.model_io.streamed import INDEX, is_streamed
 from splatmerge.scene.tidy import tidied
 from splatmerge.training.loop import stepping
@@ -99,8 +100,8 @@ def _shrink_file(source: Path, target: Path, request: _Request) -> Record:
     _require_writable(source, target, options.overwrite or was_written(target))
     if options.report:
         _require_writable(source, page, options.overwrite)
-    given = given | {"export": (suffix,), "method": "sh", "model_path": str(target)}
-    with open_model(source) as file:
+    given = given | find_format(suffix).needs | {"model_path": str(target)}
+    with open_model(source, hints=config.hints) as file:
         provenance, pieces = in_pieces(file)
         if wants_blocks(
             given | {"report": options.report}, pieces, provenance, scene is not None, is_streamed(target)

@@ -18,6 +18,11 @@ def train(config: Configuration) -> int:
     path, scene = config.values["start_checkpoint"], Scene()
     if not config.values["source_path"]:
         raise UserError("Name the scene with -s: a COLMAP, nerfstudio or Blender folder.")
+    if config.nest_yaml and not path:
+        raise UserError(
+            f"{config.nest_yaml} is NeST splatting's, and serves only to open its models. To train one here, "
+            "give --primitive surfel and --method."
+        )
     with launched(config, continues_input=True) as launch:
         if launch is None:
             return 0
@@ -26,7 +31,9 @@ def train(config: Configuration) -> int:
             task = resumed(settings, checkpoint.gaussians, scene.split(settings, launch.device, preload=True))
             return launch.go_on(task, task.start_training(checkpoint.state["run"]["first_step"]))
         if path:
-            model = load(path, device="cpu", need_colours=not config.values["fit_field"])
+            model = load(
+                path, device="cpu", need_colours=not config.values["fit_field"], **config.hints._asdict()
+            )
             task = with_photos(config.command, config.chosen, model, scene)
         else:
             task = from_seed_points(config.command, config.chosen, scene)

@@ -130,6 +130,9 @@ def legacy(rows: Rows, request: Request) -> None:
         merged.quats = merged.quats.where(
             merged.quats.norm(dim=1, keepdim=True) > MIN_QUAT_LENGTH, first_quats
         )
+        if merged.primitive.flat:  # two quaternions of one plane may average to any other
+            even = torch.zeros_like(merged.opacity_logits)
+            merged.quats = MergedGaussians.of(rows.gaussians, Pairs(parents, even + 1), even).base.quats
         replace_all_pairs(rows, parents, merged)
 
 

@@ -201,6 +201,7 @@ def plan_for(
     `views` are training views; `photos` is false if they are the model's own renders.
     """
     job = job_for(gaussians, views, suffix, setup, optimization, format_options)
+    gaussians = find_format(job.suffix).storable(gaussians)
     least = job.size(_head(gaussians, 1).with_sh_degree(0))
     if max_bytes < least:
         raise too_small(max_bytes, job.suffix, least)

@@ -146,6 +146,7 @@ class Sog:
             self.model.antialiased,
             users_comments(self.model),
             self.model.filter_variance,
+            self.model.primitive,
         )
         return sog_writer.to_bytes(file, "tiled", min(self.width, len(file)))
 

@@ -160,6 +160,7 @@ def pack(
     the codes are fine enough to cost little quality. `steps` of training make up for the rounding.
     """
     job = job_for(gaussians, views, suffix, setup, optimization, format_options)
+    gaussians = find_format(job.suffix).storable(gaussians)
     steps = STEPS[gaussians.device.type, job.photos].pack if steps is None else steps
     if job.suffix not in CONTAINERS:
         return _in_rows(job, gaussians, max_bytes, steps)

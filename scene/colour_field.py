@@ -106,6 +106,10 @@ class FieldConfig:
             return min(LEVELS, OPENING_LEVELS + step // STEPS_PER_LEVEL)
         return LEVELS
 
+    def next_opening(self, step: int) -> int:
+        """A later step that is not past the next one at which a level opens."""
+        return (step // STEPS_PER_LEVEL + 1) * STEPS_PER_LEVEL
+
 
 @dataclass(eq=False)
 class ColourField:

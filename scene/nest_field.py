@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize, pad
@@ -63,9 +64,12 @@ class NestConfig(FieldConfig):
 
     @property
     def scales(self) -> tuple[float, ...]:
-        """Of the levels that are stored. `cat` spaces its own anew, between two whole resolutions."""
+        """Of the levels that are stored. `cat` spaces its own anew, between two whole resolutions.
+
+        The finest of those turns on the last bit of `growth`, which is therefore computed as NeST does.
+        """
         coarsest, count = 2**self.min_logres, self.levels - self.first_level
-        growth = math.exp((math.log(2**self.max_logres) - math.log(coarsest)) / (self.levels - 1))
+        growth = np.exp((np.log(2**self.max_logres) - np.log(coarsest)) / (self.levels - 1))
         if self.first_level:
             coarsest, finest = (int(coarsest * growth**n) + 1 for n in (self.first_level, self.levels - 1))
             growth = (finest / coarsest) ** (1 / max(1, count - 1))
@@ -75,6 +79,11 @@ class NestConfig(FieldConfig):
         if not self.steps_per_level or (self.method == "cat" and not self.cat_coarse2fine):
             return self.levels
         return min(self.levels, self.first_levels + max(0, step - self.warm_until) // self.steps_per_level)
+
+    def next_opening(self, step: int) -> int:
+        if self.active_levels(step) == self.levels:
+            return super().next_opening(step)
+        return step + self.steps_per_level - (step - self.warm_until) % self.steps_per_level
 
     def starting_at(self, step: int) -> "NestConfig":
         return replace(

@@ -146,10 +146,9 @@ def test_other_kinds_of_checkpoint_are_named(tmp_path, model):
     appearance["splats"]["features"] = features
     for content, message in [
         (((*state[:2], *state[4:]), step), "Compact-3DGS"),
-        (((*state[:2], state[4][:, :2], *state[5:]), step), "2DGS"),
+        (((*state[:2], state[4][:, :2], *state[5:]), step), "surfels without colours"),
         ({"0.params": features, "1.params": features}, "Compact-3DGS"),
-        (((*state[:4], state[4][:, :2], *state[5:]), step), "2DGS"),
-        (((*state[:4], state[4][:, :2], *state[5:], features), step), "NeST"),
+        (((*state[:4], state[4][:, :2], *state[5:], features + 1), step), "NeST"),
         ({"model_state_dict": {"hash_encoding.embeddings": features}}, "NeST"),
         (((*state, features), step), "it has 13"),
         (appearance, "app_opt"),
@@ -200,8 +199,8 @@ def test_gsplat_ranks_are_joined_and_its_settings_read(tmp_path, model):
 def test_gsplats_surfels_are_known_by_their_settings(tmp_path, model):
     torch_save(gsplat_checkpoint(model), tmp_path / "ckpts" / "ckpt_29999.pt")
     (tmp_path / "cfg.json").write_text('{"normal_loss": false}')
-    with pytest.raises(UserError, match="2DGS"):
-        load_model(tmp_path)
+    assert torch.equal(load_model(tmp_path).gaussians.log_scales[:, :2], model.log_scales[:, :2])
+    assert load_model(tmp_path).gaussians.primitive.flat
 
 
 @pytest.mark.parametrize("prefix", ["_model.gauss_params.", "_model.", "_model.module.gauss_params."])

@@ -90,7 +90,7 @@ def test_we_write_the_mark_as_brush_does(tmp_path, model):
     ("removed", "message"),
     [
         (("f_", "opacity", "scale", "rot"), "plain point cloud"),
-        (("scale_2",), "2DGS"),
+        (("scale_2", "f_"), "surfels without colours"),
         (("f_",), "Compact-3DGS"),
         (("rot_3",), "lacks the vertex properties rot_3"),
         (("f_rest_44",), "44 f_rest"),
@@ -103,8 +103,10 @@ def test_look_alikes_are_named(tmp_path, model, removed, message):
 
 
 def test_surfels_with_a_third_scale_are_known_by_their_comment(tmp_path, model):
-    with pytest.raises(UserError, match="2DGS"):
-        load_model(write_ply(tmp_path / "a.ply", ply_columns(model), comments=["SplatRenderMode: 2dgs"]))
+    found = load_gaussians(
+        write_ply(tmp_path / "a.ply", ply_columns(model), comments=["SplatRenderMode: 2dgs"])
+    )
+    assert found.primitive.flat and found.log_scales[:, 2].max() == -20 and not found.metadata
 
 
 def test_degree_four_is_cut_with_a_warning(tmp_path, model, caplog):

@@ -184,7 +184,6 @@ def test_positions_too_coarse_for_the_gaussians_are_refused():
     ("changes", "message"),
     [
         ({"version": 4}, "is SOG version 4"),
-        ({"model": "2dgs"}, "surfels"),
         ({"model": "triangles"}, "the kind 'triangles'"),
         ({"version": 1, "lodLevels": 3}, "streamed SOG"),
         ({"version": 1, "opacities": {}}, "gsplat's PNG compression"),

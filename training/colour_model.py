@@ -9,11 +9,13 @@ from torch import Tensor
 
 from splatmerge.arguments.field import FieldOptions
 from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.orbit import DISTANCES, orbit
 from splatmerge.evaluation.quality import psnr, rendered_bytes, to_floats
 from splatmerge.gaussian_renderer import BLACK
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import Camera, Views, camera_extent, evenly
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.primitives import Primitive
 from splatmerge.training.distil import DEFAULT_STEPS, distil
 from splatmerge.training.loop import Setup
 from splatmerge.training.recipe import start_training
@@ -21,6 +23,7 @@ from splatmerge.utils.log import log
 from splatmerge.utils.progress import progress_bar
 
 COMPARED_VIEWS = 16  # enough for the mean agreement to settle
+ORBIT_SIDE = 512  # pixels of the views that compare a model which has no cameras
 FIT_MILESTONES = (0.5, 0.8)  # shares of a fit after which the field's rate falls, as it does in training
 
 
@@ -71,18 +74,27 @@ def fit_field(
 
 
 def bake_and_compare(
-    gaussians: Gaussians, cameras: Sequence[Camera], degree: int, steps: int | None = None
+    gaussians: Gaussians,
+    cameras: Sequence[Camera],
+    degree: int,
+    steps: int | None = None,
+    primitive: Primitive | None = None,
 ) -> tuple[Gaussians, float | None]:
-    """A field model with harmonics instead, and the PSNR of its renders against the field's, if any.
+    """The model with harmonics for any field, in `primitive`, and the PSNR of new renders against the old.
 
-    Given cameras, the fit is then tuned for `steps` steps; the default depends on the device.
+    Given cameras, it is then tuned for `steps` steps; the default depends on the device.
     """
-    baked = bake(gaussians, cameras, degree)
+    baked = bake(gaussians, cameras, degree) if gaussians.field else gaussians.with_sh_degree(degree).copy()
+    baked = baked.with_primitive(primitive or gaussians.primitive)
     steps = DEFAULT_STEPS[gaussians.device.type] if steps is None else steps
     if cameras and steps:
         baked = distil(baked, gaussians, cameras, steps)
     sample = evenly(cameras, COMPARED_VIEWS)
-    news = f"Baked the colour field to SH degree {degree}."
+    changes = [f"Baked the colour field to SH degree {degree}."] if gaussians.field else []
+    if baked.primitive != gaussians.primitive:
+        changes.append(f"{gaussians.primitive.plural} have become {baked.primitive.plural}.")
+        sample = sample or orbit(gaussians, 1, COMPARED_VIEWS, ORBIT_SIDE, DISTANCES["whole"])
+    news, teacher = " ".join(changes), "field's" if gaussians.field else "input's"
     if not sample:
         log.info(news)
         return baked, None
@@ -91,5 +103,5 @@ def bake_and_compare(
         for camera in sample
     ]
     agreement = float(torch.stack(scores).mean())
-    log.info(f"{news} On {len(sample)} views, its renders agree with the field's to {agreement:.1f} dB.")
+    log.info(f"{news} On {len(sample)} views, its renders agree with the {teacher} to {agreement:.1f} dB.")
     return baked, agreement

@@ -12,7 +12,6 @@ from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.gaussian_renderer import WHITE
 from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Views, camera_extent
-from splatmerge.scene.colour_field import STEPS_PER_LEVEL
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.scene.rows import Rows
@@ -119,9 +118,12 @@ class TrainingPlan:
 
     def next_action(self, step: int) -> int:
         options = self.options
-        intervals = (options.densification_interval, options.opacity_reset_interval, STEPS_PER_LEVEL)
+        intervals = (options.densification_interval, options.opacity_reset_interval)
         due = [(step // interval + 1) * interval for interval in intervals]
-        due += [self.handover.step] if self.handover else []
+        if field := self.rows.gaussians.field:
+            due.append(field.config.next_opening(step))
+        elif self.handover:
+            due.append(self.handover.step)
         return min(later for later in (*due, options.densify_from_iter) if later > step)
 
     def rates(self, step: int) -> Rates:

@@ -57,7 +57,7 @@ def load_models(config: Configuration, device: torch.device) -> tuple[list[Shown
             paths.insert(0, before)
         else:
             log.info(f"The merge's input, {before}, is not here. Give it first to compare the two.")
-    models = [load_model(path) for path in paths]
+    models = [load_model(path, hints=config.hints) for path in paths]
     origin = models[0].gaussians.origin  # the one frame that both are shown in
     models = [replace(model, gaussians=model.gaussians.rebased(origin)) for model in models]
     shown = [_shown(path, model, config, device) for path, model in zip(paths, models, strict=True)]

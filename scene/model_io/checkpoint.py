@@ -16,6 +16,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata, Table
 from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, reading
 from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES
 from splatmerge.submodules.hashgrid import LEVELS
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.atomic import atomic_write
@@ -55,6 +56,8 @@ def _extras(gaussians: Gaussians) -> dict[str, Any]:
     extras: dict[str, Any] = {}
     if any(gaussians.origin):
         extras["origin"] = tuple(map(float, gaussians.origin))
+    if gaussians.primitive != GAUSSIAN:
+        extras["primitive"] = gaussians.primitive.name
     if gaussians.filter_variance != DILATION:
         extras["filter_variance"] = float(gaussians.filter_variance)
     if metadata := gaussians.metadata:
@@ -70,15 +73,15 @@ def take_extras(record: dict) -> dict[str, Any]:
         variance = float(record.pop("filter_variance", DILATION))
         if not (math.isfinite(x + y + z + variance) and variance > 0):
             raise ValueError("out of range")
-        metadata = Metadata()
+        primitive, metadata = PRIMITIVES[record.pop("primitive", GAUSSIAN.name)], Metadata()
         if stored := record.pop("metadata", None):
             tables = tuple(Table(name, types, bytes.fromhex(data)) for name, types, data in stored["tables"])
             if not all(table.values.size for table in tables):
                 raise ValueError("an empty element")
             metadata = Metadata(tuple(map(str, stored["comments"])), tables)
     except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
-        raise damaged(f"its origin, filter or metadata cannot be read ({error})") from error
-    return {"origin": (x, y, z), "filter_variance": variance, "metadata": metadata}
+        raise damaged(f"its primitive, origin, filter or metadata cannot be read ({error})") from error
+    return {"origin": (x, y, z), "filter_variance": variance, "metadata": metadata, "primitive": primitive}
 
 
 def write_plain(path: Path, content: dict) -> None:
@@ -135,7 +138,9 @@ def parse(content: dict) -> tuple[Gaussians, int, dict]:
                 )
             extras = take_extras(tensors)
             values = {str(name): float_tensor(value) for name, value in tensors.items()}
-            field = parse_field(content["field"]) if "field" in content else None
+            field = (
+                parse_field(content["field"], extras["primitive"].field_type) if "field" in content else None
+            )
             return assemble(values | extras, mark, field), step, state
     raise damaged("it lacks its version, step, Gaussians or state")
 
@@ -149,25 +154,27 @@ def field_record(field: ColourField) -> dict[str, Any]:
     }
 
 
-def parse_field(record: Any) -> ColourField:
+def parse_field(record: Any, kind: type[ColourField] = ColourField) -> ColourField:
     match record:
         case {
             "model_state_dict": dict(state),
             "config": dict(settings),
             "active_levels": int(levels),
-        } if 0 <= levels <= LEVELS and settings.keys() >= {s.name for s in dataclasses.fields(FieldConfig)}:
+        } if 0 <= levels <= LEVELS and settings.keys() >= {s.name for s in dataclasses.fields(kind.Config)}:
             try:
-                config = FieldConfig(**settings)
+                config = kind.Config(**settings)
             except (TypeError, OverflowError, UserError) as error:
                 raise FormatError(f"has field settings that this release cannot use: {error}") from error
-            return dataclasses.replace(checked_field(config, state), active_levels=levels)
+            return dataclasses.replace(checked_field(config, state, kind), active_levels=levels)
     raise damaged("its colour field lacks its parameters or settings")
 
 
-def checked_field(config: FieldConfig, state: Mapping[str, Any]) -> ColourField:
+def checked_field(
+    config: FieldConfig, state: Mapping[str, Any], kind: type[ColourField] = ColourField
+) -> ColourField:
     """A field from a file's parameters."""
     try:
-        return ColourField.from_state(config, state)
+        return kind.from_state(config, state)
     except UserError as error:
         raise FormatError(f"cannot be used. {error}") from error
 

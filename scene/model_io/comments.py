@@ -7,6 +7,7 @@ from dataclasses import replace
 from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians
 from splatmerge.scene.model_io import ply_header
 from splatmerge.scene.model_io.ply_container import Header
+from splatmerge.scene.primitives import GAUSSIAN
 from splatmerge.submodules.rasterizer.interface import DILATION
 
 # JSON can spell these, and no other file holds them. Those left out stand for bytes that were not UTF-8.
@@ -19,7 +20,7 @@ def _variance(comments: Sequence[str]) -> float | None:
 
 def users_comments(gaussians: Gaussians) -> tuple[str, ...]:
     """The model's own comments, with those about its rows brought up to date."""
-    return tuple(ply_header.comments_of(replace(gaussians, antialiased=False)))
+    return tuple(ply_header.comments_of(replace(gaussians, antialiased=False, primitive=GAUSSIAN)))
 
 
 def parse_comments(value: object, antialiased: bool) -> tuple[tuple[str, ...], float]:

@@ -57,7 +57,7 @@ def with_saved_field(model: LoadedModel, mark: FieldMark) -> LoadedModel:
     """The model of a marked PLY, with its field and features in place of the preview's colours."""
     field_file = _find_field_file(model.path, mark)
     with reading(field_file):
-        field, origin = _read_field(field_file)
+        field, origin = _read_field(field_file, model.gaussians.primitive.field_type)
     gaussians = model.gaussians.rebased(origin)
     if _field_checksum(field) != mark.checksum:
         raise FormatError(f"was saved with another colour field than {field_file}. {_REMEDY}")
@@ -66,7 +66,7 @@ def with_saved_field(model: LoadedModel, mark: FieldMark) -> LoadedModel:
         parts.append(_find_features_file(model.path, field))
         with reading(parts[-1]):
             features = _read_features(parts[-1], gaussians, field.config.feature_width)
-    gaussians = replace(gaussians, sh=gaussians.sh[:, :0], features=features, field=field)
+    gaussians = gaussians.with_field(field, features)
     return replace(model, gaussians=gaussians, parts=tuple(parts), iteration=mark.step, frame="dataset")
 
 
@@ -92,11 +92,11 @@ def _find_features_file(path: Path, field: ColourField) -> Path:
     )
 
 
-def _read_field(path: Path) -> tuple[ColourField, Origin]:
+def _read_field(path: Path, kind: type[ColourField]) -> tuple[ColourField, Origin]:
     match unpickle(path):
         case {"format": checkpoint.FIELD_FORMAT, "version": int(version)} as record:
             checkpoint.check_version(version)
-            return checkpoint.parse_field(record), checkpoint.take_extras(record)["origin"]
+            return checkpoint.parse_field(record, kind), checkpoint.take_extras(record)["origin"]
     raise FormatError(f"is not a colour field that splatmerge saved. {_REMEDY}")
 
 

@@ -24,13 +24,6 @@ _VARIANTS = (
 )
 
 
-def surfels() -> FormatError:
-    return FormatError(
-        "holds flat surfels (2DGS or NeST splatting), which need another rasteriser. "
-        "Give a 3D Gaussian model; splatmerge train makes one from the same photos."
-    )
-
-
 def packed_compact() -> FormatError:
     return FormatError(
         "holds a Compact-3DGS model packed with --store_npz, whose pickled codebooks are not read. "
@@ -65,7 +58,7 @@ def without_vertices(elements: Sequence[str]) -> FormatError:
 
 
 def refuse_variants(properties: Set[str]) -> None:
-    """Raise if a PLY's vertex properties, by their standard names, are not those of plain 3D Gaussians."""
+    """Raise if a PLY's vertex properties, by their standard names, are not those of Gaussians or surfels."""
     if properties & {"f_offset_0", "f_anchor_feat_0"}:
         raise anchors()
     for marks, what in _VARIANTS:
@@ -78,8 +71,6 @@ def refuse_variants(properties: Set[str]) -> None:
                 "Export it as a standard 3DGS PLY, with scale_0 to 2, rot_0 to 3, opacity and f_dc_0 to 2."
             )
         raise point_cloud()
-    if {"scale_0", "scale_1"} <= properties and "scale_2" not in properties:
-        raise surfels()
 
 
 def listed(names: Sequence[str]) -> str:

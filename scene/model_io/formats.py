@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
@@ -24,6 +24,7 @@ from splatmerge.scene.model_io.limits import MAX_GAUSSIANS, peek
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.quantise import ready_to_round
+from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -51,12 +52,26 @@ class Format:
     max_sh_degree: int = 3
     rounds: bool = True  # so it needs finite values and unit quaternions
     max_count: Callable[[int], int] = lambda _: MAX_GAUSSIANS  # at an SH degree
+    keeps_surfels: bool = True  # if not, they are written as thin Gaussians
+
+    @property
+    def needs(self) -> dict[str, Any]:
+        """The options of a job whose one result is such a file."""
+        primitive = {} if self.keeps_surfels else {"primitive": GAUSSIAN.name}
+        return {"export": (self.suffix,), "method": "sh"} | primitive
+
+    def primitive_for(self, primitive: Primitive) -> Primitive:
+        return primitive if self.keeps_surfels else GAUSSIAN
+
+    def storable(self, gaussians: Gaussians) -> Gaussians:
+        return gaussians.with_primitive(self.primitive_for(gaussians.primitive))
 
     def read(self, file: BinaryIO, path: Path) -> LoadedModel:
         return self.open(file, path).whole()
 
     def ready(self, gaussians: Gaussians | Pieces) -> Pieces:
-        return Pieces.of(gaussians).map(ready_to_round) if self.rounds else Pieces.of(gaussians)
+        pieces = Pieces.of(gaussians)
+        return pieces.map(lambda piece: ready_to_round(self.storable(piece))) if self.rounds else pieces
 
     def write(self, gaussians: Gaussians | Pieces, file: BinaryIO, encoding: Encoding) -> None:
         self.write_pieces(self.ready(gaussians), file, encoding)
@@ -121,6 +136,7 @@ _FORMATS = (
         keeps_comments=False,
         marks_antialiasing=False,
         max_sh_degree=0,
+        keeps_surfels=False,
     ),
     Format(
         "spz",
@@ -129,6 +145,7 @@ _FORMATS = (
         _bare(spz.open_pieces),
         lambda pieces, file, how: spz.write(pieces, file, how.clip, how.spz_version),
         keeps_comments=False,
+        keeps_surfels=False,
     ),
     Format(
         "sog",
@@ -145,6 +162,7 @@ _FORMATS = (
         _bare(gltf.open_pieces),
         lambda pieces, file, _: gltf.write(pieces, file),
         max_count=gltf.max_count,
+        keeps_surfels=False,
         marks_antialiasing=False,
     ),
 )

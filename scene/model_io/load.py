@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from splatmerge.arguments.stored import NO_HINTS, Hints
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import compact, field_files, folders, foreign, streamed, trainers
+from splatmerge.scene.model_io import compact, field_files, folders, foreign, nest, streamed, trainers
 from splatmerge.scene.model_io.formats import BY_SUFFIX, find_format
 from splatmerge.scene.model_io.limits import FormatError, MissingColours, peek, reading
 from splatmerge.scene.model_io.model import LoadedModel
@@ -25,26 +26,30 @@ _PICKLE_START = b"\x80"
 _CONVERTIBLE = {".ksplat": "a KSPLAT file", ".lcc": "an XGRIDS LCC scene", ".lcc2": "an XGRIDS LCC scene"}
 
 
-def load_model(path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0) -> LoadedModel:
+def load_model(
+    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0, hints: Hints = NO_HINTS
+) -> LoadedModel:
     """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite.
 
     A missing colour field or features file is an error, unless the caller does not `need_colours`.
     Of a streamed SOG it reads one `level`: 0 is the finest, and −1 the coarsest.
     """
-    with open_model(path, iteration, need_colours=need_colours, level=level) as model:
+    with open_model(path, iteration, need_colours=need_colours, level=level, hints=hints) as model:
         return model.whole()
 
 
 @contextmanager
 def open_model(
-    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0
+    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0, hints: Hints = NO_HINTS
 ) -> Iterator[LoadedModel]:
     """As `load_model`, but the rows stay in the file until its `pieces` are read."""
     with reading(path):
         name = folders.find_model_file(path, iteration) if path.is_dir() else path
     with ExitStack() as stack:
         with _decoding(name):
-            model = _with_colours(_open_file(stack.enter_context(name.open("rb")), name, level), need_colours)
+            model = _with_colours(
+                _open_file(stack.enter_context(name.open("rb")), name, level), need_colours, hints
+            )
             model = replace(model, folder=folders.find_model_folder(name))
         if iteration != -1 and name == path and model.iteration not in (None, iteration):
             raise UserError(
@@ -84,7 +89,7 @@ def decode(data: bytes, suffix: str) -> Gaussians:
     return _sanitised(pieces, name).joined()
 
 
-def _with_colours(model: LoadedModel, need_colours: bool) -> LoadedModel:
+def _with_colours(model: LoadedModel, need_colours: bool, hints: Hints) -> LoadedModel:
     """A file's model, with the colour field that belongs to it. Such a model is held whole."""
     if model.colourless or model.field_mark is not None:
         model = model.with_pieces(_named(model.pieces, model.path)).whole()
@@ -93,6 +98,8 @@ def _with_colours(model: LoadedModel, need_colours: bool) -> LoadedModel:
     try:
         if model.field_mark is not None:
             return field_files.with_saved_field(model, model.field_mark)
+        if model.gaussians.primitive.flat and not model.gaussians.field:
+            return nest.with_field(model, hints, need_colours)
         return compact.with_field(model) if model.colourless else model
     except MissingColours:
         if need_colours:

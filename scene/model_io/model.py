@@ -1,10 +1,12 @@
 """What the readers return."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.limits import MAX_HELD
@@ -42,13 +44,15 @@ class LoadedModel:
     antialiasing_recorded: bool = False  # if not, `gaussians.antialiased` is False for want of evidence
     dataparser_transform: np.ndarray | None = None  # [4,4] nerfstudio's saved rigid motion, already undone
     parts: tuple[Path, ...] = ()  # the other files that were read: a colour field and features, or images
-    colourless: bool = False  # the file has no colours and no field was found, so `gaussians` are grey
+    colourless: bool = False  # no colours or field were found, so `gaussians` are grey; or no features
     field_mark: FieldMark | None = None
     unread: tuple[str, ...] = ()  # the properties of a PLY's vertices that mean nothing here
     format_name: str = "Checkpoint"
     stored: Pieces | None = None  # the rows, while they are still in the file; `gaussians` then has none
     level: int = 0  # of detail
     level_counts: tuple[int, ...] = ()  # the Gaussians of each level, finest first, if there are several
+    loose_features: Tensor | None = None  # [N,F] of a checkpoint, until their field is found
+    recorded: Mapping[str, Any] = field(default_factory=dict)  # options that another trainer's files imply
 
     @property
     def pieces(self) -> Pieces:

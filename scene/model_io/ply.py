@@ -18,6 +18,7 @@ from splatmerge.scene.model_io.ply_columns import require as require
 from splatmerge.scene.model_io.ply_columns import rest_names as rest_names
 from splatmerge.scene.model_io.ply_columns import rest_names_by_coefficient as rest_names_by_coefficient
 from splatmerge.scene.model_io.ply_container import Element, Header
+from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.utils.log import log
 
 
@@ -25,7 +26,7 @@ def is_colourless(vertex: Element | None) -> bool:
     return vertex is not None and not ply_columns.has_colours(vertex)
 
 
-def property_names(sh_degree: int) -> list[str]:
+def property_names(sh_degree: int, primitive: Primitive = GAUSSIAN) -> list[str]:
     """The reference's properties, in its order."""
     return [
         *POSITION,
@@ -35,7 +36,7 @@ def property_names(sh_degree: int) -> list[str]:
         *DC,
         *rest_names(REST_COUNTS[sh_degree]),
         "opacity",
-        *SCALE,
+        *SCALE[: primitive.axes],
         *ROTATION,
     ]
 
@@ -89,7 +90,7 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, comments: Sequence[str]
     """Write the reference's properties. Positions are doubles only if they need to be."""
     pieces = Pieces.of(gaussians)
     like, survey = pieces.like, pieces.survey
-    names, rest = property_names(like.sh_degree), REST_COUNTS[like.sh_degree] // 3
+    names, rest = property_names(like.sh_degree, like.primitive), REST_COUNTS[like.sh_degree] // 3
     if survey.doubles:
         log.info(
             "The model is far from the origin, so its positions are written as doubles. "
@@ -108,8 +109,8 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, comments: Sequence[str]
         others[:, 3:6] = sh[:, 0]
         for channel in range(3):
             others[:, 6 + channel * rest : 6 + (channel + 1) * rest] = sh[:, 1:, channel]
-        others[:, -8] = piece.opacity_logits.numpy()
-        others[:, -7:-4] = piece.log_scales.numpy()
+        others[:, -5 - like.primitive.axes] = piece.opacity_logits.numpy()
+        others[:, -4 - like.primitive.axes : -4] = piece.log_scales[:, : like.primitive.axes].numpy()
         others[:, -4:] = piece.quats.numpy()
         return rows
 

@@ -17,6 +17,7 @@ from splatmerge.scene.model_io.limits import FormatError
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, narrowed, split_origin
 from splatmerge.scene.model_io.ply_container import Element
 from splatmerge.scene.model_io.tally import tally
+from splatmerge.scene.primitives import GAUSSIAN, SURFEL, Primitive
 from splatmerge.utils.log import log
 
 REST_COUNTS = (0, 9, 24, 45, 72)  # f_rest properties at SH degree 0 to 4
@@ -48,6 +49,7 @@ class Layout:
     linear_opacity: bool
     rgb: bool  # `sh` starts with colours in place of the constant term
     unread: list[str]
+    primitive: Primitive = GAUSSIAN
 
 
 class Units(NamedTuple):
@@ -106,7 +108,9 @@ def find_layout(vertex: Element) -> Layout:
     types = {name: vertex.properties[own[name]] for name in own}
     standard = Element(vertex.name, vertex.count, types)
     opacity = next((name for name in _OPACITIES if name in own), "opacity")
-    scales = SCALE if own.keys() & SCALE[1:] else SCALE[:1] * 3  # isotropic models store one
+    # Isotropic models store one scale, and surfels two. What stands in for their third is never used.
+    primitive = SURFEL if own.keys() & SCALE == set(SCALE[:2]) else GAUSSIAN
+    scales = (SCALE[: primitive.axes] * 2)[:3] if own.keys() & SCALE[1:] else SCALE[:1] * 3
     groups = {"means": POSITION, "scales": scales, "quats": ROTATION, "opacity": [opacity]}
     require(standard, [name for group in groups.values() for name in dict.fromkeys(group)])
     rgb = "red" in own and not own.keys() & DC
@@ -128,6 +132,7 @@ def find_layout(vertex: Element) -> Layout:
         linear_opacity=opacity != "opacity" or types[opacity][0] == "u",
         rgb=rgb,
         unread=[own[name] for name in own if name not in used | _REDUNDANT],
+        primitive=primitive,
     )
 
 
@@ -165,7 +170,7 @@ def to_gaussians(
     positions = narrowed(arrays["means"])
     doubles = positions.dtype == np.float64 and layout.types[layout.groups["means"][0]] != "f4"
     means, origin = split_origin(positions, scales, FAR_FOR_DOUBLES if doubles else FAR_FOR_FLOATS, origin)
-    return Gaussians(means, scales, quats, opacity, sh, origin=origin)
+    return Gaussians(means, scales, quats, opacity, sh, origin=origin, primitive=layout.primitive)
 
 
 def _full_scale(layout: Layout, group: str) -> int | None:

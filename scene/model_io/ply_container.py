@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from splatmerge.scene.model_io import foreign
 from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged, size_of
 from splatmerge.scene.model_io.tables import FileTable, Scratch
+from splatmerge.scene.primitives import Primitive, marked
 
 BLOCK_BYTES = 1 << 19  # a block stays in the CPU's cache while its columns are shuffled
 MAX_COUNT_DIGITS = 20  # those of 2⁶⁴
@@ -172,11 +172,21 @@ def encode_header(elements: Sequence[Element], antialiased: bool, comments: Sequ
     return "\n".join([*lines, "end_header", ""]).encode(errors=_OTHER_BYTES)
 
 
+def _words(comment: str) -> list[str]:
+    return re.split(r"[\s:=]+", comment.lower())
+
+
+def marked_primitive(header: Header) -> Primitive:
+    """What the last of Brush's comments says that the rows are."""
+    modes = [words[-1] for words in map(_words, header.comments) if words[0] == "splatrendermode"]
+    return marked(modes[-1] if modes else None)
+
+
 def mark_of(comment: str) -> bool | None:
     """Whether a comment says that the model is antialiased; None if it is about something else."""
-    match re.split(r"[\s:=]+", comment.lower()):
-        case ["splatrendermode", "2dgs"]:
-            raise foreign.surfels()
+    match _words(comment):
+        case ["splatrendermode", mode] if marked(mode).mark:
+            return False
         case ["splatrendermode", "mip"] | ["antialiased" | "postshot.anti_aliasing", "1" | "true"]:
             return True
         case ["splatrendermode", "default"] | ["antialiased" | "postshot.anti_aliasing", "0" | "false"]:

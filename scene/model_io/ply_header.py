@@ -126,6 +126,8 @@ def comments_of(gaussians: Gaussians) -> list[str]:
         comments.append(comment)
     if gaussians.antialiased:
         comments.append(variance_comment(gaussians.filter_variance))
+    if mark := gaussians.primitive.mark:
+        comments.append(f"SplatRenderMode: {mark}")
     return comments
 
 

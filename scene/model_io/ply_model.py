@@ -44,7 +44,11 @@ def open_file(file: BinaryIO, path: Path) -> LoadedModel:
     iteration = folders.saved_iteration(path.absolute())
     if iteration is not None and path.with_name("deformation.pth").is_file():
         log.warning(f"{path} is a 4DGaussians model at rest: the motion in deformation.pth is not applied.")
-    pieces = pieces.map(partial(replace, antialiased=bool(mark), filter_variance=variance, metadata=metadata))
+    primitive = (
+        pieces.like.primitive if pieces.like.primitive.flat else ply_container.marked_primitive(header)
+    )
+    marks: dict = {"antialiased": bool(mark) and not primitive.flat, "filter_variance": variance}
+    pieces = pieces.map(partial(replace, metadata=metadata, primitive=primitive, **marks))
     return LoadedModel(
         pieces.like,
         path,

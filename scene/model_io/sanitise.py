@@ -10,11 +10,11 @@ from torch import Tensor
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io.limits import FormatError, reading
 from splatmerge.scene.model_io.tally import tally
+from splatmerge.scene.primitives import FLAT_LOG_SCALE as FLAT_LOG_SCALE
 from splatmerge.utils.log import log
 
 EXP_LIMIT = 87.0  # beyond ± this, exp leaves float32's normal range: such values count as infinite
 OPAQUE_LOGIT = 16.0  # stands for +inf: the opacity is 1 − 1e-7, and its gradient is not yet zero
-FLAT_LOG_SCALE = -20.0  # stands for −inf: 2e-9 units, and a product of three still fits float32
 MIN_QUAT_NORM = 1e-12  # torch's `normalize` leaves shorter quaternions short
 
 
@@ -46,7 +46,7 @@ def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
         warning = f"{path} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}."
         tally(warning, partial(log.warning, warning))
         gaussians = gaussians.with_sh_degree(MAX_SH_DEGREE)
-    gaussians = without_infinities(gaussians)
+    gaussians = without_infinities(gaussians.flattened())
     usable = usable_rows(gaussians)
     dropped = len(gaussians) - int(usable.sum())
     tally(("unusable", path), partial(_report_dropped, path), dropped, len(gaussians))

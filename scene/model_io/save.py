@@ -12,6 +12,7 @@ from splatmerge.scene.model_io.streamed import INDEX, is_streamed
 from splatmerge.scene.model_io.streamed_writer import write_as_leaves
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 FORMATS = tuple(BY_SUFFIX)  # suffixes; the longer of two that match comes first
 LOSS_MARGIN = 1.01  # a sample of 4,096 rows all but never misses a loss of 1%
@@ -39,6 +40,8 @@ def _writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: 
         raise UserError(
             f"{target} cannot hold a colour field. Bake it to harmonics first, as splatmerge export does."
         )
+    if pieces.like.primitive.flat and not entry.keeps_surfels:
+        log.warning(f"{entry.name} has no surfels, so it gets thin Gaussians, which look a little different.")
     pieces, limit = entry.ready(pieces), limit or entry.max_count(pieces.like.sh_degree)
     # If a sample loses no row, nor will the model lose many, and there is no need to wait for the count.
     sample = evenly(pieces.rows)

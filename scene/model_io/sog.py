@@ -128,6 +128,7 @@ def to_codes(gaussians: Gaussians | Pieces, clip: bool = False, version: int = 2
         antialiased=corners.antialiased,
         comments=users_comments(corners),
         filter_variance=corners.filter_variance,
+        primitive=corners.primitive,
     )
 
 

@@ -10,6 +10,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io.sanitise import without_infinities
+from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.submodules.rasterizer.interface import DILATION
 
 MAX_POSITION_CODE = 65535
@@ -45,6 +46,7 @@ class SogCodes:
     antialiased: bool = False
     comments: tuple[str, ...] = ()  # as `comments.users_comments` gives them
     filter_variance: float = DILATION
+    primitive: Primitive = GAUSSIAN
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -138,4 +140,5 @@ def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
         antialiased=codes.antialiased,
         filter_variance=codes.filter_variance,
         metadata=Metadata(codes.comments),
+        primitive=codes.primitive,
     )

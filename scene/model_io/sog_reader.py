@@ -14,7 +14,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from splatmerge.scene.model_io import foreign
 from splatmerge.scene.model_io.comments import parse_comments
 from splatmerge.scene.model_io.limits import (
     MAX_JSON_BYTES,
@@ -30,6 +29,7 @@ from splatmerge.scene.model_io.limits import (
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, OPAQUE_CODE, ROTATION_TAG, Palette, SogCodes
 from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META
 from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
+from splatmerge.scene.primitives import marked
 from splatmerge.utils.log import log
 
 STREAMED_META = "lod-meta.json"
@@ -152,12 +152,8 @@ def _version(meta: dict[str, Any]) -> int:
 def is_antialiased(meta: dict[str, Any]) -> bool:
     """What a description's kind of model says, if that kind is read."""
     model = meta.get("model", "default")
-    if model == "2dgs":
-        raise foreign.surfels()
-    if model not in ("default", "antialiased"):
-        raise FormatError(
-            f"is a SOG of the kind {reprlib.repr(model)}; plain and antialiased 3D Gaussians can be read."
-        )
+    if model not in ("default", "antialiased") and not marked(model).mark:
+        raise FormatError(f"is a SOG of the kind {reprlib.repr(model)}; Gaussians and surfels can be read.")
     return model == "antialiased"
 
 
@@ -281,4 +277,5 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
         version,
         antialiased,
         *parse_comments(meta.get("comments"), antialiased),
+        primitive=marked(meta.get("model")),
     )

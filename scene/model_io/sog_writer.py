@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.ply_header import variance_comment
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, SogCodes
 from splatmerge.utils.errors import UserError
@@ -88,11 +89,16 @@ def _meta(codes: SogCodes) -> dict[str, Any]:
             "codebook": _codebook(palette.codebook),
             "files": ["shN_centroids.webp", "shN_labels.webp"],
         }
-    if codes.antialiased:
-        meta["model"] = "antialiased"
+    meta |= kind_of(codes)
     if comments := [*codes.comments, *[variance_comment(codes.filter_variance)] * codes.antialiased]:
         meta["comments"] = comments
     return meta
+
+
+def kind_of(model: SogCodes | Gaussians) -> dict[str, str]:
+    """The part of a description that says how to draw the model."""
+    kind = model.primitive.mark or ("antialiased" if model.antialiased else None)
+    return {"model": kind} if kind else {}
 
 
 def to_files(codes: SogCodes, effort: str = "usual", width: int | None = None) -> dict[str, bytes]:

@@ -115,8 +115,8 @@ class StreamedWriter:
             self._totals.add(notes)
             files = sog_writer.to_files(codes, "quick")
         pieces = sog.pieces_of(codes)
-        if self._like is not None and pieces.like.antialiased != self._like.antialiased:
-            raise ValueError("some chunks are antialiased and some are not")
+        if self._like is not None and sog_writer.kind_of(pieces.like) != sog_writer.kind_of(self._like):
+            raise ValueError("some chunks are antialiased, or surfels, and some are not")
         self._like = pieces.like
         folder = f"{stem}_{hashlib.blake2s(b''.join(files.values()), digest_size=HASH_BYTES).hexdigest()}"
         for name, data in files.items():
@@ -129,8 +129,7 @@ class StreamedWriter:
             raise UserError(f"There are no Gaussians to write to {path}.")
         self._totals.report()
         tree, like = _tree(self._leaves), self._like
-        if like.antialiased:
-            self._extras["model"] = "antialiased"
+        self._extras |= sog_writer.kind_of(like)
         index = {
             "version": streamed.VERSION,
             "asset": {"generator": f"splatmerge {VERSION}"},

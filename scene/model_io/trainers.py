@@ -1,4 +1,4 @@
-"""The checkpoints of the reference 3DGS code, Compact-3DGS, gsplat and nerfstudio, and their side files."""
+"""The checkpoints of the reference code and its forks, gsplat and nerfstudio, and their side files."""
 
 import json
 import re
@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, joined
 from splatmerge.scene.model_io import checkpoint, folders, foreign
 from splatmerge.scene.model_io.limits import MAX_HEADER_BYTES, FormatError, damaged
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.sanitise import sanitise
 from splatmerge.scene.model_io.transform import similarity_matrix, transform_gaussians
 from splatmerge.scene.model_io.unpickle import unpickle
+from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, SURFEL
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 _GSPLAT_NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
 _NERFSTUDIO_NAMES = ("means", "scales", "quats", "opacities", "features_dc", "features_rest")
-_REFERENCE_LENGTH, _COMPACT_LENGTH = 12, 10  # items in a checkpoint's tuple
+_REFERENCE_LENGTH, _COMPACT_LENGTH, _NEST_LENGTH = 12, 10, 13  # items in a checkpoint's tuple
 # What nerfstudio assumes of a COLMAP-made transforms.json from before `applied_transform` was recorded.
 _EARLY_APPLIED_TRANSFORM = [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0]]
 
@@ -38,6 +40,11 @@ def read(path: Path) -> LoadedModel:
             raise foreign.anchors()
         case [[int(), *_] as state, int(step)] if len(state) == _COMPACT_LENGTH:
             return LoadedModel(_compact(state), path, iteration=step, frame="dataset", colourless=True)
+        case [[int(), _, _, _, torch.Tensor(shape=(_, 2)), *_] as state, int(step)] if (
+            len(state) == _NEST_LENGTH
+        ):
+            surfels, features = _reference(state[:-1]), checkpoint.float_tensor(state[-1])
+            return LoadedModel(surfels, path, iteration=step, frame="dataset", loose_features=features)
         case [tuple() | list() as state, int(step)]:
             if kernel_size(path):
                 log.warning(
@@ -53,8 +60,8 @@ def read(path: Path) -> LoadedModel:
             raise FormatError("holds only a Compact-3DGS colour field. Give the point_cloud.ply beside it.")
         case {"format": checkpoint.FIELD_FORMAT} | {"gaussian_features": _}:
             raise FormatError("holds only a model's colour field or features. Give the run folder.")
-        case {"model_state_dict": {"hash_encoding.embeddings": _}}:
-            raise FormatError("holds only a NeST splatting colour field. Give a 3D Gaussian model.")
+        case {"model_state_dict": {"mlp_rgb.params": _} | {"hash_encoding.embeddings": _}}:
+            raise FormatError("holds only a NeST splatting colour field. Give the run folder.")
     raise FormatError(
         "is not a checkpoint of splatmerge, the reference 3DGS code, gsplat or nerfstudio. "
         "Export a PLY from the program that wrote it."
@@ -64,8 +71,7 @@ def read(path: Path) -> LoadedModel:
 def _gaussians(*values: Any) -> Gaussians:
     """A model from means, log-scales, quaternions, logits, and the constant and higher SH terms."""
     means, log_scales, quats, logits, dc, rest = map(checkpoint.float_tensor, values)
-    if log_scales.shape[1:] == (2,):
-        raise foreign.surfels()
+    primitive = SURFEL if log_scales.shape[1:] == (2,) else GAUSSIAN
     n = len(means)
     if dc.shape not in ((n, 3), (n, 1, 3)) or rest.ndim != 3 or (len(rest), rest.shape[2]) != (n, 3):
         raise damaged("its colour tensors have the wrong shapes")
@@ -73,10 +79,11 @@ def _gaussians(*values: Any) -> Gaussians:
     return checkpoint.assemble(
         {
             "means": means,
-            "log_scales": log_scales,
+            "log_scales": pad(log_scales, (0, 3 - primitive.axes), value=FLAT_LOG_SCALE),
             "quats": quats,
             "opacity_logits": logits.flatten(),
             "sh": sh,
+            "primitive": primitive,
         }
     )
 
@@ -164,14 +171,13 @@ def _gsplat_shards(splats: dict, path: Path) -> list[Gaussians]:
 
 def _gsplat(splats: dict, step: int, path: Path) -> LoadedModel:
     surfel_config = _beside(path, "cfg.json")  # gsplat's 2DGS trainer saves a third scale that it never uses
+    gaussians = joined(_gsplat_shards(splats, path))
     if surfel_config.is_file() and "normal_loss" in _read_json(surfel_config):
-        raise foreign.surfels()
-    shards = [shard.tensors() for shard in _gsplat_shards(splats, path)]
+        gaussians = replace(gaussians, primitive=SURFEL)
     config = _beside(path, "cfg.yml")
     antialiased = _setting(config, "antialiased")
-    tensors = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
     return LoadedModel(
-        checkpoint.assemble(tensors, antialiased == "true"),
+        replace(gaussians, antialiased=antialiased == "true"),
         path,
         iteration=step,
         frame="dataset" if _setting(config, "normalize_world_space") == "false" else "unknown",

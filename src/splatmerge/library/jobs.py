@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splatmerge.arguments.merge import COUNT_OPTIONS
+from splatmerge.arguments.optimization import SURFACE_LOSSES
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.settings import Settings
@@ -193,7 +194,7 @@ def _given(
 
 
 def _shipping_as(format: str | None) -> dict[str, Any]:
-    return {} if format is None else {"export": (find_format(format).suffix,), "method": "sh"}
+    return {} if format is None else find_format(format).needs
 
 
 def _complete(task: Task, before: Quality, loop: Loop | None, device: torch.device) -> Result:
@@ -246,5 +247,6 @@ def _provenance(task: Task) -> Provenance:
         file = task.provenance.file
         return replace(task.provenance, file=file and replace(file, iteration=None), size=0, packed=None)
     settings = {name: task.settings.values[name] for name in INHERITED if name != "antialiasing"}
+    settings |= {name: task.settings.values[name] for name in SURFACE_LOSSES if task.gaussians.primitive.flat}
     seen = task.provenance.saw_test_views if task.split.test.cameras else True
     return Provenance(settings=settings, certain=frozenset(SETTINGS), saw_test_views=seen)

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from splatmerge.arguments.stored import BEFORE_OPTIONS, read_stored, stored_command
+from splatmerge.arguments.optimization import SURFACE_LOSSES
+from splatmerge.arguments.stored import BEFORE_OPTIONS, Hints, read_stored, stored_command
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
@@ -20,6 +22,7 @@ from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sanitise import usable_rows
+from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, SURFEL
 from splatmerge.scene.tidy import tidied
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.device import choose_device
@@ -71,17 +74,28 @@ def as_path(path: PathLike) -> Path:
 
 
 def load(
-    path: PathLike, *, iteration: int = -1, device: str | torch.device = "auto", need_colours: bool = True
+    path: PathLike,
+    *,
+    iteration: int = -1,
+    device: str | torch.device = "auto",
+    need_colours: bool = True,
+    yaml: PathLike | None = None,
+    method: str | None = None,
 ) -> Model:
-    """Read a model file of any format, or a model folder's `iteration` (−1: the highest)."""
+    """Read a model file of any format, or a model folder's `iteration` (−1: the highest).
+
+    `yaml` and `method` are those of a NeST splatting model whose folder does not record them.
+    """
+    hints = Hints(as_path(yaml) if yaml else None, method)
     place = choose_device(str(device))
-    return model_of(load_model(as_path(path), iteration, need_colours=need_colours)).to(place)  # type: ignore[return-value]
+    return model_of(load_model(as_path(path), iteration, need_colours=need_colours, hints=hints)).to(place)  # type: ignore[return-value]
 
 
 def model_of(file: LoadedModel) -> Model:
     """The file's Gaussians with what their folder records. The file outranks the folder."""
     stored, gaussians = stored_options(file), file.gaussians
-    settings = {name: stored[name] for name in INHERITED if name in stored}
+    names = INHERITED + SURFACE_LOSSES * gaussians.primitive.flat
+    settings = {name: stored[name] for name in names if name in stored}
     if stored.get("eval") and file.folder:  # the reference's split, whatever lists the scene has
         settings.setdefault("ignore_split_files", held_out_every_eighth(file.folder / CAMERAS))
     # On smaller photos than its own any model scores higher with antialiasing, so a record of it stands.
@@ -97,6 +111,7 @@ def model_of(file: LoadedModel) -> Model:
         gaussians = replace(gaussians, antialiased=True)
     if file.colourless:  # as Compact-3DGS trains; once new colours are fitted, no trial can tell
         settings = {"ignore_principal_point": True} | settings
+    settings = {**file.recorded, **settings}
     bare = replace(file, gaussians=gaussians.map(lambda value: value[:0].clone()))
     return Model.of(
         gaussians, Provenance(bare, file.size, settings, frozenset(certain), _saw_test_views(file))
@@ -172,14 +187,18 @@ def from_tensors(
 ) -> Model:
     """A model from copies of a trainer's stored values, on their device.
 
-    They are means [N,3], log_scales [N,3], quats [N,4] as w, x, y, z, opacity_logits [N] or [N,1], and
-    sh [N,K,3] with the constant term first.
+    They are means [N,3], log_scales [N,3] (for surfels [N,2]), quats [N,4] as w, x, y, z, opacity_logits [N]
+    or [N,1], and sh [N,K,3] with the constant term first.
     """
     given = (means, log_scales, quats, opacity_logits, sh)
     values = [torch.as_tensor(value).detach() for value in given]
     values[3] = values[3].squeeze(1) if values[3].ndim == 2 else values[3]
     try:
-        model = Gaussians(values[0], values[1], values[2], values[3], values[4], antialiased)
+        primitive = SURFEL if values[1].shape[1:] == (2,) else GAUSSIAN
+        values[1] = pad(values[1], (0, 3 - primitive.axes), value=FLAT_LOG_SCALE)
+        model = Gaussians(
+            values[0], values[1], values[2], values[3], values[4], antialiased, primitive=primitive
+        )
     except (ValueError, IndexError, TypeError) as error:
         raise UserError(f"These tensors are not a model: {error}.") from error
     model = model.map(lambda value: value.to(values[0].device, torch.float32, copy=True).contiguous())
@@ -194,6 +213,7 @@ def to_tensors(model: Gaussians) -> dict[str, Tensor]:
     if model.field is not None:
         raise UserError("A colour field has no harmonics to hand out. Bake it first: merge with method='sh'.")
     values = {name: value.detach().clone() for name, value in model.tensors().items()}
+    values["log_scales"] = values["log_scales"][:, : model.primitive.axes].contiguous()
     if any(model.origin):
         values["means"] = torch.from_numpy(user_positions(model)).to(model.device, torch.float64)
     return values
