@@ -21,8 +21,8 @@ def _difference(ours: Tensor, theirs: Tensor) -> float:
 def surfel_differences(
     peer: SurfelReference, model: Gaussians, camera: Camera
 ) -> dict[str, dict[str, float]]:
-    """Relative norms: of each map, and of the gradients of a smooth weighting of the image and of each map."""
-    # The peer's backward pass rounds 2·focal·tan(fov/2) down to get the size, and can lose a pixel.
+    """Relative norms: of the image and each map, and of the gradients of a smooth weighting of it."""
+    # The peer's backward pass takes the size as floor(2·focal·tan(fov/2)), which can lose a pixel.
     camera = replace(camera, fx=float(camera.width), fy=float(camera.height))
     leaves = model.with_sh_degree(3).map(lambda value: value.detach().requires_grad_())
     raster, (image, planes) = render(camera, leaves), peer.planes(peer.prepare(camera))
