@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 from scripts.fetch_engine import ENGINE
 from splatmerge.evaluation.orbit import orbit
 from splatmerge.gaussian_renderer import render
-from splatmerge.scene.model_io import load_gaussians
+from splatmerge.scene.model_io import is_streamed, load_gaussians
 from tests.browser import browser_page
 
 TO_ENGINE = np.diag([-1.0, -1, 1])  # from a PLY's axes
@@ -37,6 +37,7 @@ FLAGS = {
 }
 NO_SKIPPING = {"minPixelSize": 0, "minContribution": 0}
 STOCK = {"minPixelSize": 2, "minContribution": 2, "antiAliasFilterSize": 0.1}
+STOCK |= {"splatBudget": 10**6, "splatBudgetMode": "target"}
 TIMEOUT = "new Promise((_, reject) => setTimeout(reject, 120_000, new Error('the engine never finished')))"
 
 
@@ -48,10 +49,16 @@ class QuietHandler(SimpleHTTPRequestHandler):
 class Engine:
     def __init__(self, page, folder):
         self.page, self.folder = page, folder
+        self.requests = []
+        page.on("request", lambda request: self.requests.append(request.url))
 
     def show(self, path):
         name = f"{len(list(self.folder.iterdir()))}{''.join(path.suffixes)}"
-        shutil.copy(path, self.folder / name)
+        if is_streamed(path):
+            shutil.copytree(path.parent, self.folder / name)
+            name += f"/{path.name}"
+        else:
+            shutil.copy(path, self.folder / name)
         self.page.evaluate(f"name => Promise.race([show(name), {TIMEOUT}])", name)
 
     def draw(self, camera, **settings):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splatmerge.scene.metadata import Metadata
-from splatmerge.scene.model_io import FORMATS, load_gaussians, save_gaussians
+from splatmerge.scene.model_io import FORMATS, load_gaussians, load_model, save_gaussians, write_streamed
 from tests.model_files import assert_within_rounding, errors, in_range
 from tests.scenes import random_gaussians
 from tests.web_files import write_sog_1
@@ -62,6 +62,33 @@ def test_we_both_read_its_sog_alike(tmp_path, model, name, version):
     assert max(errors(ours, transform(tmp_path / name, tmp_path / "theirs.ply")).values()) < 1e-6
     assert ours.antialiased == model.antialiased
     assert ours.metadata.comments == (("epsg 32633",) if version == "3" else ())
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_it_reads_our_levels(tmp_path, model, version):
+    with write_streamed(path := tmp_path / "lod-meta.json", 2, sog_version=version) as writer:
+        for rows in torch.arange(700).split(300):
+            writer.add_leaf([model.select(rows), model.select(rows[::5]).with_sh_degree(0)])
+    for level, count in enumerate((700, 140)):
+        theirs = transform(path, tmp_path / f"{level}.ply", "--select-lod", str(level))
+        ours = load_model(path, level=level).gaussians
+        assert len(ours) == count and max(errors(ours, theirs).values()) < 1e-6
+        assert theirs.antialiased == model.antialiased
+
+
+def test_we_both_read_its_levels_alike(tmp_path, model):
+    inputs = []
+    for level, every in (("0", 1), ("1", 5), ("-1", 70)):  # the last is the environment
+        part = replace(model, means=(model.means + int(level)) * 30).select(torch.arange(0, 700, every))
+        save_gaussians(part, tmp_path / f"in{level}.ply")
+        inputs += [tmp_path / f"in{level}.ply", f"--tag-lod={level}"]
+    options = ["-g", "cpu", "--max-workers", "0", "--sh-iterations", "1", "--lod-chunk-min", "0"]
+    subprocess.run(["splat-transform", *options, *inputs, path := tmp_path / "lod-meta.json"], check=True)
+    for level, count in enumerate((700, 140)):
+        theirs = transform(path, tmp_path / f"{level}.ply", "--select-lod", str(level))
+        ours = load_model(path, level=level).gaussians
+        assert len(ours) == count + 10 and ours.antialiased == model.antialiased
+        assert max(errors(ours.select(torch.arange(count)), theirs).values()) < 1e-5
 
 
 def test_we_both_read_sog_version_1_alike(tmp_path, model):
