@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -95,14 +96,18 @@ def test_spz_streams_of_several_blocks(cut_small, monkeypatch, version):
     assert_identical(decode(encode(model, "spz", spz_version=version), "spz"), expected)
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
-def test_the_parts_of_a_chain_keep_their_ranges_of_rows(suffix):
-    parts = [in_range(random_gaussians(count, sh_degree=degree)) for count, degree in ((256, 1), (40, 0))]
-    parts[1] = parts[1].rebased((4.0, 0.0, 0.0))
-    chain = Pieces.chain([(len(part), lambda part=part: part) for part in parts], parts[0])
-    whole = decode(encode(chain, suffix), suffix)
-    for part, rows in zip(parts, torch.arange(296).split(256), strict=True):
-        assert torch.cdist(part.rebased(whole.origin).means, whole.means[rows]).amin(1).max() < 0.01
+def test_a_chain_gives_its_parts_one_degree_and_origin_and_holds_few_of_them(cut_small):
+    cut_small(2)
+    model, alive = random_gaussians(10, sh_degree=1), weakref.WeakSet()
+
+    def load():
+        alive.add(part := model.with_sh_degree(0).rebased((4.0, 0.0, 0.0)))
+        assert len(alive) < 10
+        return part
+
+    whole = Pieces.chain([(10, load)] * 20, model).joined()
+    assert whole.origin == model.origin and whole.sh_degree == 1 and not whole.sh[:, 1:].any()
+    torch.testing.assert_close(whole.means, model.means.repeat(20, 1))
 
 
 def test_a_far_model_keeps_one_origin_through_an_export(tmp_path, cut_small):
@@ -163,7 +168,7 @@ def test_memory_does_not_grow_with_the_model(tmp_path, cut_small, monkeypatch, s
     peaks = []
     for copies in (4, 16):
         source, target = (tmp_path / f"{name}{copies}.{suffix}" for name in "ab")
-        save_gaussians(replace(Pieces.chain([(2048, lambda: model)] * copies, model), starts=(0,)), source)
+        save_gaussians(Pieces.chain([(2048, lambda: model)] * copies, model), source)
         tracemalloc.start()
         convert(ExportPaths(str(source), str(target)), ExportOptions())
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -63,17 +63,22 @@ class FileTable:
         stride = self.stride or width
         gap = wanted.step * stride
         table = np.empty((len(wanted), width), np.uint8)
-        at_once = 1 if gap > SEEK_BYTES else READ_BYTES // max(1, gap)
-        for first in range(0, len(wanted) if width else 0, at_once):
-            block = table[first : first + at_once]
-            size = (len(block) - 1) * gap + width
-            with _SEEKING:
-                self.file.seek(self.offset + wanted[first] * stride)
-                data = self.file.read(size)
-            if len(data) < size:
-                raise damaged("it grew shorter while it was read")
-            block[:] = np.ndarray(block.shape, np.uint8, data, 0, (gap, 1))
+        if gap == width:
+            self._fill(table, wanted.start * stride)
+        else:
+            at_once = 1 if gap > SEEK_BYTES else READ_BYTES // gap
+            for first in range(0, len(wanted), at_once):
+                block = table[first : first + at_once]
+                span = np.empty((len(block) - 1) * gap + width, np.uint8)
+                self._fill(span, wanted[first] * stride)
+                block[:] = np.ndarray(block.shape, np.uint8, span, 0, (gap, 1))
         return np.ndarray(len(wanted), self.kind, table)
+
+    def _fill(self, target: np.ndarray, start: int) -> None:
+        with _SEEKING:
+            self.file.seek(self.offset + start)
+            if self.file.readinto(target.reshape(-1)) < target.size:  # type: ignore[attr-defined]
+                raise damaged("it grew shorter while it was read")
 
 
 def write_columns(file: IO[bytes], sizes: Sequence[int], parts: Iterable[Sequence[np.ndarray]]) -> None:
