@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -37,7 +38,7 @@ class Command:
     ignored: Mapping[str, str] = field(default_factory=dict)  # options that have no effect here, and why
     positional: type | None = None  # a dataclass like the groups, whose options are given by position
 
-    @property
+    @cached_property
     def options(self) -> dict[str, Option]:
         options = {
             option.name: replace(option, default=self.defaults.get(option.name, option.default))
