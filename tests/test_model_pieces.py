@@ -96,6 +96,16 @@ def test_spz_streams_of_several_blocks(cut_small, monkeypatch, version):
     assert_identical(decode(encode(model, "spz", spz_version=version), "spz"), expected)
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_the_parts_of_a_chain_keep_their_ranges_of_rows(suffix):
+    parts = [in_range(random_gaussians(count, sh_degree=degree)) for count, degree in ((256, 1), (40, 0))]
+    parts[1] = parts[1].rebased((4.0, 0.0, 0.0))
+    chain = Pieces.chain([(len(part), lambda part=part: part) for part in parts], parts[0])
+    whole = decode(encode(chain, suffix), suffix)
+    for part, rows in zip(parts, torch.arange(296).split(256), strict=True):
+        assert torch.cdist(part.rebased(whole.origin).means, whole.means[rows]).amin(1).max() < 0.01
+
+
 def test_a_chain_gives_its_parts_one_degree_and_origin_and_holds_few_of_them(cut_small):
     cut_small(2)
     model, alive = random_gaussians(10, sh_degree=1), weakref.WeakSet()

@@ -49,6 +49,7 @@ class Pieces:
     like: Gaussians  # without rows: the degree, origin, marks and metadata that every piece has
     rows: int  # as stored. A `map` may leave fewer
     read: Callable[[slice], Gaussians]  # of some stored rows, with a start, stop and step; on any thread
+    starts: tuple[int, ...] = (0,)  # of the parts whose rows no writer mixes with another's
     _reported: set[Hashable] = field(default_factory=set, repr=False)
 
     @staticmethod
@@ -72,7 +73,7 @@ class Pieces:
     def chain(parts: Sequence[tuple[int, Callable[[], "Gaussians | Pieces"]]], like: Gaussians) -> "Pieces":
         """Parts one after another, each as its count and a function that loads it when its turn comes.
 
-        They take the degree, origin, marks and metadata of `like`.
+        They take the degree, origin, marks and metadata of `like`, and keep their ranges of rows in any file.
         """
         like = Pieces.of(like).like
         starts = [0, *itertools.accumulate(count for count, _ in parts)]
@@ -93,7 +94,7 @@ class Pieces:
         def read(rows: slice) -> Gaussians:
             return concatenated([part(index).read(own) for index, own in spans(starts, rows)], like)
 
-        return Pieces(like, starts[-1], read)
+        return Pieces(like, starts[-1], read, tuple(starts[:-1]))
 
     def map(self, function: Callable[[Gaussians], Gaussians]) -> "Pieces":
         """The rows after `function`, which may drop some. It runs anew in each pass, and once on no rows."""
@@ -119,20 +120,28 @@ class Pieces:
     def each(self, function: Callable[[Gaussians], Result]) -> Iterator[Result]:
         """One pass: `function` of each piece that has rows, in order. It runs on threads."""
 
-        def work(start: int) -> tuple[list[Result], list[Note]]:
-            with held_back() as notes:
-                piece = self.read(slice(start, min(start + PIECE_ROWS, self.rows), 1))
-                return [function(piece)] if len(piece) else [], notes
+        return (result for _, result in self._pass(function))
 
+    def in_order(self, function: Callable[[Gaussians], np.ndarray]) -> Iterator[np.ndarray]:
+        """One pass: `function`'s records of each piece, sorted by their "key" within each part."""
+        for _, group in itertools.groupby(self._pass(function), lambda found: found[0]):
+            yield from sorted_by_key(table for _, table in group)
+
+    def _pass(self, function: Callable[[Gaussians], Result]) -> Iterator[tuple[int, Result]]:
+        def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note]]:
+            start, end = place
+            with held_back() as notes:
+                piece = self.read(slice(start, min(start + PIECE_ROWS, end), 1))
+                return [(end, function(piece))] if len(piece) else [], notes
+
+        parts = itertools.pairwise((*self.starts, self.rows))
         totals = Totals(self._reported)
-        for results, notes in ahead(work, range(0, self.rows, PIECE_ROWS)):
+        for results, notes in ahead(
+            work, ((at, end) for first, end in parts for at in range(first, end, PIECE_ROWS))
+        ):
             totals.add(notes)
             yield from results
         totals.report()
-
-    def in_order(self, function: Callable[[Gaussians], np.ndarray]) -> Iterator[np.ndarray]:
-        """One pass: the records that `function` makes of the pieces, sorted by their "key"."""
-        return sorted_by_key(self.each(function))
 
     def __iter__(self) -> Iterator[Gaussians]:
         return self.each(lambda piece: piece)

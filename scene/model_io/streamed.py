@@ -137,7 +137,7 @@ def open_level(file: BinaryIO, path: Path, level: int) -> LoadedModel:
         like = replace(like, filter_variance=variance, metadata=Metadata(comments))
     _, origin = split_origin(np.reshape(corners, (-1, 3)), torch.tensor([-torch.inf]), FAR_FOR_FLOATS)
     parts = [(count, partial(chunk.pieces, offset, count, origin)) for chunk, offset, count in runs]
-    pieces = Pieces.chain(parts, replace(like, origin=origin))
+    pieces = replace(Pieces.chain(parts, replace(like, origin=origin)), starts=(0,))
     return LoadedModel(
         pieces.like,
         path,
