@@ -7,6 +7,10 @@ from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.tidy import TidyOptions
 
+LEVEL_HELP = (
+    "of detail: 0 is the finest and -1 the coarsest; by default a streamed SOG's first, or a run's last"
+)
+
 
 @dataclass(frozen=True)
 class ExportPaths:
@@ -54,7 +58,7 @@ class ExportOptions:
     )
     device: str = option("auto", "where a colour field is baked: auto, cpu, cuda or cuda:N", metavar="DEVICE")
     overwrite: bool = option(False, "replace OUT if it exists")
-    level: int = option(0, "of a streamed SOG or a run with levels: 0 is the finest, and -1 the coarsest")
+    level: int | None = option(None, LEVEL_HELP)
     primitive: str | None = option(
         None,
         "gaussian turns surfels into thin Gaussians, for viewers that know no others; "

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from splatmerge.arguments.export import LEVEL_HELP
 from splatmerge.arguments.option import option
 from splatmerge.arguments.parser import Command
 
@@ -18,7 +19,7 @@ class InfoOptions:
     """Description."""
 
     json: bool = option(False, "print one JSON object in place of the table")
-    level: int = option(0, "of a streamed SOG or a run with levels: 0 is the finest, and -1 the coarsest")
+    level: int | None = option(None, LEVEL_HELP)
 
 
 INFO = Command(

@@ -40,7 +40,8 @@ def convert(
         raise UserError(f"{target} exists. Choose another name, or add --overwrite.")
     with open_model(Path(paths.source), options.iteration, level=options.level, hints=hints) as model:
         if model.level_counts:
-            log.info(f"Taking {model.level_name}. --level chooses another.")
+            counts = ", ".join(f"{level} has {count:,}" for level, count in enumerate(model.level_counts))
+            log.info(f"Taking level {model.level} from {model.path}. --level chooses: {counts} Gaussians.")
         pieces = tidied_pieces(model.pieces, tidy or TidyOptions())
         primitive = entry.primitive_for(PRIMITIVES[options.primitive or pieces.like.primitive.name])
         if pieces.like.field is not None or primitive != pieces.like.primitive:

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+import splatmerge
+from splatmerge.commands import run
+from splatmerge.library.models import Model, Provenance
 from splatmerge.scene.model_io import (
     decode,
     encode,
@@ -60,7 +63,8 @@ def path(written, tmp_path):
 def test_each_level_comes_back_leaf_by_leaf_with_the_environment_last(written):
     path, writer = written
     assert writer.counts == [75, 16] and writer.size == sum(map(len, contents(path.parent).values()))
-    assert loose_size(encode(SKY, "sog")) == sum(map(len, contents(next(path.parent.glob("env*"))).values()))
+    first = contents(next(path.parent.glob("0_0_*")))
+    assert loose_size(encode(LEAVES[0][0], "sog")) == sum(map(len, first.values()))
     for level in (0, -1):
         parts = [
             decode(encode(model, "sog"), "sog") for model in [*(leaf[level] for leaf in LEAVES), SKY] if model
@@ -70,6 +74,31 @@ def test_each_level_comes_back_leaf_by_leaf_with_the_environment_last(written):
         assert (model.level, model.level_counts, model.format_name) == (level % 2, (75, 16), "Streamed SOG")
     with pytest.raises(UserError, match="levels 0 to 1, and no level 2"):
         load_model(path, level=2)
+
+
+def test_all_chunks_get_the_highest_degree_and_keep_their_values(tmp_path):
+    parts = [part(6, 0, degree) for degree in (1, 3, 0)]
+    with write_streamed(path := tmp_path / "lod-meta.json", 3) as writer:
+        writer.add_leaf(parts)
+    for model, name in zip(parts, json.loads(path.read_text())["filenames"], strict=True):
+        expected = decode(encode(model, "sog"), "sog").with_sh_degree(3)
+        assert_identical(load_gaussians(tmp_path / name), expected)
+
+
+def test_the_commands_and_the_library_take_it(written, tmp_path, capsys):
+    folder = str(written[0].parent)
+    assert run("info", [folder, "--json", "--level", "-1"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["count"], facts["level"], facts["level_counts"]) == (21, 1, [75, 16])
+    assert run("export", [folder, plain := str(tmp_path / "a.ply")]) == 0
+    assert "Taking level 0" in capsys.readouterr().out
+    assert run("compare", [plain, folder, "--views", "1", "--size", "16", "--json", "--device", "cpu"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["points"] == len(splatmerge.load(plain)) == 80
+    assert len(splatmerge.load(folder, level=1)) == 21
+    data = encode(SKY, "sog")
+    for model in (SKY, Model.of(decode(data, "sog"), Provenance(packed=("sog", data)))):
+        size = splatmerge.save(model, tmp_path / "new" / "lod-meta.json")
+        assert size == sum(map(len, contents(tmp_path / "new").values())) > loose_size(data)
 
 
 def test_boxes_hold_their_gaussians_and_the_tree_follows_space(written):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import export
 import train_merge
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.shrink import SHRINK
@@ -56,12 +57,18 @@ def test_each_level_is_saved_scored_and_listed_once_even_after_a_resume(merge, t
 
 
 @pytest.mark.parametrize(("steps", "folders"), [(0, [0, 1, 2]), (1, [1, 2, 3])])
-def test_levels_by_count_with_and_without_steps(merge, tmp_path, steps, folders):
+def test_levels_by_count_with_and_without_steps(merge, tmp_path, capsys, steps, folders):
     out = tmp_path / "out"
     assert merge("--target_points", 50, 100, 20, "--iterations", steps) == 0
     levels = read_json(out / "summary.json")["levels"]
     assert [(level["keep"], level["points"]) for level in levels] == [(0.5, 100), (0.25, 50), (0.1, 20)]
     assert [len(load_model(out, folder).gaussians) for folder in folders] == [100, 50, 20]
+    for flags, level, count in (((), 2, 20), (("--level", 0), 0, 100), (("--iteration", folders[1]), 1, 50)):
+        assert call(export, out, tmp_path / f"{count}.ply", *flags) == 0
+        assert f"Taking level {level} " in capsys.readouterr().out
+        assert len(load_gaussians(tmp_path / f"{count}.ply")) == count
+    for flags in (("--level", 3), ("--level", 0, "--iteration", 1)):
+        assert call(export, out, tmp_path / "a.ply", *flags) == 2
     (out / "summary.json").unlink()
     assert call(train_merge, "--resume", "-m", out) == 0
     assert read_json(out / "summary.json")["levels"] == levels

@@ -27,12 +27,17 @@ _CONVERTIBLE = {".ksplat": "a KSPLAT file", ".lcc": "an XGRIDS LCC scene", ".lcc
 
 
 def load_model(
-    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0, hints: Hints = NO_HINTS
+    path: Path,
+    iteration: int = -1,
+    *,
+    need_colours: bool = True,
+    level: int | None = None,
+    hints: Hints = NO_HINTS,
 ) -> LoadedModel:
     """Read a model file, or a model folder's `iteration` (−1: the highest). All values come back finite.
 
     A missing colour field or features file is an error, unless the caller does not `need_colours`.
-    Of a streamed SOG it reads one `level`: 0 is the finest, and −1 the coarsest.
+    `level` 0 is the finest and −1 the coarsest. The default is a streamed SOG's first, or a run's last.
     """
     with open_model(path, iteration, need_colours=need_colours, level=level, hints=hints) as model:
         return model.whole()
@@ -40,24 +45,45 @@ def load_model(
 
 @contextmanager
 def open_model(
-    path: Path, iteration: int = -1, *, need_colours: bool = True, level: int = 0, hints: Hints = NO_HINTS
+    path: Path,
+    iteration: int = -1,
+    *,
+    need_colours: bool = True,
+    level: int | None = None,
+    hints: Hints = NO_HINTS,
 ) -> Iterator[LoadedModel]:
     """As `load_model`, but the rows stay in the file until its `pieces` are read."""
+    levels = folders.run_levels(path)
+    if levels and level is not None:
+        iteration = _iteration_of(level, levels, iteration, path)
     with reading(path):
         name = folders.find_model_file(path, iteration) if path.is_dir() else path
     with ExitStack() as stack:
         with _decoding(name):
             model = _with_colours(
-                _open_file(stack.enter_context(name.open("rb")), name, level), need_colours, hints
+                _open_file(stack.enter_context(name.open("rb")), name, level or 0), need_colours, hints
             )
             model = replace(model, folder=folders.find_model_folder(name))
         if iteration != -1 and name == path and model.iteration not in (None, iteration):
             raise UserError(
                 f"{name} is of iteration {model.iteration}, not {iteration}. Give its model folder."
             )
-        if level not in (0, -1) and not model.level_counts:
+        steps = [step for step, _ in levels]
+        if model.iteration in steps:
+            model = replace(
+                model, level=steps.index(model.iteration), level_counts=tuple(n for _, n in levels)
+            )
+        if level not in (None, 0, -1) and not model.level_counts:
             raise UserError(f"{name} has only one level, so no level {level}.")
         yield model.with_pieces(_sanitised(model.pieces, name))
+
+
+def _iteration_of(level: int, levels: list[tuple[int, int]], iteration: int, run: Path) -> int:
+    if iteration != -1:
+        raise UserError("--level and --iteration each choose a model of the run: give one, not both.")
+    if not -len(levels) <= level < len(levels):
+        raise UserError(f"{run} has the levels 0 to {len(levels) - 1}, and no level {level}.")
+    return levels[level][0]
 
 
 @contextmanager

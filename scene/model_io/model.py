@@ -58,13 +58,6 @@ class LoadedModel:
     def pieces(self) -> Pieces:
         return self.stored or Pieces.of(self.gaussians)
 
-    @property
-    def level_name(self) -> str:
-        counts = ", ".join(f"{count:,}" for count in self.level_counts)
-        return (
-            f"level {self.level}, with {self.level_counts[self.level]:,} Gaussians (the levels have {counts})"
-        )
-
     def with_pieces(self, pieces: Pieces) -> "LoadedModel":
         return replace(self, gaussians=pieces.like, stored=pieces)
 

@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.ply_header import variance_comment
-from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, SogCodes
+from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, Palette, SogCodes
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.version import VERSION
 
@@ -69,6 +70,19 @@ def _codebook(values: np.ndarray) -> list[float]:
     return [float(str(value)) for value in padded]
 
 
+def _palette_meta(palette: Palette) -> dict[str, Any]:
+    return {
+        "count": len(palette.entries),
+        "bands": math.isqrt(palette.entries.shape[1] + 1) - 1,
+        "codebook": _codebook(palette.codebook),
+        "files": ["shN_centroids.webp", "shN_labels.webp"],
+    }
+
+
+def _json(meta: dict[str, Any]) -> bytes:
+    return json.dumps(meta, separators=(",", ":"), allow_nan=False).encode()
+
+
 def _meta(codes: SogCodes) -> dict[str, Any]:
     low, high = codes.bounds.tolist()
     meta: dict[str, Any] = {
@@ -83,12 +97,7 @@ def _meta(codes: SogCodes) -> dict[str, Any]:
     if palette := codes.palette:
         if len(palette.entries) > MAX_PALETTE[codes.version]:
             raise ValueError(f"SOG version {codes.version} has no room for {len(palette.entries)} entries")
-        meta["shN"] = {
-            "count": len(palette.entries),
-            "bands": math.isqrt(palette.entries.shape[1] + 1) - 1,
-            "codebook": _codebook(palette.codebook),
-            "files": ["shN_centroids.webp", "shN_labels.webp"],
-        }
+        meta["shN"] = _palette_meta(palette)
     meta |= kind_of(codes)
     if comments := [*codes.comments, *[variance_comment(codes.filter_variance)] * codes.antialiased]:
         meta["comments"] = comments
@@ -108,7 +117,21 @@ def to_files(codes: SogCodes, effort: str = "usual", width: int | None = None) -
     grids = images(codes, width)
     with ThreadPoolExecutor(len(grids) if len(codes) <= THREADED_COUNT else 1) as pool:
         files = dict(zip(grids, pool.map(lambda pixels: webp(pixels, effort), grids.values()), strict=True))
-    return {META: json.dumps(_meta(codes), separators=(",", ":"), allow_nan=False).encode()} | files
+    return {META: _json(_meta(codes))} | files
+
+
+def with_sh_degree(files: dict[str, bytes], codes: SogCodes, degree: int) -> dict[str, bytes]:
+    """The loose `files` of `codes`, with bands of zeros added. Only the palette's images are made anew."""
+    old = codes.palette or Palette(np.zeros(len(codes), np.uint8), np.zeros((1, 0, 3), np.uint8), np.zeros(1))
+    codebook = np.pad(old.codebook, (0, CODEBOOK_SIZE - len(old.codebook)))
+    codebook[np.bincount(old.entries.ravel(), minlength=CODEBOOK_SIZE) == 0] = 0
+    room = ((0, 0), (0, (degree + 1) ** 2 - 1 - old.entries.shape[1]), (0, 0))
+    zero = np.abs(codebook).argmin()  # or as near as 256 levels in use come
+    palette = Palette(old.labels, np.pad(old.entries, room, constant_values=zero), codebook)
+    meta = json.loads(files[META])
+    width = Image.open(io.BytesIO(files[meta["means"]["files"][0]])).width
+    meta["shN"], grids = _palette_meta(palette), images(replace(codes, palette=palette), width)
+    return files | {META: _json(meta)} | {name: webp(grids[name]) for name in meta["shN"]["files"]}
 
 
 def write_bundle(files: dict[str, bytes], file: BinaryIO) -> None:

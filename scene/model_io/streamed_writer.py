@@ -32,8 +32,9 @@ from splatmerge.utils.version import VERSION
 
 LEAF_ROWS = 1 << 19  # as in splat-transform's chunks, which the engine loads whole
 HASH_BYTES = 6
+ENVIRONMENT = "env"
 
-_CHUNK_FOLDER = re.compile(rf"(\d+_\d+|env)_[0-9a-f]{{{2 * HASH_BYTES}}}")
+_CHUNK_FOLDER = re.compile(rf"(\d+_\d+|{ENVIRONMENT})_[0-9a-f]{{{2 * HASH_BYTES}}}")
 
 Chunk = Gaussians | bytes  # to be rounded plainly, or a .sog bundle whose images are kept as they are
 
@@ -44,7 +45,10 @@ def _unbundled(bundle: bytes) -> dict[str, bytes]:
 
 
 def loose_size(bundle: bytes) -> int:
-    """The bytes that a .sog takes as a chunk, whose description is not deflated."""
+    """The bytes that a .sog takes as a chunk, whose description is not deflated.
+
+    One that lacks the palette of the others gets one of zeros, of about 1.3 kB.
+    """
     return sum(map(len, _unbundled(bundle).values()))
 
 
@@ -77,9 +81,9 @@ class StreamedWriter:
         self.counts = [0] * levels  # of Gaussians, by level
         self.size = 0  # bytes, with the index once it is written
         self._staging, self._clip, self._version = staging, clip, version
-        self._filenames: list[str] = []
+        self._stems: list[str] = []  # of the leaves' chunks
+        self._degrees: dict[str, int] = {}  # of every chunk
         self._leaves: list[tuple[np.ndarray, dict[str, Any]]] = []
-        self._extras: dict[str, Any] = {}
         self._like: Gaussians | None = None
         self._totals = Totals(set())
 
@@ -91,9 +95,9 @@ class StreamedWriter:
         runs = {}
         for level, chunk in enumerate(levels):
             if chunk is not None and len(chunk):
-                name, pieces = self._write(f"{level}_{len(self._leaves)}", chunk)
-                runs[str(level)] = {"file": len(self._filenames), "offset": 0, "count": pieces.rows}
-                self._filenames.append(name)
+                pieces = self._stage(stem := f"{level}_{len(self._leaves)}", chunk)
+                runs[str(level)] = {"file": len(self._stems), "offset": 0, "count": pieces.rows}
+                self._stems.append(stem)
                 self.counts[level] += pieces.rows
                 boxes += pieces.each(_reach)
         if runs:
@@ -102,53 +106,59 @@ class StreamedWriter:
     def set_environment(self, chunk: Chunk) -> None:
         """What is drawn with every level, from everywhere, such as the sky."""
         if len(chunk):
-            self._extras["environment"], _ = self._write("env", chunk)
+            self._stage(ENVIRONMENT, chunk)
 
-    def _write(self, stem: str, chunk: Chunk) -> tuple[str, Pieces]:
-        """The name of a new chunk's description, and its Gaussians as a viewer gets them."""
+    def _stage(self, stem: str, chunk: Chunk) -> Pieces:
+        """Put a chunk aside as a bundle, and return its Gaussians as a viewer gets them."""
         if isinstance(chunk, bytes):
-            codes, files = sog_reader.read_bundle(io.BytesIO(chunk)), _unbundled(chunk)
+            codes = sog_reader.read_bundle(io.BytesIO(chunk))
         else:
             ready = quantise.ready_to_round(Pieces.of(chunk).joined())
             with held_back() as notes:
                 codes = sog.to_codes(ready, self._clip, self._version)
             self._totals.add(notes)
-            files = sog_writer.to_files(codes, "quick")
+            chunk = sog_writer.to_bytes(codes, "quick")
         pieces = sog.pieces_of(codes)
         if self._like is not None and sog_writer.kind_of(pieces.like) != sog_writer.kind_of(self._like):
             raise ValueError("some chunks are antialiased, or surfels, and some are not")
-        self._like = pieces.like
-        folder = f"{stem}_{hashlib.blake2s(b''.join(files.values()), digest_size=HASH_BYTES).hexdigest()}"
-        for name, data in files.items():
-            with atomic_write(self._staging / folder / name) as file:
+        self._like, self._degrees[stem] = pieces.like, pieces.like.sh_degree
+        self._staging.mkdir(exist_ok=True)
+        (self._staging / stem).write_bytes(chunk)
+        return pieces
+
+    def _publish(self, stem: str, folder: Path) -> str:
+        """Unpack a chunk in `folder`, and return the name of its description there."""
+        bundle, degree = (self._staging / stem).read_bytes(), max(self._degrees.values())
+        files = _unbundled(bundle)
+        if self._degrees[stem] < degree:  # splat-transform reads only chunks of one degree
+            files = sog_writer.with_sh_degree(files, sog_reader.read_bundle(io.BytesIO(bundle)), degree)
+        own = f"{stem}_{hashlib.blake2s(b''.join(files.values()), digest_size=HASH_BYTES).hexdigest()}"
+        for name, data in files.items():  # one that is there already has the same content
+            with atomic_write(folder / own / name) as file:
                 self.size += file.write(data)
-        return f"{folder}/{META}", pieces
+        (self._staging / stem).unlink()
+        return f"{own}/{META}"
 
     def _finish(self, path: Path) -> None:
         if self._like is None or not self._leaves:
             raise UserError(f"There are no Gaussians to write to {path}.")
         self._totals.report()
-        tree, like = _tree(self._leaves), self._like
-        self._extras |= sog_writer.kind_of(like)
+        names = {stem: self._publish(stem, path.parent) for stem in self._degrees}
         index = {
             "version": streamed.VERSION,
             "asset": {"generator": f"splatmerge {VERSION}"},
             "count": sum(self.counts),
             "counts": self.counts,
             "lodLevels": len(self.counts),
-            **self._extras,
-            "filenames": self._filenames,
-            "tree": tree,
+            **sog_writer.kind_of(self._like),
+            **({"environment": names[ENVIRONMENT]} if ENVIRONMENT in names else {}),
+            "filenames": [names[stem] for stem in self._stems],
+            "tree": _tree(self._leaves),
         }
-        names = [*self._filenames, self._extras.get("environment")]
-        folders = {Path(name).parent.name for name in names if name}
-        for folder in folders:
-            (path.parent / folder).mkdir(exist_ok=True)
-            for file in (self._staging / folder).iterdir():  # one that is there already has the same content
-                file.replace(path.parent / folder / file.name)
         text = json.dumps(index, separators=(",", ":"), allow_nan=False)
         write_text(path, text)
         self.size += len(text)
+        folders = {Path(name).parent.name for name in names.values()}
         for old in path.parent.iterdir():
             if _CHUNK_FOLDER.fullmatch(old.name) and old.name not in folders:
                 shutil.rmtree(old, ignore_errors=True)

@@ -18,7 +18,16 @@ from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
-from splatmerge.scene.model_io import LoadedModel, decode, format_of, load_model, save_gaussians
+from splatmerge.scene.model_io import (
+    LoadedModel,
+    decode,
+    format_of,
+    is_streamed,
+    load_model,
+    save_gaussians,
+    write_streamed,
+)
+from splatmerge.scene.model_io.folders import SUMMARY as SUMMARY
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sanitise import usable_rows
@@ -30,7 +39,6 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 PathLike = str | os.PathLike[str]
-SUMMARY = "summary.json"
 # How a model saw its scene. The scene's path and the split are the new job's own.
 INHERITED = (
     "images",
@@ -81,14 +89,17 @@ def load(
     need_colours: bool = True,
     yaml: PathLike | None = None,
     method: str | None = None,
+    level: int | None = None,
 ) -> Model:
     """Read a model file of any format, or a model folder's `iteration` (−1: the highest).
 
     `yaml` and `method` are those of a NeST splatting model whose folder does not record them.
+    Of a streamed SOG or a run with levels of detail, `level` 0 is the finest and −1 the coarsest.
     """
     hints = Hints(as_path(yaml) if yaml else None, method)
     place = choose_device(str(device))
-    return model_of(load_model(as_path(path), iteration, need_colours=need_colours, hints=hints)).to(place)  # type: ignore[return-value]
+    file = load_model(as_path(path), iteration, need_colours=need_colours, level=level, hints=hints)
+    return model_of(file).to(place)  # type: ignore[return-value]
 
 
 def model_of(file: LoadedModel) -> Model:
@@ -150,15 +161,20 @@ def save(model: Gaussians, path: PathLike, **options: Any) -> int:
     and `sog_version`.
     """
     path, packed = as_path(path), provenance_of(checked(model)).packed
-    if packed and packed[0] == format_of(path) and not options and _decodes_to(*packed, model):
+    suffix = "sog" if is_streamed(path) else format_of(path)
+    if packed and packed[0] == suffix and not options and _decodes_to(*packed, model):
+        if is_streamed(path):
+            with write_streamed(path, 1) as writer:
+                writer.add_leaf([packed[1]])
+            return writer.size
         with atomic_write(path) as file:
             return file.write(packed[1])
-    save_gaussians(model, path, **options)
+    saved = save_gaussians(model, path, **options)
     if packed:
         log.warning(
             f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {path} is written anew."
         )
-    return path.stat().st_size
+    return saved.size
 
 
 def _decodes_to(suffix: str, data: bytes, model: Gaussians) -> bool:
