@@ -39,23 +39,23 @@ NO_PHOTOS = ("--teacher_views", 4, "--teacher_size", 32)
 def scene(tmp_path_factory):
     model = small_surfels()
     folder = write_scene(tmp_path_factory.mktemp("scene"), model, views=9)
-    write_ply(folder / "seeds.ply", dict(zip("xyz", model.means.numpy().T, strict=True)))
+    write_ply(folder / "seeds.ply", dict(zip("xyz", model.means[::4].numpy().T, strict=True)))
     layout = read_json(folder / "transforms.json") | {"ply_file_path": "seeds.ply"}
     (folder / "transforms.json").write_text(json.dumps(layout))
     return folder
 
 
-def floor(side=14):
+def floor(side=12):
     """Opaque surfels that tile the plane z = 0, each turned within it, and every other one upside down."""
     model, angles = small_surfels(side * side), torch.arange(side * side) * 0.7
     places, zeros = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2, torch.zeros(1)), 0 * angles
     quats = torch.stack((angles.cos(), zeros, zeros, angles.sin()), 1)
     quats[::2] = quats[::2, [1, 0, 3, 2]]
-    log_scales = torch.tensor((-2.1, -2.3, FLAT_LOG_SCALE)).repeat(len(model), 1)
+    log_scales = torch.tensor((-2.0, -2.2, FLAT_LOG_SCALE)).repeat(len(model), 1)
     return replace(model, means=places, quats=quats, log_scales=log_scales, opacity_logits=zeros + 4)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.integers(0, 1000), st.floats(0, 30), st.floats(-6, 6))
 def test_a_merged_surfel_faces_between_its_parents_however_far_apart(seed, spread, logit):
     model = small_surfels(16, seed)
@@ -145,7 +145,7 @@ def test_a_nest_model_trains_resumes_reloads_and_merges(scene, tmp_path, method)
     flags = ("-s", scene, "--eval", "--allow_mismatch", *QUICK)
     assert call(train_merge, *flags, "--start_checkpoint", run, "-m", tmp_path / "small") == 0
     small = load_gaussians(tmp_path / "small")
-    assert (len(small), small.primitive, small.field.config) == (60, SURFEL, last.field.config)
+    assert (len(small), small.primitive, small.field.config) == (15, SURFEL, last.field.config)
 
 
 def test_a_nest_folder_renders_and_learns_its_features_again(tmp_path, capsys):

@@ -38,6 +38,10 @@ def with_field(model: LoadedModel, hints: Hints, need_colours: bool) -> LoadedMo
     if folder is None or stored_command(folder):
         return model
     files = {int(found[1]): file for file in folder.iterdir() if (found := _FIELD_FILE.fullmatch(file.name))}
+    if model.iteration is None and len(files) > 1:
+        raise FormatError(
+            "lies beside several NeST fields, and does not say which step it is of. Give the run folder."
+        )
     step = max(files, default=0) if model.iteration is None else model.iteration
     settings, (features, parts) = find_settings(folder, hints.yaml), _features(model)
     if step not in files:
@@ -52,6 +56,8 @@ def with_field(model: LoadedModel, hints: Hints, need_colours: bool) -> LoadedMo
             "is a NeST splatting model, whose tensors do not say where its grid lies or how fine it is, and "
             f"there is no {RECORD}. Give the YAML that it was trained with as --yaml, or copy it to {folder}."
         )
+    if step < settings.get("ingp_stage.switch_iter", int, 0):
+        raise FormatError("is from before its run's switch_iter, and cannot be drawn. Give a later step.")
     with reading(files[step]):
         field = _read_field(files[step], settings, step, hints.method, features)
     model = model.whole()

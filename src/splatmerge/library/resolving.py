@@ -85,7 +85,7 @@ def recorded(command: Command, given: Values, model: Gaussians) -> dict[str, Any
     values = {name: options[name].convert(provenance.settings[name], source) for name in names}
     if not (given.get("source_path") and Path(given["source_path"], values.get("images", "")).is_dir()):
         values.pop("images", None)  # another copy of the scene, or none
-    values |= {"primitive": primitive.name, "antialiasing": model.antialiased and not primitive.flat}
+    values |= {"primitive": primitive.name, "antialiasing": model.antialiased}
     if model.field is None and not (file and (file.colourless or file.field_mark)):
         values["sh_degree"] = model.sh_degree
     return values | _colour_model(command, given, model, str(file.path) if file else "The model")
@@ -119,7 +119,7 @@ def _check_primitive(settings: Settings) -> None:
     if primitive.flat and (settings.pipeline.antialiasing or settings.pipeline.rasterizer != "native"):
         raise UserError(
             "Surfels have a screen filter and a rasteriser of their own. "
-            "Leave out --antialiasing, --filter_variance and --rasterizer."
+            "Leave out --rasterizer and --antialiasing, or for an antialiased input add --no_antialiasing."
         )
     if not primitive.flat and (optimization.lambda_normal or optimization.lambda_dist):
         raise UserError("--lambda_normal and --lambda_dist are for surfels. Add --primitive surfel.")
