@@ -91,7 +91,7 @@ def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | Non
     """Training and test views of the model as it is now; from new cameras, unless they are `placed`."""
     options, layout = settings.photo_free, layout_of(gaussians)
     digest = hashlib.sha256(gaussians.means[:: -(-len(gaussians) // DIGEST_ROWS)].cpu().numpy().tobytes())
-    known = _known_cameras(options, gaussians, layout)
+    known = known_cameras(options, gaussians, layout)
     if options.cameras:
         digest.update(np.stack([camera.world_to_camera for camera in known]).round(6).tobytes())
     placed = placed or _place(gaussians, layout, known, settings)
@@ -152,7 +152,7 @@ def _cameras_path(options: PhotoFreeOptions, folder: Path | None) -> Path | None
     return folder / CAMERAS
 
 
-def _known_cameras(options: PhotoFreeOptions, gaussians: Gaussians, layout: Layout) -> list[Camera]:
+def known_cameras(options: PhotoFreeOptions, gaussians: Gaussians, layout: Layout) -> list[Camera]:
     """Those of `--cameras`, or else the one in the model's file, in the model's frame."""
     if options.cameras:
         cameras = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from splatmerge.photo_free.capture import FIELD_OF_VIEW, SIZE_POWER, fit_anchors, likelihoods, mixture
+from splatmerge.photo_free.recovery import CAMERAS, FINEST_ANGLE, recover_cameras
 from splatmerge.scene.camera_placement import (
     Layout,
     around_object,
@@ -59,7 +60,9 @@ OBJECT_TRIALS = 64  # enough to tell whether views from outside do justice to a 
 # Nats a Gaussian that other views may explain an object better than those around it. Places: over 1.
 OBJECT_MARGIN = 0.7
 LOOKING_ABOUT = 0.2  # of the views in a place; the most detailed ones alone would miss sky and background
-FINEST_ANGLE = 1e-3  # radians: about a photo's pixel, so that moving further away gains no more detail
+LOOKING_ABOUT_RECOVERED = 0.1  # likewise, where the capture's own views have been found
+# For each coefficient. Real captures give 0.3 to 0.5, or 0.2 after SPZ's rounding; chance gives less than 0.
+TELLING_NATS = 0.12
 
 
 def layout_of(gaussians: Gaussians) -> Layout:
@@ -137,18 +140,21 @@ class Viewpoints:
     size: int
     anchors: Sequence[Camera]  # stand-ins for the capture's cameras; none for an object
     outside_share: float
+    recovered: bool = False  # the anchors come from the harmonics
 
     @property
     def description(self) -> str:
         if not self.anchors:
             return "around the object"
+        if self.recovered:
+            return "where its harmonics say it was seen from" + ", and around it" * bool(self.outside_share)
         return "inside the model and around it" if self.outside_share else "inside the scene"
 
     def cameras(self, count: int, rng: np.random.Generator) -> list[Camera]:
         """`count` new rigid cameras."""
         cameras = around_object(self.layout, int(self.outside_share * count), self.size, rng)
         if inside := count - len(cameras):
-            about = int(LOOKING_ABOUT * inside)
+            about = int((LOOKING_ABOUT_RECOVERED if self.recovered else LOOKING_ABOUT) * inside)
             cameras += near_cameras(self.anchors, self.layout, inside - about, rng)
             cameras += looking_about(self.anchors, self.layout, about, self.size, rng)
         return cameras
@@ -161,6 +167,11 @@ def find_viewpoints(
     probe = Probe(gaussians, layout, rng)
     directions = spread_directions(SHAPE_PROBES[gaussians.device.type], rng)
     surroundings = _surrounded_share(probe, layout, directions)
+    outside_share = 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE
+    fork = rng.spawn(1)[0]
+    found = recover_cameras(gaussians, layout, _first_views(layout, CAMERAS, fork)[0], fork)
+    if found.nats > TELLING_NATS:
+        return Viewpoints(layout, size, [c.resized(size, size) for c in found.cameras], outside_share, True)
     count = min(max(MIN_ANCHORS, math.isqrt(len(gaussians))), MAX_ANCHORS)
     if surroundings < ISOLATED and _roomy_share(probe, layout, directions, rng) < HOLLOW:
         tried, outside = _first_views(layout, min(FIRST_TRIALS * count, OBJECT_TRIALS), rng)
@@ -173,7 +184,7 @@ def find_viewpoints(
     first = _first_views(layout, FIRST_TRIALS * count, rng)[0]
     fitted = fit_anchors(probe.evidence, probe.weights, first, count, layout, rng)
     anchors = finest + [camera.resized(size, size) for camera in fitted[::2]]
-    return Viewpoints(layout, size, anchors, 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE)
+    return Viewpoints(layout, size, anchors, outside_share)
 
 
 def _first_views(layout: Layout, count: int, rng: np.random.Generator) -> tuple[list[Camera], int]:

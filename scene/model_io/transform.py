@@ -50,7 +50,7 @@ def axes_matrix(axes: str) -> np.ndarray:
     return matrix
 
 
-def _turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
+def turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
     """Coefficients [N,K,3] that give towards turn·d the colour that `sh` gives towards d.
 
     Each band maps linearly onto itself, so a fit at a few directions is exact.
@@ -101,7 +101,7 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
         metadata=metadata,
         log_scales=log_scales,
         quats=quats,
-        sh=_turned_sh(gaussians.sh, linear / abs(signed_scale)),
+        sh=turned_sh(gaussians.sh, linear / abs(signed_scale)),
     )
 
 

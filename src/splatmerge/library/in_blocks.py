@@ -30,7 +30,7 @@ from splatmerge.library.shipping import Shipped, ship
 from splatmerge.library.task import settled, warn_of_seen_test_views, with_filter
 from splatmerge.merging.schedule import final_counts
 from splatmerge.packing.budget import plan_for
-from splatmerge.photo_free.teacher import _known_cameras as known_cameras
+from splatmerge.photo_free.teacher import known_cameras
 from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import decode, encode, to_dataset_frame
