@@ -20,10 +20,16 @@ from splatmerge.scene.cameras import Views
 from splatmerge.scene.datasets import Dataset
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import LoadedModel, load_model, to_dataset_frame
+from splatmerge.scene.model_io.limits import FormatError
 from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop, Setup
 
 STORED = (*INHERITED, *SCENE_RECORDS)
+
+
+def surfels() -> FormatError:
+    """The error for a model of surfels, in code that takes only 3D Gaussians."""
+    return FormatError("holds flat surfels (2DGS or NeST splatting). Give a 3D Gaussian model.")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ VIEW_SAMPLES = 32  # directions from cameras for each Gaussian: twice the unknow
 SPHERE_SAMPLES = 24  # directions all around, which decide the colour where no camera does
 SPHERE_WEIGHT = 1e-3  # against the cameras' 1: a field is arbitrary in directions that it never trained on
 RIDGE = 1e-4  # keeps the higher bands within the compact formats' range, and the solve within float32's
+BRIGHTEST = 1.4  # times white: the most that SPZ holds
 CPU_CHUNK, GPU_CHUNK = 1 << 10, 1 << 14  # rows at a time: the cache's worth, and about 1 GB
 
 
@@ -32,7 +33,7 @@ def bake(gaussians: Gaussians, cameras: Sequence[Camera] = (), degree: int = MAX
     if field is None:
         raise ValueError("only a model with a colour field can be baked")
     gaussians = gaussians.map(Tensor.detach)
-    viewers, weights = _viewers(gaussians, cameras)
+    viewers, weights, alphas = _viewers(gaussians, cameras)
     centres = gaussians.means.new_tensor(np.array([camera.centre for camera in cameras]).reshape(-1, 3))
     sphere = gaussians.means.new_tensor(fibonacci_sphere(SPHERE_SAMPLES))
     sh = gaussians.means.new_empty(len(gaussians), (degree + 1) ** 2, 3)
@@ -43,15 +44,21 @@ def bake(gaussians: Gaussians, cameras: Sequence[Camera] = (), degree: int = MAX
             seen_along = normalize(part.means[:, None] - centres[viewers[:, rows].T], dim=2)
             directions = torch.cat((seen_along, sphere.expand(len(part), -1, -1)), dim=1)
             colours = field.colours_along(part.means, part.features, directions)
+            if field.per_pixel:  # whose colours are not dimmed where the surfels leave gaps, as ours will be
+                colours = (colours / alphas[rows, None, None]).clamp(max=BRIGHTEST)
             sh[rows] = _fit(directions, colours, _shares(weights[:, rows].T), sh.shape[1])
     return replace(gaussians, sh=sh, features=None, field=None)
 
 
-def _viewers(gaussians: Gaussians, cameras: Sequence[Camera]) -> tuple[Tensor, Tensor]:
-    """For S runs of consecutive cameras: the one that sees most of each row [S,N], and what all see [S,N]."""
+def _viewers(gaussians: Gaussians, cameras: Sequence[Camera]) -> tuple[Tensor, Tensor, Tensor]:
+    """For S runs of consecutive cameras: the one that sees most of each row [S,N], and what all see [S,N].
+
+    Also the mean alpha [N] of the pixels that each row is blended into.
+    """
     count, runs = len(gaussians), min(VIEW_SAMPLES, len(cameras))
     viewers = torch.zeros(runs, count, dtype=torch.int32, device=gaussians.device)
     weights = torch.zeros(runs, count, device=gaussians.device)
+    covered = torch.zeros(count, device=gaussians.device)
     splats = Splats(
         gaussians.means,
         gaussians.opacity_logits.sigmoid(),
@@ -62,19 +69,25 @@ def _viewers(gaussians: Gaussians, cameras: Sequence[Camera]) -> tuple[Tensor, T
     for run in range(runs):
         most = torch.full_like(weights[run], -1)
         for index in range(run * len(cameras) // runs, (run + 1) * len(cameras) // runs):
-            seen = _coverage(splats, cameras[index], gaussians.settings())
+            seen, seen_alpha = _coverage(splats, cameras[index], gaussians.settings())
             viewers[run].masked_fill_(seen > most, index)
             most = torch.maximum(most, seen)
             weights[run] += seen
-    return viewers, weights
+            covered += seen_alpha
+    return viewers, weights, (covered / weights.sum(0)).where(covered > 0, 1)
 
 
 @torch.enable_grad()
 def _coverage(splats: Splats, camera: Camera, settings: Settings) -> Tensor:
-    """Each row's blending weights summed over the pixels [N], which is the image's gradient in its colour."""
-    assert splats.colours is not None
-    (gradient,) = torch.autograd.grad(rasterize(splats, camera, settings).image.sum(), splats.colours)
-    return gradient[:, 0].nan_to_num(0, posinf=0).clamp(min=0)
+    """[2,N] each row's blending weights summed over the pixels, as they are and times the pixel's alpha.
+
+    They are the image's gradient in the row's colour.
+    """
+    raster = rasterize(splats, camera, settings)
+    assert splats.colours is not None and raster.alpha is not None
+    total = (raster.image[0] + raster.image[1] * raster.alpha.detach()).sum()
+    (gradient,) = torch.autograd.grad(total, splats.colours)
+    return gradient.T[:2].nan_to_num(0, posinf=0).clamp(min=0)
 
 
 def _shares(seen: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from plyfile import PlyData
 import splatmerge
 from splatmerge.arguments.stored import Hints
 from splatmerge.gaussian_renderer import draw, render, unpainted
+from splatmerge.scene.baking import bake
 from splatmerge.scene.model_io import load_model, read_checkpoint, save_gaussians, write_checkpoint
 from splatmerge.scene.nest_field import NestConfig
 from splatmerge.scene.primitives import GAUSSIAN, SURFEL
@@ -113,6 +114,17 @@ def test_features_are_blended_and_then_decoded_once_for_each_pixel(tmp_path):
     torch.testing.assert_close(
         render(CAMERA, nest, (0.1, 0.5, 1)).image.flatten(1).T, expected, atol=1e-4, rtol=0
     )
+
+
+def test_baking_makes_up_for_the_light_that_nest_adds_in_gaps(tmp_path):
+    write_nest(tmp_path / "run", "baseline")
+    nest = load_model(tmp_path / "run").gaussians
+    nest.field.mlp.zero_()  # grey, however faint the surfels
+    nest.opacity_logits.fill_(-0.5)
+    raster = render(CAMERA, nest)
+    dense = raster.alpha > 0.4
+    assert (raster.image[:, dense] == 0.5).all() and raster.alpha[dense].mean() < 0.8
+    assert render(CAMERA, bake(nest, [CAMERA])).image[:, dense].mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_cat_spaces_its_own_levels_and_the_schedule_is_nests():

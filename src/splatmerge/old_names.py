@@ -38,6 +38,7 @@ MOVED = {
 # alone, or `module:old=new`.
 RENAMED = {
     "scene.datasets.transforms": ("scene.datasets.transforms_frames",),
+    "scene.model_io.foreign": ("commands.released:surfels",),
     "merging.pairs": ("merging.pairs:likest_pairs=most_similar_pairs",),
     "training.input_check": ("evaluation.input_check", "commands.released:settle"),
     "training.input_model": (
