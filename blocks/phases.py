@@ -35,18 +35,13 @@ SURVEY_PHOTOS = 64
 SCORED_VIEWS = 8  # for each patch
 LEVEL_DISTANCE = 3  # the engine shows each level from this much further than the one before
 PIXELS_EACH = 4  # that a level's views keep for a Gaussian, as a viewer short of room shows it from nearer
-CPU_THREADS = 4  # sums are rounded by the number of threads, so it is the same on every machine
 
 
 def run_phase(site: Site, phase: str, block: int) -> None:
     """Do one job. Its record is written last, and marks it as done."""
-    start, threads = time.perf_counter(), torch.get_num_threads()
-    torch.set_num_threads(CPU_THREADS if site.device.type == "cpu" else threads)
-    try:
-        with torch.no_grad():
-            record = PHASES[phase](site, block)
-    finally:
-        torch.set_num_threads(threads)
+    start = time.perf_counter()
+    with torch.no_grad():
+        record = PHASES[phase](site, block)
     if site.device.type == "cuda":
         record["peak_gpu_bytes"] = torch.cuda.max_memory_allocated(site.device)
         record["device"] = torch.cuda.get_device_name(site.device)

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from splatmerge.arguments.blocks import WorkerOptions
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
@@ -34,6 +36,7 @@ from splatmerge.utils.signals import deferred_stop
 from splatmerge.utils.version import VERSION
 
 SITE = "site.pth"  # what a worker needs besides the store
+CPU_THREADS = 4  # for a block on a CPU, on any machine: sums are rounded by the number of threads
 POLL_SECONDS = 2.0  # between counts of the finished blocks
 # These leave the blocks as they are.
 PLACES = NOT_STORED | {
@@ -130,7 +133,7 @@ class Workers:
     def run(self, site: Site, phase: str) -> None:
         """A runner."""
         if not self._count:
-            return run_here(site, phase)
+            return _run_alike(site, phase, site.blocks)
         kind = self._kind or site.device.type
         state = {
             "values": to_json(dict(site.settings.values)),
@@ -157,6 +160,15 @@ class Workers:
                 "\n".join([f"The {phase} did not finish. The same command tries again, from:", *lines])
             )
         return None
+
+
+def _run_alike(site: Site, phase: str, blocks: Sequence[int]) -> None:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(CPU_THREADS if site.device.type == "cpu" else threads)
+    try:
+        run_here(site, phase, blocks)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager
@@ -191,5 +203,5 @@ def work_on_blocks(arguments: Sequence[str]) -> int:
     site = site_of(
         FolderStore(Path(folder)), sample, settings, data, state["given"], state["kind"], state["streamed"]
     )
-    run_here(site, phase, [int(block) for block in blocks])
+    _run_alike(site, phase, [int(block) for block in blocks])
     return 0

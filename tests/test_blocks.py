@@ -20,7 +20,7 @@ INSTANT = ("--iterations", 0, "--teacher_views", 2, "--teacher_size", 32)
 @pytest.fixture(autouse=True)
 def few_views(monkeypatch):
     monkeypatch.setattr(phases, "SCORED_VIEWS", 2)
-    monkeypatch.setattr(phases, "CPU_THREADS", 1)
+    monkeypatch.setattr(block_jobs, "CPU_THREADS", 1)
     monkeypatch.setattr("splatmerge.blocks.views.OVERVIEW_VIEWS", 6)
 
 
