@@ -11,7 +11,8 @@ from splatmerge.scene.gaussians import Gaussians
 
 WHOLE_ROWS = 8_000_000  # merging more at once takes over 9 GB of a GPU at SH degree 3
 PATCH_ROWS = 250_000  # about as many as a placed view of 640² pixels tells apart
-BLOCK_ROWS = 1_000_000  # where no views are placed for training, fewer and larger blocks are quicker
+PHOTO_ROWS = 1_000_000  # photos set their own scale, and a block this large leaves room for its neighbours
+INSTANT_ROWS = 2_000_000  # without training, a pass over more rows takes a GPU hardly longer
 LEAST_SHARE = 0.3  # of the Gaussians lie on either side of a plane
 WINDOW_SHARE, LEAST_WINDOW = 1 / 256, 8  # of the points, on each side of a plane, tell how crowded it is
 CLEAN_GAP = 10.0  # a plane this much less crowded than is usual runs between separate things
@@ -76,7 +77,7 @@ def cut(sample: Gaussians, total: int, blocks: int | None, most_rows: int) -> Cu
     points, sizes = _points_and_sizes(sample)
     centre = np.median(points, axis=0).tolist()
     near, most = np.quantile(
-        np.linalg.norm(points - centre, axis=1), (NEAR_SHARE, max(0, 1 - BLOCK_ROWS / total))
+        np.linalg.norm(points - centre, axis=1), (NEAR_SHARE, max(0, 1 - PHOTO_ROWS / total))
     )
     radius = max(SKY_BEYOND * float(near), float(most))
     far = _is_sky(points, sizes, centre, radius) & (blocks != 1)

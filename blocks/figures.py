@@ -24,24 +24,21 @@ def overall(site: Site, level: int | None) -> Quality:
 
 def by_block(site: Site, level: int) -> Record:
     """The summary's `blocks`, and its `worst_block`: the one that agrees least, or with photos loses most."""
-    rows = []
-    for block in site.blocks:
-        score, merge = site.result("score", block), site.result("merge", block)
-        before, after = score["before"] or {}, _at(score["levels"], level) or {}
-        rows.append(
-            {
-                "name": site.name(block),
-                "before": {"points": site.plan.sizes[block]} | before,
-                "after": {"points": _at(merge["counts"], level)} | after,
-                "seconds": merge["seconds"],
-            }
-        )
+    scores = [site.result("score", block) for block in site.blocks]
+    rows: list[Record] = [
+        {"name": site.name(block), "before": score["before"], "after": _at(score["levels"], level)}
+        for block, score in enumerate(scores)
+    ]
     scored = [block for block, row in enumerate(rows) if "psnr" in row["after"]]
 
     def merit(block: int) -> float:
         return rows[block]["after"]["psnr"] - (rows[block]["before"]["psnr"] if site.photos else 0)
 
     return {"blocks": rows, "worst_block": min(scored, key=merit, default=None)}
+
+
+def shipped_count(site: Site, level: int) -> int:
+    return sum(_at(site.result("score", block)["levels"], level)["points"] for block in site.blocks)
 
 
 def _at(values: list, level: int) -> Record:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ from splatmerge.training.loop import Setup
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.progress import progress_bar
 
-INPUT, HALO, DRAFT = "input", "halo", "draft"  # folders of a store, with a file for each block
+# A kind is a folder of the store, with a file of rows for each block. Each level L adds the kinds mergedL,
+# healedL, packedL (a .sog) and shippedL (the output, read back).
+INPUT, HALO, DRAFT = "input", "halo", "draft"
 HELD_ROWS = 5_000_000  # drawn at once with photos: 1.2 GB at SH degree 3. Further blocks are drafts
 
 
@@ -93,25 +96,48 @@ class Site:
             raise UserError("Its rows were not all saved. Start again with --overwrite.")
         return rows
 
-    def size(self, kind: str, block: int) -> int:
-        """Merged blocks count as their finest level does."""
-        return self.plan.sizes[block] if kind == INPUT else self.result("merge", block)["counts"][0]
-
     def result(self, phase: str, block: int) -> Record:
         record = self.store.record(f"{phase}/{block}")
         assert record is not None, "an earlier phase has not finished"
         return record
 
-    def surroundings(self, kind: str, block: int, like: Gaussians) -> tuple[Gaussians, int]:
-        """The other blocks with the bands of `like`, nearest first; and how many rows precede the drafts."""
+    @cached_property
+    def shares(self) -> Record:
+        """As `planning.shares_of` gives them."""
+        return self.result("shares", 0)
+
+    def counts(self, block: int) -> list[int]:
+        """Of its levels. A streamed sky has one level for all."""
+        return self.shares["counts"][block]
+
+    def size(self, kind: str, block: int) -> int:
+        """Merged blocks count as their finest level does."""
+        return self.plan.sizes[block] if kind == INPUT else self.counts(block)[0]
+
+    def learns_from_photos(self, level: int) -> bool:
+        """The coarser of streamed levels are seen from further than any photo was taken."""
+        return bool(self.photos and self.settings.optimization.iterations and not (self.streamed and level))
+
+    def finished(self, level: int) -> str:
+        """The kind of a level's blocks when nothing but packing is left to do."""
+        return f"healed{level}" if self.learns_from_photos(level) else f"merged{level}"
+
+    @property
+    def image_store(self) -> torch.device:
+        return torch.device("cpu") if self.settings.scene.data_device == "cpu" else self.device
+
+    def surroundings(self, kinds: Sequence[str], block: int, like: Gaussians) -> tuple[Gaussians, int]:
+        """The other blocks, nearest first, with the bands of `like`; and how many rows precede the drafts."""
         gaps = np.linalg.norm(np.subtract(self.plan.centres, self.plan.centres[block]), axis=1)
         others = [other for other in gaps.argsort(kind="stable").tolist() if other != block]
-        held = self.size(kind, block) + np.cumsum([self.size(kind, other) for other in others], dtype=int)
+        held = np.cumsum([self.size(kinds[one], one) for one in (block, *others)])[1:]
         near = int((held <= HELD_ROWS).sum())
-        parts = [self.load(kind if rank < near else DRAFT, other) for rank, other in enumerate(others)]
+        parts = [
+            self.load(kinds[other] if rank < near else DRAFT, other) for rank, other in enumerate(others)
+        ]
         return concatenated(parts, like), sum(map(len, parts[:near]))
 
     def in_place(self, kind: str, block: int) -> tuple[Gaussians, int]:
         """A block and then its surroundings, and how many rows are its own."""
         own = self.load(kind, block)
-        return joined((own, self.surroundings(kind, block, own)[0])), len(own)
+        return joined((own, self.surroundings([kind] * len(self.blocks), block, own)[0])), len(own)

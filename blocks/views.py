@@ -1,5 +1,6 @@
 """The views of one block: cameras at its own scale, or those of the capture that see it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from splatmerge.blocks.site import INPUT, Site
 from splatmerge.evaluation.quality import to_bytes
 from splatmerge.evaluation.renders import Renders
 from splatmerge.gaussian_renderer import activate, render
+from splatmerge.photo_free.scoring_views import SIDES
 from splatmerge.photo_free.teacher import NAME_PREFIX
 from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.scene.camera_placement import (
@@ -26,11 +28,14 @@ from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, joined
 from splatmerge.scene.views import Selection, Surrounded, spread
 from splatmerge.submodules.rasterizer import Colour, rasterize
+from splatmerge.utils.seeding import derive
 
 SAMPLE_ROWS = 8192  # of a block: enough to find its patches, and the cameras that see it
 LEAST_SIGHT = 0.01  # of the pixels that its best camera gives a block; one that gives fewer is left out
 MAX_PHOTOS = 256  # for a block; a run's steps could not make use of more
 OVERVIEW_VIEWS = 256  # at least; packing measures no more
+LEVEL_DISTANCE = 3  # the engine shows each level from this much further than the one before
+PIXELS_EACH = 4  # that a level's views keep for a Gaussian, as a viewer short of room shows it from nearer
 OWN_PIXEL = 0.5  # a pixel is a block's if it gives this share of it
 
 
@@ -69,6 +74,19 @@ def placed(
     return [with_near_plane(camera, depth) for camera in cameras]
 
 
+def training_cameras(site: Site, block: int, original: Gaussians, most: int | None = None) -> list[Camera]:
+    count, size = site.effort.teacher_views, site.effort.teacher_size
+    rng = np.random.default_rng(derive(site.setup.seed, "block views", block))
+    return placed(site, block, original, min(count, most or count), size, rng)
+
+
+def from_afar(site: Site, cameras: Sequence[Camera], level: int, count: int) -> list[Camera]:
+    """The views of a level of `count` Gaussians: if it is streamed, as small as its distance makes it."""
+    least = max(SIDES[0], math.isqrt(PIXELS_EACH * count))
+    shrink = LEVEL_DISTANCE**level if site.streamed else 1
+    return [camera.within(max(max(camera.width, camera.height) // shrink, least)) for camera in cameras]
+
+
 def overview(site: Site) -> list[Camera]:
     """A few views of each block, for work on the joined scene."""
     rng, count = np.random.default_rng(0), -(-OVERVIEW_VIEWS // len(site.blocks))
@@ -104,6 +122,8 @@ def taught(teacher: Gaussians, halo: Gaussians, cameras: Sequence[Camera], store
         return Renders(teacher, cameras, store)
     alone = Renders(teacher, cameras[::2], store)
     among = Renders(joined((teacher, halo.with_sh_degree(teacher.sh_degree))), cameras[1::2], store)
+    for views in (alone, among):
+        views.preload()  # in turn, as the rasteriser keeps its buffers for one model
     indices = range(len(cameras))
     return Surrounded(_Alternating(cameras, alone, among), indices, cameras, halo, indices[::2])
 
@@ -141,11 +161,13 @@ def photos_of(views: Views, gaussians: Gaussians, most: int) -> Selection:
     return Selection(chosen, range(len(chosen.cameras)), chosen.cameras)
 
 
-def photographed(site: Site, block: int, gaussians: Gaussians) -> Surrounded | None:
-    """The training photos that see a block, if there are any, with its surroundings."""
+def photographed(
+    site: Site, block: int, gaussians: Gaussians, kinds: Sequence[str] = ()
+) -> Surrounded | None:
+    """The training photos that see a block, if there are any, among the input or these `kinds` of blocks."""
     if site.photos is None or not (views := photos_of(site.photos.train, gaussians, MAX_PHOTOS)).cameras:
         return None
-    around, exact = site.surroundings(INPUT, block, gaussians)
+    around, exact = site.surroundings(kinds or [INPUT] * len(site.blocks), block, gaussians)
     if exact < len(around):
         drafts, scene = slice(len(gaussians) + exact, None), joined((gaussians, around))
         views = _BesideDrafts(views, views.indices, views.cameras, scene, drafts, site.setup.background)

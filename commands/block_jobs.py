@@ -16,12 +16,13 @@ from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.sweep import SlurmOptions, SweepOptions
 from splatmerge.arguments.train import MERGE
+from splatmerge.blocks.phases import IN_TURN, run_here
 from splatmerge.blocks.site import Site
 from splatmerge.blocks.store import FolderStore
 from splatmerge.commands.sweeps.job import LOG, Job
 from splatmerge.commands.sweeps.local import local_slots, run_locally
 from splatmerge.commands.sweeps.slurm import make_executor, run_on_slurm
-from splatmerge.library.in_blocks import BlockMerge, run_here, site_of
+from splatmerge.library.in_blocks import BlockMerge, site_of
 from splatmerge.library.models import Provenance
 from splatmerge.library.resolving import Values
 from splatmerge.library.scenes import Scene
@@ -36,6 +37,7 @@ from splatmerge.utils.signals import deferred_stop
 from splatmerge.utils.version import VERSION
 
 SITE = "site.pth"  # what a worker needs besides the store
+JOBS = "jobs"  # the folder of their orders and logs
 CPU_THREADS = 4  # for a block on a CPU, on any machine: sums are rounded by the number of threads
 POLL_SECONDS = 2.0  # between counts of the finished blocks
 # These leave the blocks as they are.
@@ -65,7 +67,7 @@ class Workers:
         options, device = config[WorkerOptions], config.values["device"]
         if options.gpus and device not in ("auto", "cuda"):
             raise UserError(f"--gpus and --device {device} each say where to run: give one, not both.")
-        self.folder = folder.absolute()
+        self.folder, self._remote = folder.absolute(), options.slurm
         # The jobs' device, its kind if this process cannot tell, and the device of this process.
         self._device, self._kind, self._own_device = device, None, device
         if options.slurm:
@@ -78,7 +80,7 @@ class Workers:
         slots = options.workers * (local_slots(SweepOptions(gpus=options.gpus)) if options.gpus else [{}])
         if options.gpus:
             self._device, self._own_device = "cuda", f"cuda:{options.gpus[0]}"
-        self._start, self._count = partial(run_locally, slots=slots), len(slots) if len(slots) > 1 else 0
+        self._start, self._count = partial(run_locally, slots=slots), len(slots)
 
     def job(
         self,
@@ -118,8 +120,16 @@ class Workers:
             if store.record("plan") is None:
                 self._clear()
             store.note("options", key)
-            yield store
-            self._clear()
+            try:
+                yield store
+            except UserError:
+                if not any((self.folder / name).exists() for name in ("merge", JOBS)):  # no work, and no log
+                    self._remove()
+                raise
+            self._remove()
+
+    def _remove(self) -> None:
+        self._clear()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _clear(self) -> None:
@@ -132,7 +142,8 @@ class Workers:
 
     def run(self, site: Site, phase: str) -> None:
         """A runner."""
-        if not self._count:
+        count = 1 if phase in IN_TURN else self._count
+        if count == 1 and not self._remote:
             return _run_alike(site, phase, site.blocks)
         kind = self._kind or site.device.type
         state = {
@@ -143,10 +154,10 @@ class Workers:
         }
         write_checkpoint(self.folder / SITE, site.sample, 0, state)
         shares = {}
-        for first in site.blocks[: self._count]:
-            if due := site.unfinished(phase, site.blocks[first :: self._count]):
+        for first in site.blocks[:count]:
+            if due := site.unfinished(phase, site.blocks[first::count]):
                 orders = {BLOCKS: [str(self.folder), self._device, phase, *map(str, due)]}
-                job = _Share(self.folder / "jobs" / f"{phase}_{first}_of_{self._count}", orders, {}, "")
+                job = _Share(self.folder / JOBS / f"{phase}_{first}_of_{count}", orders, {}, "")
                 job.write_orders()
                 shares[job.folder] = job, due
         with deferred_stop() as stop, _counting(site, phase):

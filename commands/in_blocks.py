@@ -1,12 +1,13 @@
 """What shrink and merge do with a scene that goes in blocks."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.tidy import TidyOptions
-from splatmerge.blocks.figures import by_block, overall
+from splatmerge.blocks.figures import by_block, overall, shipped_count
 from splatmerge.blocks.phases import PHASES
 from splatmerge.blocks.store import Record
 from splatmerge.commands.block_jobs import Workers
@@ -17,7 +18,7 @@ from splatmerge.library.resolving import Values
 from splatmerge.library.scenes import Scene
 from splatmerge.runs.checkpoints import History
 from splatmerge.runs.folder import BLOCKS, SUMMARY
-from splatmerge.runs.levels import levels_table
+from splatmerge.runs.levels import level_iteration, levels_table, sized
 from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.scene.model_io import format_of, open_model, save_gaussians
 from splatmerge.scene.model_io.pieces import Pieces
@@ -110,11 +111,11 @@ def _write_run_level(job: BlockMerge, launch: Launch, level: int) -> Record:
     step = (level + 1) * job.settings.optimization.iterations
 
     def written(suffix: str, scored: bool, plain: bool = False) -> Record:
-        path = folder.model(step, suffix)
-        return {
-            "path": path.relative_to(folder.path).as_posix(),
-            "bytes": _write(job, level, path, scored, plain),
-        }
+        path = folder.model(level_iteration(step, level), suffix)
+        size = _write(job, level, path, scored, plain)
+        if len(job.levels) > 1 and not plain:
+            path = shutil.copyfile(path, sized(path, job.level(level).rows))
+        return {"path": path.relative_to(folder.path).as_posix(), "bytes": size}
 
     model = written("ply", not suffixes, plain=True)
     names = {"ply": "packed.ply"} if job.packs_whole else {}
@@ -151,7 +152,7 @@ def _summary(job: BlockMerge, files: Sequence[Record], reported: int) -> Record:
     with job.stopwatch.phase("score"):
         before = {"points": total, **asdict(overall(site, None)), "bytes": job.provenance.size}
         figures = [
-            {"points": job.shipped[n], **asdict(overall(site, n)), "bytes": f["bytes"]}
+            {"points": shipped_count(site, n), **asdict(overall(site, n)), "bytes": f["bytes"]}
             for n, f in enumerate(files)
         ]
     records = [site.store.record(f"{phase}/{block}") or {} for phase in PHASES for block in site.blocks]

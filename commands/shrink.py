@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.shrink import ShrinkOptions
 from splatmerge.arguments.tidy import TidyOptions
@@ -50,10 +51,10 @@ def shrink(config: Configuration) -> int:
     options, scene = config[ShrinkOptions], Scene() if config.values["source_path"] else None
     source, target = as_path(config.values["source"]), as_path(config.values["target"])
     given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
-    if len(set(given.get("keep") or ())) > 1 and not is_streamed(target):
+    if config[MergeOptions].level_count > 1 and not is_streamed(target):
         raise UserError(
-            "shrink writes one file for a model, so give --keep one value. For levels of detail, write "
-            f"{target.parent / INDEX}."
+            "shrink writes one file for a model, so give --keep or --target_points one value. "
+            f"For levels of detail, write {target.parent / INDEX}."
         )
     check_early(MERGE, given, photos=scene is not None)
     request = _Request(given, scene, options, config[TidyOptions], config)

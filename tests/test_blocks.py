@@ -6,7 +6,7 @@ import pytest
 
 import splatmerge
 import train_merge
-from splatmerge.blocks import cutting, phases, site
+from splatmerge.blocks import cutting, phases, reducing, site
 from splatmerge.commands import block_jobs, run
 from splatmerge.commands.sweeps import worker
 from splatmerge.scene.model_io import load_model, save_gaussians
@@ -62,7 +62,7 @@ def test_the_library_shares_by_worth_and_keeps_the_frame(tmp_path, monkeypatch):
 
 def test_blocks_start_by_themselves_unless_something_needs_the_whole(source, monkeypatch, capsys):
     monkeypatch.setattr(cutting, "WHOLE_ROWS", 400)
-    monkeypatch.setattr(cutting, "BLOCK_ROWS", 300)
+    monkeypatch.setattr(cutting, "INSTANT_ROWS", 300)
     for number, (flags, cut) in enumerate((((), True), (("--blocks", 1), False), (("--report",), False))):
         assert shrink(source, source.with_name(f"{number}.ply"), *INSTANT, *flags) == 0
         said = capsys.readouterr()
@@ -104,7 +104,7 @@ def test_workers_in_any_order_make_the_same_file(source, monkeypatch):
 @pytest.mark.parametrize("held", [10_000, 120])
 def test_a_run_with_photos_resumes_and_reports_its_shipped_file(tmp_path, monkeypatch, held):
     monkeypatch.setattr(site, "HELD_ROWS", held)  # below the scene's size: drafts, and scoring in layers
-    monkeypatch.setattr(phases, "DRAFT_ROWS", 100)
+    monkeypatch.setattr(reducing, "DRAFT_ROWS", 100)
     scene, start = write_scene(tmp_path / "scene", small_model()), write_model(tmp_path / "in", small_model())
     out, merged = tmp_path / "out", failing_at(monkeypatch, "merge", 1)
     flags = ("-s", scene, "--start_checkpoint", start, "--eval", "--keep", 0.5, "--export", "spz")
@@ -136,7 +136,7 @@ def test_a_budget_is_kept(tmp_path, name):
 def test_streamed_levels_have_default_sizes_and_a_sky(tmp_path):
     save_gaussians(with_sky(row_of(2, rows=235)), tmp_path / "in.ply")
     index = tmp_path / "web" / "lod-meta.json"
-    assert shrink(tmp_path / "in.ply", index, "--blocks", 3, *QUICK, "--pack_iterations", 0) == 0
+    assert shrink(tmp_path / "in.ply", index, "--blocks", 3, *INSTANT) == 0
     meta = read_json(index)
     assert len(load_model(index).gaussians) == 250 and len(meta["tree"]["children"]) == 2
     assert meta["lodLevels"] == 3 and meta["counts"][1] <= 50 and meta["counts"][2] <= 10

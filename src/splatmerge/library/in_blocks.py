@@ -1,6 +1,5 @@
 """A merge in blocks, from the pieces of a scene to the figures of what is shipped."""
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -16,10 +15,10 @@ from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.train import MERGE
 from splatmerge.blocks import cutting
 from splatmerge.blocks.effort import EFFORTS
-from splatmerge.blocks.phases import run_phase, training_cameras
-from splatmerge.blocks.sharing import share
+from splatmerge.blocks.phases import run_here
+from splatmerge.blocks.planning import STREAMED_LEVELS, shares_of
 from splatmerge.blocks.site import INPUT, Plan, Site, scatter
-from splatmerge.blocks.store import Record, Store
+from splatmerge.blocks.store import Store
 from splatmerge.blocks.views import on_own_pixels, overview, photos_of
 from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS, find_settings
 from splatmerge.evaluation.renders import Renders
@@ -29,24 +28,20 @@ from splatmerge.library.scenes import Scene
 from splatmerge.library.shipping import Shipped, ship
 from splatmerge.library.task import settled, warn_of_seen_test_views, with_filter
 from splatmerge.merging.schedule import final_counts
-from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import known_cameras
 from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import decode, encode, to_dataset_frame
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.views import Split
-from splatmerge.utils.command import explain, hushed
+from splatmerge.utils.command import hushed
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
-from splatmerge.utils.progress import progress_bar
 from splatmerge.utils.stopwatch import Stopwatch
 
 CUT_SAMPLE = 500_000  # rows that place the cuts: some hundreds for each block of the largest scenes
 KEPT_SAMPLE = 32_768  # enough to tell a scene's shape
-STREAMED_LEVELS = (0.5, 0.1, 0.02)  # each for three times the distance, and so for a ninth of the pixels
-CHUNK_BYTES, LOOSE_BYTES = 10_000, 8000  # a streamed chunk takes at the least; of these, its plain meta.json
 # Each block works these out for itself, or the photos settle them, unless the user gives them.
 OPEN_OPTIONS = ("position_lr_init", "position_lr_final", "position_lr_by_size", *SETTINGS)
 # These need the whole model in one loop.
@@ -62,7 +57,11 @@ def wants_blocks(
     given: Values, pieces: Pieces, provenance: Provenance, photos: bool, streamed: bool = False
 ) -> bool:
     """Whether a merge goes in blocks: because it is told to, or the scene is too large or too wide."""
-    obstacles = [f"--{name}" for name in WHOLE_OPTIONS if given.get(name) not in (None, False, ())]
+    obstacles = [
+        f"--{name}"
+        for name in WHOLE_OPTIONS
+        if (value := given.get(name)) not in (None, ()) and value is not False
+    ]
     if given.get("merge_interval") and not any(map(given.get, ("keep", "target_points", "max_bytes"))):
         obstacles.append("--merge_interval with no count to reach")
     file = provenance.file
@@ -90,24 +89,6 @@ def wants_blocks(
     return not obstacles
 
 
-def run_here(site: Site, phase: str, blocks: Collection[int] | None = None) -> None:
-    """A runner that takes the unfinished blocks one after another."""
-    blocks = site.blocks if blocks is None else blocks
-    due = site.unfinished(phase, blocks)
-    with progress_bar(phase, len(blocks), unit="block", initial=len(blocks) - len(due)) as bar:
-        for block in due:
-            try:
-                with hushed():
-                    run_phase(site, phase, block)
-            except Exception as error:
-                failure = f"The {phase} of {site.name(block)} failed."
-                if (cause := explain(error)) is not None:
-                    raise UserError(f"{failure} {cause}") from error
-                error.add_note(failure)
-                raise
-            bar.update()
-
-
 def site_of(
     store: Store,
     sample: Gaussians,
@@ -118,11 +99,8 @@ def site_of(
     streamed: bool,
 ) -> Site:
     """Of a scene that has been cut into `store`, for jobs on this `kind` of device."""
-    device, sample, record = (
-        choose_device(settings.pipeline.device),
-        with_filter(sample, settings),
-        store.record("plan"),
-    )
+    device, sample = choose_device(settings.pipeline.device), with_filter(sample, settings)
+    record = store.record("plan")
     assert record is not None
     plan = Plan(cutting.Cut(**record["cut"]), record["sizes"], record["centres"])
     photos = (
@@ -165,16 +143,11 @@ class BlockMerge:
                 lambda p: to_dataset_frame(replace(file, gaussians=p), Path(given["source_path"])).gaussians
             )
         device = choose_device(given.get("device", "auto"))
-        self.given, self.pieces, self.provenance, self.data, self.streamed = (
-            given,
-            pieces,
-            provenance,
-            data,
-            streamed,
-        )
+        self.given, self.pieces, self.provenance = given, pieces, provenance
+        self.data, self.streamed = data, streamed
         self.kind, self.stopwatch = kind or device.type, Stopwatch(device, {})
-        self.shipped: Counter[int] = Counter()  # the Gaussians that have been read back, by level
-        self.sample = pieces.sample(KEPT_SAMPLE)
+        self._shapes = pieces.sample(CUT_SAMPLE)
+        self.sample = Pieces.of(self._shapes).sample(KEPT_SAMPLE)
         effort = EFFORTS[self.kind, given.get("iterations") != 0]._asdict()
         del effort["pack_iterations"]
         self.settings = self._resolved({} if data else effort)
@@ -203,7 +176,7 @@ class BlockMerge:
 
     @property
     def levels(self) -> range:
-        return range(len(self.site.result("merge", 0)["counts"]))
+        return range(len(self.site.counts(0)))
 
     def merge(self, store: Store, run: Runner = run_here) -> None:
         """Do what `store` does not hold yet."""
@@ -220,9 +193,21 @@ class BlockMerge:
                 self._check_input()
         self._phase("survey")
         with self.stopwatch.phase("planning"), hushed():
-            if store.record("shares") is None:
-                store.note("shares", self._shares())
+            if self.site.unfinished("shares", [0]):
+                store.note("shares/0", shares_of(self.site))
+        if (
+            self.packs_whole
+            and (count := sum(own[0] for own in self.site.shares["counts"])) > cutting.WHOLE_ROWS
+        ):
+            raise UserError(
+                f"One file of {count:,} Gaussians is too large to pack. Write lod-meta.json, "
+                "which is packed block by block, or give only --keep."
+            )
         self._phase("merge")
+        if self.site.learns_from_photos(0):
+            self._phase("heal")
+        if self.streamed:
+            self._phase("pack")
 
     def _phase(self, name: str) -> None:
         with self.stopwatch.phase(name):
@@ -235,9 +220,9 @@ class BlockMerge:
 
     def _cut(self, store: Store) -> None:
         taught = bool(self.settings.optimization.iterations) and (self.streamed or not self.data)
-        most = cutting.PATCH_ROWS if taught or self.streamed else cutting.BLOCK_ROWS
-        shapes = self.pieces.map(lambda piece: piece.with_sh_degree(0)).sample(CUT_SAMPLE)
-        cut = cutting.cut(shapes, self.pieces.rows, self.settings.blocks.blocks, most)
+        most = cutting.PHOTO_ROWS if self.data else cutting.INSTANT_ROWS
+        most = cutting.PATCH_ROWS if taught or self.streamed else most
+        cut = cutting.cut(self._shapes, self.pieces.rows, self.settings.blocks.blocks, most)
         plan = scatter(self.pieces, cut, store, halos=taught)
         store.note("plan", plan._asdict() | {"cut": vars(cut)})
 
@@ -259,72 +244,13 @@ class BlockMerge:
         self._open(site.store)
         warn_of_seen_test_views(self.provenance.saw_test_views, settings)
 
-    def _shares(self) -> Record:
-        """Each block's count at each level, the bands, and for streamed levels under a budget their bytes."""
-        site, budget = self.site, int(self.settings.shipping.max_bytes or 0)
-        sizes, degree = site.plan.sizes, self.settings.scene.sh_degree
-        totals = [count or 0 for count in final_counts(self.settings.merge, sum(sizes))]
-        if budget:
-            levels = np.divide(STREAMED_LEVELS, STREAMED_LEVELS[0]) if self.streamed else np.ones(1)
-            if budget <= (least := CHUNK_BYTES * len(sizes) * len(levels) * self.streamed):
-                raise UserError(
-                    f"The levels of {len(sizes)} blocks need over {least:,} bytes. Raise --max_bytes."
-                )
-            budget -= least
-            finest, degree = self._plan_budget(budget / levels.sum())
-            totals = [max(len(sizes), int(finest * level)) for level in levels]
-        if min(totals) < len(sizes):
-            raise UserError(
-                f"{len(sizes)} blocks cannot share {min(totals):,} Gaussians. Give fewer --blocks."
-            )
-        if self.packs_whole and totals[0] > cutting.WHOLE_ROWS:
-            raise UserError(
-                f"One file of {totals[0]:,} Gaussians is too large to pack. Write lod-meta.json, "
-                "which is packed block by block, or give only --keep."
-            )
-        curves = [site.result("survey", block)["curve"] for block in site.blocks]
-        counts = [list(own) for own in zip(*(share(total, sizes, curves) for total in totals), strict=True)]
-        if self.streamed and site.plan.cut.sky is not None:
-            del counts[-1][1:]
-        allowed = None
-        if budget and self.streamed:
-            each = budget / sum(map(sum, counts))
-            allowed = [[CHUNK_BYTES - LOOSE_BYTES + int(each * count) for count in own] for own in counts]
-        return {"counts": counts, "sh_degree": degree, "bytes": allowed}
-
-    def _plan_budget(self, budget: float) -> tuple[int, int]:
-        """The count and the bands for `budget` bytes, from a trial on the block of median size."""
-        site, settings = self.site, self.settings
-        block = int(np.argsort(site.plan.sizes, kind="stable")[len(site.blocks) // 2])
-        model, (suffix, *_) = site.load(INPUT, block), settings.merge_run.export
-        views = Renders(model, training_cameras(site, block, model), site.device)
-        least = len(encode(model.map(lambda value: value[:1]).with_sh_degree(0), suffix))
-        part = len(model) / sum(site.plan.sizes)
-        if (own := least + int(part * (budget - least * (not self.streamed)))) <= least:
-            own = int(budget)
-        plan = plan_for(
-            model,
-            views,
-            suffix,
-            own,
-            site.setup,
-            settings.optimization,
-            bool(site.photos),
-            **settings.shipping.versions,
-        )
-        return min(sum(site.plan.sizes), round(plan.count / part)), min(
-            plan.sh_degree, settings.scene.sh_degree
-        )
-
-    def counts(self, level: int) -> list[int]:
-        """Of each block. A streamed sky has one level for all."""
-        return [self.site.result("merge", block)["counts"][: level + 1][-1] for block in self.site.blocks]
-
     def level(self, level: int) -> Pieces:
         """The merged blocks, one after another."""
         site, cpu = self.site, torch.device("cpu")
-        loads = [partial(site.store.get, f"level{level}/{block}", site.sample, cpu) for block in site.blocks]
-        return Pieces.chain(list(zip(self.counts(level), loads, strict=True)), loads[0]())
+        loads = [
+            partial(site.store.get, f"{site.finished(level)}/{b}", site.sample, cpu) for b in site.blocks
+        ]
+        return Pieces.chain([(site.counts(b)[level], load) for b, load in enumerate(loads)], loads[0]())
 
     def split(self, model: Gaussians) -> Split:
         """The photos, or else renders of `model` from a few views of each block."""
@@ -339,7 +265,7 @@ class BlockMerge:
 
     def read_back(self, level: int, shipped: Pieces, in_order: bool) -> None:
         """Take a level's file apart again. Unless its blocks are `in_order`, each row joins the nearest."""
-        bounds = np.cumsum([0, *self.counts(level)])
+        bounds = np.cumsum([0, *(self.site.counts(block)[level] for block in self.site.blocks)])
         if in_order:
             parts = (shipped.take(slice(start, end)) for start, end in pairwise(bounds.tolist()))
         else:
@@ -348,18 +274,15 @@ class BlockMerge:
             owners = torch.from_numpy(bounds.searchsorted(nearest, "right") - 1)
             parts = (model.select(owners == block) for block in self.site.blocks)
         for block, part in enumerate(parts):
-            self._keep_shipped(level, block, part)
-
-    def _keep_shipped(self, level: int, block: int, rows: Gaussians) -> None:
-        self.site.store.put(f"shipped{level}/{block}", rows.rebased(self.sample.origin))
-        self.shipped[level] += len(rows)
+            self.site.store.put(f"shipped{level}/{block}", part.rebased(self.sample.origin))
 
     def chunks(self, block: int) -> list[bytes]:
         """A block's streamed levels, each as a .sog. They count as read back."""
-        site, levels = self.site, range(len(self.site.result("merge", block)["counts"]))
-        chunks = [bytes(site.store.read(f"level{level}/{block}.sog") or b"") for level in levels]
+        store, levels = self.site.store, range(len(self.site.counts(block)))
+        chunks = [bytes(store.read(f"packed{level}/{block}") or b"") for level in levels]
         for level in self.levels:
-            self._keep_shipped(level, block, decode(chunks[: level + 1][-1], "sog"))
+            decoded = decode(chunks[: level + 1][-1], "sog")
+            store.put(f"shipped{level}/{block}", decoded.rebased(self.sample.origin))
         return chunks
 
     def score(self) -> None:

@@ -1,0 +1,60 @@
+"""What each block is to become: its count at each level, its bands, and under a budget its bytes."""
+
+import numpy as np
+
+from splatmerge.blocks.sharing import share
+from splatmerge.blocks.site import INPUT, Site
+from splatmerge.blocks.store import Record
+from splatmerge.blocks.views import training_cameras
+from splatmerge.evaluation.renders import Renders
+from splatmerge.merging.schedule import final_counts
+from splatmerge.packing.budget import plan_for
+from splatmerge.scene.model_io import encode
+from splatmerge.utils.errors import UserError
+
+STREAMED_LEVELS = (0.5, 0.1, 0.02)  # each for three times the distance, and so for a ninth of the pixels
+CHUNK_BYTES = 10_000  # that a streamed level of a block takes besides its Gaussians, at most
+LOOSE_BYTES = 8000  # of these, its description and its entry in the index, which are not deflated
+
+
+def shares_of(site: Site) -> Record:
+    """The site's `shares`, once its blocks have been surveyed."""
+    sizes, budget = site.plan.sizes, int(site.settings.shipping.max_bytes or 0)
+    totals = [count or 0 for count in final_counts(site.settings.merge, sum(sizes))]
+    degree = site.settings.scene.sh_degree
+    if budget:
+        levels = np.divide(STREAMED_LEVELS, STREAMED_LEVELS[0]) if site.streamed else np.ones(1)
+        if budget <= (least := CHUNK_BYTES * len(sizes) * len(levels) * site.streamed):
+            raise UserError(
+                f"The levels of {len(sizes)} blocks need over {least:,} bytes. Raise --max_bytes."
+            )
+        budget -= least
+        finest, bands = _trial(site, budget / levels.sum())
+        totals, degree = [max(len(sizes), int(finest * level)) for level in levels], min(degree, bands)
+    if min(totals) < len(sizes):
+        raise UserError(f"{len(sizes)} blocks cannot share {min(totals):,} Gaussians. Give fewer --blocks.")
+    curves = [site.result("survey", block)["curve"] for block in site.blocks]
+    by_level = np.minimum.accumulate([share(total, sizes, curves) for total in totals])
+    counts = by_level.T.tolist()
+    if site.streamed and site.plan.cut.sky is not None:
+        del counts[-1][1:]  # it is drawn from everywhere
+    each = budget / sum(map(sum, counts))
+    allowed = [[CHUNK_BYTES - LOOSE_BYTES + int(each * count) for count in own] for own in counts]
+    return {"counts": counts, "sh_degree": degree, "bytes": allowed if budget else None}
+
+
+def _trial(site: Site, budget: float) -> tuple[int, int]:
+    """The count and the bands for `budget` bytes, from the block of median size and its part of them."""
+    settings, sizes = site.settings, site.plan.sizes
+    block = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
+    model, (suffix, *_) = site.load(INPUT, block), settings.merge_run.export
+    header = len(encode(model.map(lambda value: value[:1]).with_sh_degree(0), suffix))
+    part = len(model) / sum(sizes)
+    own = header + int(part * (budget - header * (not site.streamed)))
+    views = Renders(model, training_cameras(site, block, model), site.device)
+    plan = plan_for(
+        *(model, views, suffix, own if own >= header else int(budget), site.setup, settings.optimization),
+        bool(site.photos),
+        **settings.shipping.versions,
+    )
+    return min(sum(sizes), round(plan.count / part)), plan.sh_degree
