@@ -13,8 +13,8 @@ from splatmerge.scene.model_io import encode
 from splatmerge.utils.errors import UserError
 
 STREAMED_LEVELS = (0.5, 0.1, 0.02)  # each for three times the distance, and so for a ninth of the pixels
-CHUNK_BYTES = 10_000  # that a streamed level of a block takes besides its Gaussians, at most
-LOOSE_BYTES = 8000  # of these, its description and its entry in the index, which are not deflated
+CHUNK_BYTES = 12_000  # that a streamed level of a block takes besides its Gaussians, at most
+LOOSE_BYTES = 10_000  # of these, what a .sog lacks: a plain description, an empty palette, the index
 
 
 def shares_of(site: Site) -> Record:

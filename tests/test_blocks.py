@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
 import splatmerge
 import train_merge
 from splatmerge.blocks import cutting, phases, reducing, site
 from splatmerge.commands import block_jobs, run
 from splatmerge.commands.sweeps import worker
+from splatmerge.gaussian_renderer import render
+from splatmerge.scene.camera_placement import look_at
+from splatmerge.scene.gaussians import joined
 from splatmerge.scene.model_io import load_model, save_gaussians
 from splatmerge.utils.errors import UserError
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
@@ -124,7 +129,7 @@ def test_a_run_with_photos_resumes_and_reports_its_shipped_file(tmp_path, monkey
 @pytest.mark.parametrize("name", ["out.sog", "out.compressed.ply", "lod-meta.json"])
 def test_a_budget_is_kept(tmp_path, name):
     save_gaussians(row_of(2, rows=600).with_sh_degree(0), tmp_path / "in.ply")
-    budget = 64_000 if name.endswith("json") else 8000
+    budget = 76_000 if name.endswith("json") else 8000
     assert (
         shrink(tmp_path / "in.ply", tmp_path / "out" / name, "--blocks", 2, "--max_bytes", budget, *INSTANT)
         == 0
@@ -142,3 +147,19 @@ def test_streamed_levels_have_default_sizes_and_a_sky(tmp_path):
     assert meta["lodLevels"] == 3 and meta["counts"][1] <= 50 and meta["counts"][2] <= 10
     assert load_model(index.parent / meta["environment"]).gaussians.means.norm(dim=1).min() > 50
     assert not [path for path in index.parent.iterdir() if path.name.startswith(".")]
+
+
+def test_neighbours_at_different_levels_leave_no_gap(tmp_path):
+    sheet, line = small_model(576).with_sh_degree(0), torch.linspace(-1, 1, 24)
+    sheet.means = torch.cartesian_prod(1.2 * line, line, torch.zeros(1))
+    sheet.log_scales[:], sheet.opacity_logits[:] = torch.tensor([0.07, 0.07, 0.01]).log(), 3
+    sheet.quats[:] = torch.tensor([1.0, 0, 0, 0])
+    save_gaussians(sheet, tmp_path / "in.ply")
+    flags = ("--blocks", 2, "--keep", 0.6, 0.3, *INSTANT)
+    assert shrink(tmp_path / "in.ply", tmp_path / "lod-meta.json", *flags) == 0
+    camera = look_at(np.array([0, 0, -3.0]), np.zeros(3), 32, 25)
+    for names in (("0_0_*", "1_1_*"), ("1_0_*", "0_1_*")):
+        leaves = [load_model(next(tmp_path.glob(name)) / "meta.json").gaussians for name in names]
+        assert (
+            render(camera, leaves[0]).alpha.min() < 0.01 and render(camera, joined(leaves)).alpha.min() > 0.7
+        )
