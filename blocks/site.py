@@ -93,7 +93,7 @@ class Site:
     def load(self, kind: str, block: int) -> Gaussians:
         rows = self.store.get(f"{kind}/{block}", self.sample, self.device)
         if kind == INPUT and len(rows) != self.plan.sizes[block]:
-            raise UserError("Its rows were not all saved. Start again with --overwrite.")
+            raise UserError("Its rows were not all saved. Remove the folder of blocks, and start again.")
         return rows
 
     def result(self, phase: str, block: int) -> Record:

@@ -95,8 +95,8 @@ class Workers:
         )
 
     @contextmanager
-    def store(self, job: BlockMerge, overwrite: bool, **extra: Any) -> Iterator[FolderStore]:
-        """The folder, with the finished blocks of an earlier try at the same merge. Success removes it."""
+    def store(self, job: BlockMerge, resume: bool, overwrite: bool, **extra: Any) -> Iterator[FolderStore]:
+        """The folder, with an earlier try's blocks if the merge is to `resume`. Success removes it."""
         values = {name: value for name, value in job.fixed_values.items() if name not in PLACES}
         assert job.provenance.file is not None
         stat, store = job.provenance.file.path.stat(), FolderStore(self.folder)
@@ -109,15 +109,16 @@ class Workers:
                 path.name != LOCK for path in self.folder.iterdir() if not path.name.startswith(".")
             ):
                 raise UserError(f"{self.folder} holds other files, and the blocks need it. Move them away.")
-            if earlier not in (None, key):
-                if any(self.folder.glob("merge/*.json")) and not overwrite:
-                    names = ", ".join(name for name in key if key[name] != (earlier or {}).get(name))
-                    raise UserError(
-                        f"{self.folder} holds the blocks of an unfinished run that differs in {names}. "
-                        "Repeat that run's command, or start again with --overwrite."
-                    )
-                (self.folder / "plan.json").unlink(missing_ok=True)
-            if store.record("plan") is None:
+            changed = ", ".join(name for name in key if key[name] != (earlier or key).get(name))
+            begun = (self.folder / "merge").exists()
+            if begun and (changed or not resume) and not overwrite:
+                advice = (
+                    f" that differs in {changed}. Repeat its command" if changed else ". Go on with --resume"
+                )
+                raise UserError(
+                    f"{self.folder} holds an unfinished run{advice}, or start again with --overwrite."
+                )
+            if changed or (begun and not resume) or store.record("plan") is None:
                 self._clear()
             store.note("options", key)
             try:

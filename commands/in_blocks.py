@@ -12,6 +12,7 @@ from splatmerge.blocks.phases import PHASES
 from splatmerge.blocks.store import Record
 from splatmerge.commands.block_jobs import Workers
 from splatmerge.commands.launch import Launch
+from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.library.in_blocks import BlockMerge
 from splatmerge.library.models import Provenance
 from splatmerge.library.resolving import Values
@@ -57,8 +58,9 @@ def shrink_in_blocks(
         pieces = Pieces.of(tidied_pieces(pieces, tidy).joined())
         log.info("The figures are of the input as tidied.")
     job = workers.job(given, pieces, provenance, scene, is_streamed(target))
-    with workers.store(job, config.values["overwrite"], **vars(tidy)) as store:
-        job.merge(store, workers.run)
+    with workers.store(job, True, config.values["overwrite"], **vars(tidy)) as store:
+        job.prepare(store, workers.run)
+        job.merge()
         store.write(WRITTEN, b"")
         if job.streamed:
             size, sizes = _write_levels(job, target)
@@ -76,15 +78,17 @@ def merge_in_blocks(
     folder = launch.folder
     workers = Workers(config, folder.path / BLOCKS)
     job = workers.job(config.chosen, pieces, provenance, scene)
-    with workers.store(job, config.values["overwrite"]) as store:
+    with workers.store(job, config.values["resume"], config.values["overwrite"]) as store:
+        job.prepare(store, workers.run)
         if not config.values["resume"]:
             folder.clear()
-        launch.write_configuration(job.settings, job.fixed_values, None)
-        job.merge(store, workers.run)
         launch.write_configuration(job.settings, job.fixed_values, job.split(job.sample))
+        job.merge()
         files = [_write_run_level(job, launch, level) for level in job.levels]
         summary = _summary(job, files, job.levels[-1])
         summary |= {name: files[-1][name] for name in ("model", "exports", "shipped")}
+        found = {name: job.settings.values[name] for name in SETTINGS}  # a resumed run finds them again
+        launch.write_configuration(job.settings, job.fixed_values | found, None)
         write_text(folder.path / SUMMARY, to_json(summary, indent=1) + "\n")
     _close(summary, [folder.path / name for name in dict.fromkeys((summary["model"], summary["shipped"]))])
     return 0

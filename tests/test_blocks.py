@@ -69,12 +69,13 @@ def test_blocks_start_by_themselves_unless_something_needs_the_whole(source, mon
     monkeypatch.setattr(cutting, "WHOLE_ROWS", 400)
     monkeypatch.setattr(cutting, "INSTANT_ROWS", 300)
     for number, (flags, cut) in enumerate((((), True), (("--blocks", 1), False), (("--report",), False))):
-        assert shrink(source, source.with_name(f"{number}.ply"), *INSTANT, *flags) == 0
+        assert shrink(source, source.with_name(f"{number}.ply"), *INSTANT, "--keep", 0.8, *flags) == 0
         said = capsys.readouterr()
         assert ("The worst of" in said.out) == cut
     assert "--report needs it whole" in said.err
-    assert shrink(source, source.with_name("no.ply"), "--blocks", 2, "--min_psnr", 30) == 2
-    assert "--min_psnr" in capsys.readouterr().err
+    for flags in (("--min_psnr", 30, "--blocks", 2), ("--workers", 2, "--blocks", 1)):
+        assert shrink(source, source.with_name("no.ply"), *flags) == 2
+        assert flags[0] in capsys.readouterr().err
 
 
 def test_a_failed_block_is_named_and_the_run_goes_on_to_the_same_file(source, monkeypatch, capsys):
@@ -113,8 +114,10 @@ def test_a_run_with_photos_resumes_and_reports_its_shipped_file(tmp_path, monkey
     scene, start = write_scene(tmp_path / "scene", small_model()), write_model(tmp_path / "in", small_model())
     out, merged = tmp_path / "out", failing_at(monkeypatch, "merge", 1)
     flags = ("-s", scene, "--start_checkpoint", start, "--eval", "--keep", 0.5, "--export", "spz")
-    assert call(train_merge, "-m", out, *flags, "--blocks", 2, "--iterations", 6, "--merge_rounds", 1) == 2
+    flags += ("--blocks", 2, "--iterations", 6, "--merge_rounds", 1)
+    assert call(train_merge, "-m", out, *flags) == 2
     assert not (out / "summary.json").exists()
+    assert call(train_merge, "-m", out, *flags) == 2 and merged == [0, 1]
     assert call(train_merge, "-m", out, "--resume") == 0
     summary = read_json(out / "summary.json")
     assert merged == [0, 1, 1] and not (out / "blocks").exists()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
+from splatmerge.arguments.blocks import WorkerOptions
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.train import MERGE
 from splatmerge.blocks import cutting
@@ -77,16 +78,17 @@ def wants_blocks(
             )
         return True
     large = pieces.rows > cutting.WHOLE_ROWS
-    if given.get("blocks") or not (
-        large or (not photos and cutting.is_wide(pieces.sample(KEPT_SAMPLE), pieces.rows))
-    ):
-        return False
-    if obstacles:
-        log.warning(
-            f"A scene so {'large' if large else 'wide'} is best merged in blocks, "
-            f"but {obstacles[0]} needs it whole."
-        )
-    return not obstacles
+    wide = not (large or photos) and cutting.is_wide(pieces.sample(KEPT_SAMPLE), pieces.rows)
+    if (large or wide) and not given.get("blocks"):
+        if not obstacles:
+            return True
+        log.warning(f"This scene is best merged in blocks, but {obstacles[0]} needs it whole.")
+    for name, default in vars(WorkerOptions()).items():
+        if given.get(name, default) != default:
+            raise UserError(
+                f"--{name} shares out blocks, and this scene is merged whole. Leave it out, or give --blocks."
+            )
+    return False
 
 
 def site_of(
@@ -117,7 +119,7 @@ def site_of(
 
 
 class BlockMerge:
-    """Resolved when it is made. Then `merge`, ship each level and `read_back` its file, and `score`."""
+    """Resolved when it is made. Then `prepare`, `merge`, ship and `read_back` each level, and `score`."""
 
     site: Site
 
@@ -178,23 +180,25 @@ class BlockMerge:
     def levels(self) -> range:
         return range(len(self.site.counts(0)))
 
-    def merge(self, store: Store, run: Runner = run_here) -> None:
-        """Do what `store` does not hold yet."""
+    def prepare(self, store: Store, run: Runner = run_here) -> None:
+        """Cut the scene, and check it against its photos. Nothing that `store` holds is done again."""
         self._run = run
         with self.stopwatch.phase("cutting"):
             if store.record("plan") is None:
                 self._cut(store)
         self._open(store)
-        log.info(f"Merging {sum(self.site.plan.sizes):,} Gaussians in {len(self.site.blocks)} blocks.")
         if self.site.photos:
             if not self.site.fits:
                 self._phase("draft")
             with self.stopwatch.phase("input check"):
                 self._check_input()
+
+    def merge(self) -> None:
+        log.info(f"Merging {sum(self.site.plan.sizes):,} Gaussians in {len(self.site.blocks)} blocks.")
         self._phase("survey")
         with self.stopwatch.phase("planning"), hushed():
             if self.site.unfinished("shares", [0]):
-                store.note("shares/0", shares_of(self.site))
+                self.site.store.note("shares/0", shares_of(self.site))
         if (
             self.packs_whole
             and (count := sum(own[0] for own in self.site.shares["counts"])) > cutting.WHOLE_ROWS

@@ -211,7 +211,8 @@ def _complete(task: Task, before: Quality, loop: Loop | None, device: torch.devi
 
 
 def _in_blocks(job: BlockMerge, device: torch.device) -> Result:
-    job.merge(Store())
+    job.prepare(Store())
+    job.merge()
     models, settings, split = [], job.settings, job.split(job.site.sample)
     provenance = _provenance(Task(settings, job.sample, split, job.provenance))
     for level in job.levels:
