@@ -165,15 +165,24 @@ def test_a_sog_that_is_fitted_to_a_sample_serves_the_other_rows_too(cut_small, m
     assert found["rest"] < 0.05 * model.sh[:, 1:].abs().max() and found["colour"] < 0.05 > found["log_scale"]
 
 
+def test_a_cropped_sog_is_fitted_to_as_many_rows_as_a_whole_one(monkeypatch):
+    monkeypatch.setattr(sog, "FITTED_ROWS", 200)
+    model = random_gaussians(900, sh_degree=1)
+    cropped = Pieces.of(model).map(
+        lambda piece: piece.select(piece.means[:, 0] > model.means[:, 0].quantile(0.8))
+    )
+    assert encode(cropped, "sog") == encode(cropped.joined(), "sog")
+
+
 @pytest.mark.parametrize("suffix", ["ply", "compressed.ply", "splat", "spz", "glb"])
 def test_memory_does_not_grow_with_the_model(tmp_path, cut_small, monkeypatch, suffix):
     """NumPy's memory, which is where rows are decoded, rounded and sorted."""
     model = in_range(random_gaussians(2048, sh_degree=1))
     cut_small(2048)
     monkeypatch.setattr("splatmerge.utils.threads.thread_count", lambda: 1)
-    monkeypatch.setattr(tables, "RUN_BYTES", 1 << 18)
+    monkeypatch.setattr(tables, "RUN_BYTES", 1 << 17)
     monkeypatch.setattr(tables, "READ_BYTES", 1 << 15)
-    monkeypatch.setattr(tables, "MARKS_PER_RUN", 16)
+    monkeypatch.setattr(tables, "MARKS_PER_RUN", 64)
     monkeypatch.setattr(spz_container, "DEFLATE_BYTES", 1 << 14)
     peaks = []
     for copies in (4, 16):

@@ -17,6 +17,7 @@ from splatmerge.scene.model_io import (
     load_gaussians,
     load_model,
     loose_size,
+    open_model,
     save_gaussians,
     streamed_writer,
     write_streamed,
@@ -177,6 +178,12 @@ def test_a_faulty_index_is_named(path, old, new, message):
 
 def test_a_faulty_chunk_is_named(path):
     image = next(path.parent.glob("0_2_*/quats.webp"))
+    meta = image.with_name("meta.json")
+    whole = meta.read_text()
+    meta.write_text(whole.replace('"count":25', '"count":150000000', 1))
+    with pytest.raises(UserError, match="claim to unpack"), open_model(path):
+        pass
+    meta.write_text(whole)
     image.write_bytes(image.read_bytes()[:30])
     with pytest.raises(UserError, match=f"{image.parent.name}.meta.json is truncated"):
         load_gaussians(path)

@@ -56,11 +56,8 @@ class Pieces:
     def of(model: "Gaussians | Pieces") -> "Pieces":
         if isinstance(model, Pieces):
             return model
-
-        def read(rows: slice) -> Gaussians:
-            return model.map(lambda value: value.detach()[rows].float()).to("cpu")
-
-        return Pieces(_without_rows(read(slice(0))), len(model), read)
+        held = model.map(lambda value: value.detach().float()).to("cpu")
+        return Pieces(_without_rows(held), len(held), lambda rows: held.map(lambda value: value[rows]))
 
     @staticmethod
     def decoded(rows: int, decode: Callable[[slice, Origin | None], Gaussians]) -> "Pieces":
@@ -119,7 +116,6 @@ class Pieces:
 
     def each(self, function: Callable[[Gaussians], Result]) -> Iterator[Result]:
         """One pass: `function` of each piece that has rows, in order. It runs on threads."""
-
         return (result for _, result in self._pass(function))
 
     def in_order(self, function: Callable[[Gaussians], np.ndarray]) -> Iterator[np.ndarray]:
@@ -128,6 +124,8 @@ class Pieces:
             yield from sorted_by_key(table for _, table in group)
 
     def _pass(self, function: Callable[[Gaussians], Result]) -> Iterator[tuple[int, Result]]:
+        """The results, each with the end of its part."""
+
         def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note]]:
             start, end = place
             with held_back() as notes:
@@ -135,10 +133,9 @@ class Pieces:
                 return [(end, function(piece))] if len(piece) else [], notes
 
         parts = itertools.pairwise((*self.starts, self.rows))
+        places = ((start, end) for first, end in parts for start in range(first, end, PIECE_ROWS))
         totals = Totals(self._reported)
-        for results, notes in ahead(
-            work, ((at, end) for first, end in parts for at in range(first, end, PIECE_ROWS))
-        ):
+        for results, notes in ahead(work, places):
             totals.add(notes)
             yield from results
         totals.report()

@@ -77,7 +77,7 @@ def _fitted(
             [[values.min(), values.max()] for values in (piece.log_scales, clipped(piece).sh[:, 0])]
         )
 
-    sample = clipped(pieces.sample(FITTED_ROWS))
+    sample = clipped(pieces.sample(FITTED_ROWS * pieces.rows // pieces.survey.count))  # a crop drops some
     _check_positions(sample, bounds, ranges)
     ends = np.hstack(list(pieces.each(extremes)))
     scales = _codebook(np.append(sample.log_scales, (ends[0].min(), ends[0].max())))

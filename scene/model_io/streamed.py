@@ -15,13 +15,21 @@ from splatmerge.scene.gaussians import MAX_SH_DEGREE
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import sog, sog_reader
 from splatmerge.scene.model_io.comments import parse_comments
-from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, json_numbers, reading
+from splatmerge.scene.model_io.limits import (
+    FormatError,
+    check_count,
+    check_expansion,
+    damaged,
+    json_numbers,
+    reading,
+)
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin
 from splatmerge.scene.model_io.pieces import Pieces
 
 INDEX = sog_reader.STREAMED_META
 VERSION = 1
+CODE_BYTES = 20  # of a Gaussian in the five images that every chunk has
 MAX_LEVELS = 64  # each is for three times the distance of the one before
 
 
@@ -91,6 +99,7 @@ class _Chunk:
                 self.path,
                 *(sog_reader.part_of(self.path.parent, image, "image") for image in names),
             ]
+            check_expansion(sum(part.stat().st_size for part in self.files), CODE_BYTES * self.count)
         bands = meta["shN"].get("bands") if meta.get("shN") else 0
         self.sh_degree = bands if bands in range(MAX_SH_DEGREE) else MAX_SH_DEGREE  # early files do not say
 
