@@ -17,11 +17,22 @@ check() {
 # From src/, where `splatmerge` is the package itself.
 lint_imports() (cd src && lint-imports --config ../pyproject.toml --no-cache)
 
-check ruff check .
-check ruff format --check .
-check mypy
-check lint_imports
-check pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+static_checks() {
+    check ruff check .
+    check ruff format --check .
+    check mypy
+    check lint_imports
+    [[ -z $failed ]]
+}
+
+# They use one core, so they run beside the tests, and their output follows.
+report=$(mktemp)
+trap 'rm -f "$report"' EXIT
+static_checks >"$report" 2>&1 &
+checking=$!
+check pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
+wait "$checking" || failed+=" static checks"
+cat "$report"
 
 if [[ -n $failed ]]; then
     echo "Failed:$failed" >&2

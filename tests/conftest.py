@@ -17,6 +17,14 @@ settings.register_profile(
 )
 settings.load_profile("splatmerge")
 
+# A worker takes a whole file at a time, and one of these at the end would leave the others idle.
+SLOW_FILES = "kernels blocks sweep_runs resume photo_free shrink surfel_runs field_runs loop viewer packaging"
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(SLOW_FILES.split())}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 @pytest.fixture(params=["emulated", "cuda"])
 def kernel_device(request):

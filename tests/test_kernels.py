@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import logging
+import os
 import pkgutil
 import sys
 import threading
@@ -250,8 +251,17 @@ def test_every_cuda_file_has_a_module():
 
 
 def test_every_kernel_compiles_for_every_architecture(architectures):
-    """Goes through the user's cache, so that only changed files are compiled again."""
-    jobs = [(each, f"sm_{known}") for each in project_modules()[1] for known in architectures]
+    """For the first of each generation, whose code its revisions run, and any that the source tells apart.
+
+    SPLATMERGE_EVERY_REVISION=1 takes the rest too. The user's cache spares files that have not changed.
+    """
+    firsts = {known // 10: known for known in reversed(architectures)}.values()
+    jobs = [
+        (each, f"sm_{known}")
+        for each in project_modules()[1]
+        for known in architectures
+        if known in firsts or f" {known}0" in each.source.text or os.environ.get("SPLATMERGE_EVERY_REVISION")
+    ]
     with ThreadPoolExecutor() as pool:
         binaries = pool.map(lambda job: compiler.cached_binary(job[0].source, job[1], job[0].fast_math), jobs)
         for (each, target), binary in zip(jobs, binaries, strict=True):
