@@ -49,9 +49,12 @@ class ModelOptions:
         "where the photos are kept: cuda (with the model), or cpu to save GPU memory",
         metavar="DEVICE",
     )
-    depths: str = option("", "there is no depth regularisation", short="-d", metavar="DIR", refused=True)
+    depths: str = option(
+        "", "the scene's folder of inverse depth maps, which then guide training", short="-d", metavar="NAME"
+    )
     train_test_exp: bool = option(
-        False, "there is no exposure compensation (--no_train_test_exp goes on without it)", refused=True
+        False,
+        "give each photo a learned exposure; test views train on their left half and are scored on the right",
     )
 
     def __post_init__(self) -> None:

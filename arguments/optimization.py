@@ -6,8 +6,6 @@ from splatmerge.arguments.option import option
 
 SURFACE_LOSSES = ("lambda_normal", "lambda_dist", "depth_ratio")  # a merge takes them over from its input
 DEPTH_RATIO = "the depth of surfels, from the expected (0) to the median (1), which suits bounded scenes"
-NO_EXPOSURE = "there is no exposure compensation"
-NO_DEPTH = "there is no depth regularisation"
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,16 @@ class OptimizationOptions:
     )
     opacity_reset_interval: int = option(3000, "steps between opacity resets", minimum=1)
     position_lr_delay_mult: float = option(0.01, "the reference does not use it either", ignored=True)
-    exposure_lr_init: float = option(0.01, NO_EXPOSURE, ignored=True)
-    exposure_lr_final: float = option(0.001, NO_EXPOSURE, ignored=True)
-    exposure_lr_delay_steps: int = option(0, NO_EXPOSURE, ignored=True)
-    exposure_lr_delay_mult: float = option(0.0, NO_EXPOSURE, ignored=True)
-    depth_l1_weight_init: float = option(1.0, NO_DEPTH, ignored=True)
-    depth_l1_weight_final: float = option(0.01, NO_DEPTH, ignored=True)
+    exposure_lr_init: float = option(
+        0.01, "first learning rate of exposures; unless given, a merge holds its input's still", minimum=0
+    )
+    exposure_lr_final: float = option(0.001, "learning rate of exposures at the last step", minimum=0)
+    exposure_lr_delay_steps: int = option(0, "steps over which the exposures' rate is eased in", minimum=0)
+    exposure_lr_delay_mult: float = option(0.0, "the share of that rate that it starts from", minimum=0)
+    depth_l1_weight_init: float = option(
+        1.0, "first weight of the L1 loss on --depths; unless given, a merge starts at the last", minimum=0
+    )
+    depth_l1_weight_final: float = option(0.01, "weight of that loss at the last step", minimum=0)
     loss: str = option(
         "l1_ssim",
         "the reference's loss, or a function of yours from a render and its photo to a scalar",

@@ -1,7 +1,7 @@
 """splatmerge compare: models scored against the first of them, or against photos."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from splatmerge.library.models import Model, load
 from splatmerge.library.resolving import resolve
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import drawn_beside, quality
-from splatmerge.library.task import warn_of_seen_test_views, with_filter, with_photos
+from splatmerge.library.task import exposures_of, warn_of_seen_test_views, with_filter, with_photos
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.origin import user_positions
@@ -50,14 +50,17 @@ def compare(config: Configuration) -> None:
 
 def _against_photos(config: Configuration) -> Iterator[Row]:
     """Each model is drawn as a merge would draw it, and all see the photos as the first does."""
-    paths, scene = config[ComparedModels], Scene()
+    paths, scene, exposures = config[ComparedModels], Scene(), None
     given = {name: value for name, value in config.chosen.items() if name != "sh_degree"}
     for index, path in enumerate((paths.input, *paths.models)):
         model = load(path, device="cpu", yaml=config.nest_yaml)
+        if exposures and not exposures_of(model.provenance):  # a shipped file holds none
+            model.provenance = replace(model.provenance, exposures=exposures)
         task = with_photos(config.command, given, model, scene)
         if index == 0:
-            warn_of_seen_test_views(model.provenance.saw_test_views, task.settings)
-        given |= {name: task.settings.values[name] for name in ("images", "resolution")}
+            warn_of_seen_test_views(task.provenance.saw_test_views, task.settings)
+            exposures = task.split.exposures
+        given |= {name: task.settings.values[name] for name in ("images", "resolution", "train_test_exp")}
         yield (
             path,
             model,

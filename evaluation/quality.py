@@ -43,8 +43,9 @@ def to_floats(pixels: Tensor) -> Tensor:
 
 @torch.no_grad()
 def rendered_bytes(camera: Camera, gaussians: Gaussians, background: Colour, rasterizer: str) -> Tensor:
-    """A render as uint8 [H,W,3]."""
-    return to_bytes(render(camera, gaussians, background, rasterizer=rasterizer).image)
+    """A render as it is scored, uint8 [H,W,3]."""
+    image = render(camera, gaussians, background, rasterizer=rasterizer).image
+    return camera.scored_part(to_bytes(camera.exposed(image)))
 
 
 def target_bytes(photo: Tensor, background: Colour) -> Tensor:

@@ -86,7 +86,7 @@ def measure(gaussians: Gaussians, views: Views, setup: Setup, options: Optimizat
             if options.random_background:  # the corners of the colour cube in turn, drawn in to its spread
                 background = (0.2 + 0.6 * (index & 1), 0.2 + 0.3 * (index & 2), 0.2 + 0.15 * (index & 4))
             with torch.enable_grad():
-                image = render(camera, model, background, rasterizer=setup.rasterizer).image
+                image = camera.exposed(render(camera, model, background, rasterizer=setup.rasterizer).image)
             if image.requires_grad:
                 target, mask = composite(views.image(index), background), mask_of(views, index)
                 noise = _noise(image.detach(), target, mask, options.lambda_dssim, random)

@@ -15,6 +15,7 @@ from splatmerge.library.models import SUMMARY as SUMMARY
 from splatmerge.runs.report import BEFORE_VIEWS, REPORT
 from splatmerge.runs.tensorboard_log import remove_events
 from splatmerge.scene.camera_json import CAMERAS
+from splatmerge.scene.exposures import EXPOSURES
 from splatmerge.utils.atomic import PARTIAL_SUFFIX
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -99,6 +100,8 @@ class RunFolder:
                 path.unlink()
         for name in (*SCORES, METRICS, LOG, SUMMARY, REPORT, BEFORE_VIEWS):
             (self.path / name).unlink(missing_ok=True)
+        if after_step < 0:  # otherwise they are the input's
+            (self.path / EXPOSURES).unlink(missing_ok=True)
         remove_events(self.path)
 
     def set_aside(self, spared: Container[str]) -> None:

@@ -13,6 +13,7 @@ from splatmerge.runs.folder import RunFolder
 from splatmerge.runs.levels import sized
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
+from splatmerge.scene.exposures import write_exposures
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import load_model, save_gaussians
 from splatmerge.scene.model_io.field_files import save_field_model
@@ -43,6 +44,9 @@ class SavedModels:
 
     def save(self, gaussians: Gaussians, step: int) -> None:
         path = self._folder.model(step)
+        if exposures := self._split.exposures:
+            for folder in (path.parent, self._folder.path):  # the reference reads the latest, in the second
+                write_exposures(folder, exposures)
         if gaussians.field is None:
             save_gaussians(gaussians, path)
         else:

@@ -63,6 +63,8 @@ def summary_of(
         "peak_gpu_bytes": history.peak_gpu_bytes if on_gpu else None,
         "device": torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
     }
+    if split.exposure_table is not None:
+        summary["train_test_exp"] = True
     if "strategy" in settings.values:
         ran = strategy_of(settings[MergeOptions], settings.values["iterations"])
         summary["strategy"] = next(
@@ -89,6 +91,9 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"After is {PurePath(summary['shipped']).name}, decoded.")
     phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
     lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
+    if summary.get("train_test_exp"):
+        halves = ", and only the right half of a test view is scored" * (summary["views"] == "test")
+        lines.insert(-1, f"Each render has its photo's exposure, which no viewer applies{halves}.")
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
     if summary.get("antialiased"):

@@ -34,6 +34,9 @@ class Camera:
     cy: float
     world_to_camera: np.ndarray  # [4,4] float64, rigid
     near: float = NEAR  # Gaussians whose centres are no deeper than this are not drawn
+    # Under --train_test_exp:
+    exposure: Tensor | None = None  # [3,4], see `exposed`; training changes it in place
+    right_half: bool = False  # only that is scored, and the view's image and mask hold no more
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -50,6 +53,16 @@ class Camera:
         """Which points [P,3] lie in the field of view."""
         pixels, depths = self.project(points)
         return (depths > 0) & ((pixels > 0) & (pixels < (self.width, self.height))).all(axis=1)
+
+    def exposed(self, image: Tensor) -> Tensor:
+        """A render [3,H,W] in the photo's colours: each pixel's row times the 3×3, plus the last column."""
+        if self.exposure is None:
+            return image
+        return self.exposure[:, 3:].addmm(self.exposure[:, :3].T, image.flatten(1)).view(image.shape)
+
+    def scored_part(self, pixels: Tensor) -> Tensor:
+        """Of a whole view [H,W,...]."""
+        return pixels[:, self.width // 2 :].contiguous() if self.right_half else pixels
 
     def resized(self, width: int, height: int) -> "Camera":
         """The same field of view at another image size."""
@@ -77,7 +90,7 @@ class Camera:
 
 
 class Views(Protocol):
-    """Cameras with the images that a model should reproduce. A method `mask` is optional: see `mask_of`."""
+    """Cameras with the images that a model should reproduce. See `mask_of` and `inverse_depth_of` too."""
 
     @property
     def cameras(self) -> Sequence[Camera]: ...
@@ -91,6 +104,12 @@ def mask_of(views: Views, index: int) -> Tensor | None:
     """bool [H,W] on the compute device, true for the pixels that count; None if they all do."""
     mask = getattr(views, "mask", None)
     return None if mask is None else mask(index)
+
+
+def inverse_depth_of(views: Views, index: int) -> Tensor | None:
+    """float [H,W] on the compute device, that training pulls the model's towards; None if there is none."""
+    inverse_depth = getattr(views, "inverse_depth", None)
+    return None if inverse_depth is None else inverse_depth(index)
 
 
 def composite(image: Tensor, background: tuple[float, float, float]) -> Tensor:

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from splatmerge.arguments.model import ModelOptions
-from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views, mask_of
+from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views, inverse_depth_of, mask_of
 from splatmerge.scene.gaussians import Gaussians
 
 AGREEMENT = "agreement"  # the `views` of figures that compare a model with renders of the input
@@ -30,6 +30,9 @@ class Selection:
     def mask(self, index: int) -> Tensor | None:
         return mask_of(self.source, self.indices[index])
 
+    def inverse_depth(self, index: int) -> Tensor | None:
+        return inverse_depth_of(self.source, self.indices[index])
+
 
 @dataclass(frozen=True)
 class Surrounded(Selection):
@@ -48,6 +51,8 @@ class Split:
     teacher: str = ""  # a digest of the model whose renders the images are; empty for photos
     origin: Origin = NO_SHIFT  # of the cameras' frame, in the user's
     shown: Views | None = None  # those of a teacher's test views that suit a person best
+    exposures: Mapping[str, Tensor] | None = None  # [3,4] by the photo's name, to be saved with a model
+    exposure_table: Tensor | None = None  # [V,3,4], whose rows those are and the training cameras hold
 
     @property
     def scored_name(self) -> str:

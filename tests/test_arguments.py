@@ -138,12 +138,6 @@ def test_every_reference_flag_is_honoured_or_noted(capsys):
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize("flags", ["-d depths", "--train_test_exp"])
-def test_flags_that_would_change_results_are_refused(flags, capsys):
-    assert train.main(["-s", "scene", *flags.split()]) == 2
-    assert "is not supported" in capsys.readouterr().err
-
-
 def test_cfg_args_is_what_the_reference_evaluates(tmp_path):
     values = train.COMMAND.parse(["-s", "C:\\it's (a), scene", "-w"]).values
     write_cfg_args(tmp_path, values)

@@ -118,7 +118,7 @@ def test_protocols_are_found_by_name(path, tmp_path, capsys):
         ({"merge": {"seed": [0, 1]}}, "under `seeds`"),
         ({"merge": "fast"}, "name: value"),
         ({"train": {"model_path": "x"}}, "The sweep sets it"),
-        ({"train": {"depths": "x"}}, "not supported"),
+        ({"train": {"exposure_lr_init": -1}}, "at least 0"),
         ({"seeds": [-1]}, "at least 0"),
         ({"minutes": "long"}, "whole number"),
     ],

@@ -32,7 +32,7 @@ GENTLE_SHAPES: dict[str, Any] = {
 
 def distil(student: Gaussians, teacher: Gaussians, cameras: Sequence[Camera], steps: int) -> Gaussians:
     """A copy of `student`, in another row order, tuned on `teacher`'s renders."""
-    known = [camera.within(MAX_SIDE) for camera in evenly(cameras, MAX_CAMERAS)]
+    known = [replace(camera.within(MAX_SIDE), exposure=None) for camera in evenly(cameras, MAX_CAMERAS)]
     options = replace(
         OptimizationOptions(**MERGE_DEFAULTS | GENTLE_SHAPES), iterations=steps, random_background=True
     )

@@ -10,6 +10,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -31,11 +32,19 @@ from splatmerge.submodules.fused_step import (
 from splatmerge.submodules.rasterizer.frame import MIN_CAPACITY, VIEW, blocks, pack_pointers, pack_view
 from splatmerge.submodules.rasterizer.interface import Maps
 from splatmerge.submodules.rasterizer.surfel_frame import new_frame
+from splatmerge.training.exposure import exposure_gradient
 from splatmerge.training.field_step import FieldOptimiser, FieldStage
-from splatmerge.training.step import Outcome, Step, without_masked
+from splatmerge.training.step import Outcome, Step, depth_errors, without_masked
 from splatmerge.training.user_loss import loss_and_gradient
 
-_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
+_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2ifP")
+
+
+def _add_depth_loss(step: Step, loss: Tensor, inverse_depth: Tensor) -> Tensor:
+    """Add the loss of a rendered `inverse_depth` [H,W] to `loss` [1], and return its gradient."""
+    errors = depth_errors(inverse_depth, step)
+    loss.add_(errors.abs().mean(), alpha=step.depth_weight)
+    return errors.sign_().mul_(step.depth_weight / errors.numel())
 
 
 class _Group:
@@ -94,6 +103,7 @@ class _Pipeline:
         self.frame = new_frame(device, total, capacity or MIN_CAPACITY + total, self.model.settings().surfels)
         self.moments = torch.zeros(total, self.frame.SUMS, device=device)
         self.masses = torch.zeros(total, device=device)
+        self.grad_depths = torch.empty_like(self.masses)  # read only in a step that has written it
         self.gates = torch.ones(total, device=device) if merge else None
         self.image = self.grad_image = torch.empty(0, 0, 0, device=device)
         self.maps: tuple[Tensor, ...] = ()  # of surfels: their sums, then those sums' gradient
@@ -134,24 +144,25 @@ class _Pipeline:
             self.still.project(view=pack_view(blind, model.settings(), 0) if step.alone else view)
         frame.build_lists(camera, step.background)
         frame.blend(self.image, self.maps[0] if self.maps else None)
-        self._differentiate(step, loss)
-        surface = self.maps if step.normal_weight or step.distortion_weight else ()
-        if surface:
-            add_surface_loss(surface[0], camera, step.surface, step.mask, loss, surface[1])
+        grad_exposure = self._differentiate(step, loss)
+        surface = self._differentiate_shape(step, loss)
         frame.blend_backward(self.image, self.grad_image, self.moments, self.masses, *surface)
 
+        if step.learn_exposure:
+            step.learn_exposure(grad_exposure, loss.isfinite() & (frame.status[:1] == 0))  # and not halted
         if merge:
             self.decide(draw=draw, loss=loss)
         if self.field:
             self._update_field(self.field, step, loss)
-        update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2)
+        grad_depths = 0 if step.inverse_depth is None or self.maps else self.grad_depths.data_ptr()
+        update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2, grad_depths)
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
             group.update(view=view, update=update, loss=loss, stats=stats)
 
-    def _differentiate(self, step: Step, loss: Tensor) -> None:
-        """Add the image's loss to `loss`, and leave its gradient in `grad_image`."""
-        image, target = without_masked(self.image, step.target, step.mask)
+    def _differentiate(self, step: Step, loss: Tensor) -> Tensor | None:
+        """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""
+        image, target = without_masked(step.camera.exposed(self.image), step.target, step.mask)
         if step.loss is None:
             self.loss.run(image, target, step.background, step.ssim_weight, loss, self.grad_image)
         else:
@@ -160,6 +171,27 @@ class _Pipeline:
             self.grad_image = gradient.contiguous()
         if step.mask is not None:
             self.grad_image *= step.mask
+        if (exposure := step.camera.exposure) is None:
+            return None
+        grad, self.grad_image = self.grad_image, torch.tensordot(exposure[:, :3], self.grad_image, 1)
+        return exposure_gradient(self.image, grad) if step.learn_exposure else None
+
+    def _differentiate_shape(self, step: Step, loss: Tensor) -> tuple[Tensor, ...]:
+        """Add the surface's and the depth's losses to `loss`. Returns `maps` if they have a gradient."""
+        surface = self.maps if step.normal_weight or step.distortion_weight else ()
+        if surface:
+            add_surface_loss(surface[0], step.camera, step.surface, step.mask, loss, surface[1])
+        if step.inverse_depth is None:
+            return surface
+        gradient_of, near = partial(_add_depth_loss, step, loss), step.camera.near
+        if not self.maps:
+            self.frame.depth_pass(gradient_of, self.moments, self.masses, self.grad_depths)
+        else:
+            sums, grads = self.maps
+            if not surface:
+                grads.zero_()
+            grads[Maps.NEARNESS] += gradient_of(sums[Maps.NEARNESS] / near) / near
+        return self.maps
 
     def _update_field(self, field: FieldStage, step: Step, loss: Tensor) -> None:
         for group in self.groups:

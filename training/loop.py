@@ -3,20 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.merging.round import MergeRound
-from splatmerge.scene.cameras import Views, mask_of
+from splatmerge.scene.cameras import Views, inverse_depth_of, mask_of
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import Surrounded
 from splatmerge.submodules.adam import Rates
 from splatmerge.submodules.kernels import compile_all, runs_kernels
 from splatmerge.submodules.rasterizer import Colour
+from splatmerge.training.exposure import ExposureOptimiser, decayed
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper, Outcome, Step
@@ -102,6 +103,8 @@ def position_rate(options: OptimizationOptions, extent: float, progress: float) 
 class Loop:
     """Steps through a plan. All randomness follows from the seed and the step."""
 
+    exposures: ExposureOptimiser | None = None  # without it, those of the cameras are held still
+
     def __init__(
         self, plan: Plan, views: Views, options: OptimizationOptions, setup: Setup, first_step: int = 0
     ) -> None:
@@ -169,6 +172,9 @@ class Loop:
         if options.random_background:
             red, green, blue, _ = derive(seed, "background", number).to_bytes(4, "little")
             background = (red / 255, green / 255, blue / 255)
+        progress = number / max(options.iterations, 1)
+        depth_weight = decayed(options.depth_l1_weight_init, options.depth_l1_weight_final, progress)
+        learns = options.exposure_lr_init and self.exposures
         return Step(
             number,
             cameras[view],
@@ -186,6 +192,9 @@ class Loop:
             distortion_weight=options.lambda_dist * (number > options.dist_iter),
             depth_ratio=options.depth_ratio,
             alone=view in self._alone,
+            inverse_depth=inverse_depth_of(self.views, view) if depth_weight else None,
+            depth_weight=depth_weight,
+            learn_exposure=partial(learns.update, view, number) if learns else None,
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:
@@ -219,6 +228,7 @@ class Loop:
             "rows": self.plan.rows.history(),
             "plan": self.plan.state_dict(),
             "field": self._field and self._field.state_dict(),
+            "exposures": self.exposures and self.exposures.state_dict(),
         }
 
     def load_state_dict(self, state: Record) -> None:
@@ -227,6 +237,8 @@ class Loop:
         self.plan.load_state_dict(state["plan"])
         if self._field:
             self._field.load_state_dict(state["field"])
+        if self.exposures and state.get("exposures"):
+            self.exposures.load_state_dict(state["exposures"])
 
 
 def stepping(loop: Loop, label: str) -> Iterator[Progress]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splatmerge.gaussian_renderer import draw_with_field, harmonics, paint, unpainted
+from splatmerge.gaussian_renderer import BLACK, draw, draw_with_field, harmonics, paint, unpainted
 from splatmerge.merging.round import MergeRound
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.colour_field import ColourField
@@ -20,8 +20,8 @@ from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import BETA2, Rates, adam_update
 from splatmerge.submodules.fused_loss import SurfaceWeights, photo_loss, surface_loss
 from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from splatmerge.submodules.rasterizer import Colour, Settings, Splats, SurfelStyle
-from splatmerge.submodules.rasterizer.interface import DILATION
+from splatmerge.submodules.rasterizer import Colour, Raster, Settings, Splats, SurfelStyle
+from splatmerge.submodules.rasterizer.interface import DILATION, Maps
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.own_axes import move_along_axes
 from splatmerge.training.user_loss import Loss, loss_and_gradient
@@ -49,6 +49,10 @@ class Step:
     distortion_weight: float = 0.0
     depth_ratio: float = 0.0  # normals are compared with those of the expected depth at 0, the median at 1
     alone: bool = False  # the stepper's surroundings are not drawn
+    inverse_depth: Tensor | None = None  # [H,W], to pull the rendered one towards
+    depth_weight: float = 0.0
+    # Takes the gradient [3,4] of the camera's exposure, and optionally whether to use it.
+    learn_exposure: Callable[..., None] | None = None
 
     @property
     def surface(self) -> SurfaceWeights:
@@ -73,6 +77,22 @@ def without_masked(image: Tensor, target: Tensor, mask: Tensor | None) -> tuple[
     if target.shape[2] == 4:
         target[..., 3].masked_fill_(~mask, 255)
     return image.where(mask, 0), target
+
+
+def depth_errors(inverse_depth: Tensor, step: Step) -> Tensor:
+    """Of a rendered Σ w / z [H,W]; 0 where the step's mask is false."""
+    assert step.inverse_depth is not None
+    errors = inverse_depth - step.inverse_depth
+    return errors if step.mask is None else errors * step.mask
+
+
+def _learning_exposure(step: Step) -> Camera:
+    """The step's camera, with a stand-in for its exposure that hands its gradient on."""
+    if step.learn_exposure is None or step.camera.exposure is None:
+        return step.camera
+    leaf = step.camera.exposure.clone().requires_grad_()
+    leaf.register_hook(step.learn_exposure)
+    return replace(step.camera, exposure=leaf)
 
 
 def _leaves(gaussians: Gaussians) -> Gaussians:
@@ -166,7 +186,7 @@ class AutogradStepper:
         """The loss, and the radii of the rendered rows. A `field` is given if it has yet to colour them."""
         settings = Settings(step.background, antialiased, step.sh_degree, dilation, surfels)
         raster = draw_with_field(splats, field, features, step.camera, settings, self.rasterizer)
-        image, target = without_masked(raster.image, step.target, step.mask)
+        image, target = without_masked(_learning_exposure(step).exposed(raster.image), step.target, step.mask)
         if step.loss is None:
             loss = photo_loss(image, target, step.background, step.ssim_weight)
         else:
@@ -174,7 +194,19 @@ class AutogradStepper:
             loss = value + (gradient * (image - image.detach())).sum()  # adds the gradient alone
         if raster.maps and (step.normal_weight or step.distortion_weight):
             loss = loss + surface_loss(raster.maps, step.camera, step.surface, step.mask)
+        if step.inverse_depth is not None:
+            inverse_depth = self._inverse_depth(raster, splats, step.camera, settings)
+            loss = loss + step.depth_weight * depth_errors(inverse_depth, step).abs().mean()
         return loss, raster.radii
+
+    def _inverse_depth(self, raster: Raster, splats: Splats, camera: Camera, settings: Settings) -> Tensor:
+        """Surfels have it in their maps. Gaussians are drawn again, coloured by their centres' 1 / z."""
+        if raster.maps:
+            return raster.maps.sums[Maps.NEARNESS] / camera.near
+        forward = splats.means.new_tensor(camera.world_to_camera[2])
+        depths = (splats.means @ forward[:3] + forward[3]).clamp(min=camera.near)
+        tinted = replace(splats, sh=None, colours=depths.reciprocal()[:, None].repeat(1, 3))
+        return draw(tinted, camera, replace(settings, background=BLACK), self.rasterizer).image[0]
 
     def _model_loss(
         self, model: Gaussians, splats: Splats, features: Tensor | None, step: Step

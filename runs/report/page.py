@@ -82,6 +82,8 @@ def _figures(summary: Record, has_photos: bool) -> str:
         label = label if has_photos else f"{label}, agreement with the input"
         rows.append((label, _number(old, form), _number(new, form), change))
     views = "test views" if summary["views"] == "test" else "training views"
+    if summary.get("train_test_exp"):
+        views += " with their learned exposures" + ", by their right halves" * (summary["views"] == "test")
     basis = views if has_photos else "renders of the input model: there were no photos"
     table = _table(("", "Before", "After", "Change"), rows, "figures")
     return f'{table}<p class="note">Scored on {summary["view_count"]} {basis}.</p>'

@@ -14,6 +14,7 @@ from splatmerge.scene.cameras import Camera, camera_extent, working_origin
 from splatmerge.scene.datasets.cache import PhotoCache
 from splatmerge.scene.datasets.capture import Capture, Shot, name_list
 from splatmerge.scene.datasets.colmap import find_models, model_in, read_colmap
+from splatmerge.scene.datasets.depths import find_depths
 from splatmerge.scene.datasets.finder import fold, spelled
 from splatmerge.scene.datasets.lenses import least_zoom
 from splatmerge.scene.datasets.masks import BACKGROUND, EXCLUDE, NO_MASKS, Mask
@@ -99,12 +100,13 @@ def load_dataset(
     seed: int = 0,
     masks: str = EXCLUDE,
     ignore_split_files: bool = False,
+    depths: str = "",
 ) -> Dataset:
     """Read a scene's cameras and check its photos' headers and its masks. No photo is decoded.
 
     `images`, `resolution` and `hold_out` are the reference's -i, -r and --eval. Photos are handed out on
     `device` and cached on `data_device`, which defaults to it. `seed` is for random seed points.
-    `masks` and `ignore_split_files` are the flags of those names.
+    `masks`, `ignore_split_files` and `depths` are the flags of those names.
     """
     check_resolution(resolution)
     with _reading():
@@ -127,7 +129,9 @@ def load_dataset(
         for shot, photo in zip(shots, photos, strict=True)
         if shot.mask is not None and masks == EXCLUDE
     }
-    views = Photos((replace(camera, near=near) for camera in cameras), photos, cache, excluded)
+    with _reading():
+        maps = find_depths(source, depths, capture, shots, photos) if depths else None
+    views = Photos((replace(camera, near=near) for camera in cameras), photos, cache, excluded, maps)
     return Dataset(*_with_pixels(views, train, test), capture, seed)
 
 

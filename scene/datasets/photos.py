@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from torch import Tensor
 
 from splatmerge.scene.cameras import Camera
-from splatmerge.scene.datasets.cache import PhotoCache
+from splatmerge.scene.datasets.cache import File, PhotoCache, decode_file
+from splatmerge.scene.datasets.depths import Depth
 from splatmerge.scene.datasets.masks import Mask, decode_mask
-from splatmerge.scene.datasets.pixels import Photo, decode
+from splatmerge.scene.datasets.pixels import Photo
 from splatmerge.utils.log import log
 from splatmerge.utils.threads import ahead
 
@@ -26,11 +27,13 @@ class Photos:
         photos: Iterable[Photo],
         cache: PhotoCache,
         masks: Mapping[Photo, Mask] | None = None,
+        depths: Mapping[Photo, Depth] | None = None,
     ) -> None:
         self._cameras = tuple(cameras)
         self._photos = tuple(photos)
         self._cache = cache
         self._masks = masks or {}
+        self._depths = depths or {}
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -49,9 +52,17 @@ class Photos:
         mask = self._masks.get(self._photos[index])
         return None if mask is None else self._cache.get(mask)
 
+    def inverse_depth(self, index: int) -> Tensor | None:
+        """float [H,W] on the compute device; None if the photo has no usable depth map."""
+        depth = self._depths.get(self._photos[index])
+        return None if depth is None else self._cache.get(depth)
+
     def preload(self) -> None:
-        """Decode photos and masks in threads until all are cached or the cache is full."""
-        self._decode_all([*self._photos, *(self._masks[p] for p in self._photos if p in self._masks)])
+        """Decode photos, masks and depths in threads until all are cached or the cache is full."""
+        masks = (self._masks[p] for p in self._photos if p in self._masks)
+        self._decode_all(
+            [*self._photos, *masks, *(self._depths[p] for p in self._photos if p in self._depths)]
+        )
 
     def wholly_masked(self) -> set[int]:
         """The views in which no pixel counts. This decodes the masks in threads, and caches them."""
@@ -64,15 +75,12 @@ class Photos:
                 self._cache.keep(mask, pixels)
         return blank
 
-    def _decode_all(self, files: Sequence[Photo | Mask]) -> None:
-        def read(file: Photo | Mask) -> Tensor:
-            return decode_mask(file) if isinstance(file, Mask) else decode(file)
-
+    def _decode_all(self, files: Sequence[File]) -> None:
         waiting = [file for file in dict.fromkeys(files) if file not in self._cache]
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             for start in range(0, len(waiting), PHOTOS_PER_BATCH):
                 batch = waiting[start : start + PHOTOS_PER_BATCH]
-                for offset, pixels in enumerate(pool.map(read, batch)):
+                for offset, pixels in enumerate(pool.map(decode_file, batch)):
                     if not self._cache.keep(batch[offset], pixels):
                         log.warning(
                             "%d of %d photos and masks do not fit the cache and are decoded at each use, "
@@ -85,13 +93,12 @@ class Photos:
     def subset(self, indices: Iterable[int]) -> "Photos":
         """These views, in the order given."""
         chosen = list(indices)
-        return Photos(
-            (self._cameras[i] for i in chosen), (self._photos[i] for i in chosen), self._cache, self._masks
-        )
+        cameras, photos = (self._cameras[i] for i in chosen), (self._photos[i] for i in chosen)
+        return Photos(cameras, photos, self._cache, self._masks, self._depths)
 
     def with_cameras(self, cameras: Iterable[Camera]) -> "Photos":
         """The same photos under other cameras of the same sizes."""
         others = tuple(cameras)
         if [(c.width, c.height) for c in others] != [(c.width, c.height) for c in self._cameras]:
             raise ValueError("with_cameras needs one camera for each photo, of that photo's size")
-        return Photos(others, self._photos, self._cache, self._masks)
+        return Photos(others, self._photos, self._cache, self._masks, self._depths)

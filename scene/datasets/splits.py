@@ -63,7 +63,7 @@ def held_out_every_eighth(cameras: Path) -> bool:
     """Whether a model's cameras.json, which lists its test views first, starts with every 8th by name."""
     with suppress(UserError, TypeError, KeyError):
         names = [str(entry["img_name"]) for entry in read_json(cameras)]
-        test = sorted(names)[::TEST_EVERY]
+        test = sorted(set(names))[::TEST_EVERY]  # --train_test_exp lists them among the training views too
         return sorted(names[: len(test)]) == test
     return False
 

@@ -1,6 +1,7 @@
 """The device buffers of one view, and the kernels that bin and blend them. Layouts: frame.cuh."""
 
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _CONVENTIONS = (
 DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS} | {"SURFELS": False}
 
 VIEW, _CANVAS = struct.Struct("21f4ifif"), struct.Struct("3i3f")
+_DEPTH, _RED = 6, 5  # the places of those floats in an Ellipse and in Moments
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
@@ -170,6 +172,25 @@ class Frame:
         self._backward(
             canvas=self._canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
         )
+
+    def depth_pass(
+        self, gradient_of: Callable[[Tensor], Tensor], moments: Tensor, masses: Tensor, grad_depths: Tensor
+    ) -> None:
+        """Blend the centres' 1 / z [H,W] along the same lists, and send `gradient_of` that back.
+
+        It rides in the red channel, so this must come before the colours' `blend_backward`. Writes the
+        gradient by each z to `grad_depths` [N], where only the rows that the view touches make sense.
+        """
+        width, height = self._size
+        canvas, red = _CANVAS.pack(width, height, self._columns, 0, 0, 0), self.paints[:, 0].clone()
+        inverses = self._ellipses.view(torch.float32).view(self.rows, -1)[:, _DEPTH].reciprocal()
+        image, grad_image = red.new_zeros(2, 3, height, width).unbind()
+        self.paints[:, 0] = inverses
+        self._forward(canvas=canvas, image=image, alpha=pack_pointers(None))
+        grad_image[0] = gradient_of(image[0])
+        self._backward(canvas=canvas, image=image, grad_image=grad_image, moments=moments, masses=masses)
+        torch.mul(moments[:, _RED], inverses.square_().neg_(), out=grad_depths)
+        self.paints[:, 0], moments[:, _RED] = red, 0
 
     def add_scores(self, image: Tensor, scores: Tensor, mask: Tensor | None = None) -> None:
         """Add the view's scores, over the pixels that the bool `mask` [H,W] keeps, to `scores` [N,2]."""

@@ -154,6 +154,7 @@ class Maps:
     """The surface that surfels show, from their blending weights w and depths z. All of it has gradients."""
 
     PLANES: ClassVar[int] = 8
+    NEARNESS: ClassVar[int] = 6  # the plane of Σw·m
     sums: Tensor  # [8,H,W] Σw, Σw·z, Σw·normal, the median z, Σw·m and Σw·m², with m = near / z
 
     @property

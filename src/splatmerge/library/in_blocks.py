@@ -70,6 +70,10 @@ def wants_blocks(
         obstacles.append("a colour field")
     if given.get("primitive") not in (None, pieces.like.primitive.name):
         obstacles.append("a change of --primitive")
+    if photos and given.get("train_test_exp", provenance.settings.get("train_test_exp")):
+        obstacles.append("exposure compensation (--no_train_test_exp goes without it)")
+    if given.get("depths"):
+        obstacles.append("--depths")
     if streamed or (given.get("blocks") or 0) > 1:
         if obstacles:
             raise UserError(

@@ -88,7 +88,8 @@ def merge(
     }
     given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
-        if wants_blocks(given, pieces := Pieces.of(model), provenance_of(model), data is not None):
+        stated = {**data.options, **given} if data else given
+        if wants_blocks(stated, pieces := Pieces.of(model), provenance_of(model), data is not None):
             return _in_blocks(BlockMerge(given, pieces, provenance_of(model), data), model.device)
         task = prepare(MERGE, given, model, data)
         before = quality(task.gaussians, task.input_split, task.settings)
@@ -250,4 +251,8 @@ def _provenance(task: Task) -> Provenance:
     settings = {name: task.settings.values[name] for name in INHERITED if name != "antialiasing"}
     settings |= {name: task.settings.values[name] for name in SURFACE_LOSSES if task.gaussians.primitive.flat}
     seen = task.provenance.saw_test_views if task.split.test.cameras else True
-    return Provenance(settings=settings, certain=frozenset(SETTINGS), saw_test_views=seen)
+    made = Provenance(settings=settings, certain=frozenset(SETTINGS), saw_test_views=seen)
+    if not task.split.exposures:
+        return made
+    exposures = {name: exposure.to("cpu", copy=True) for name, exposure in task.split.exposures.items()}
+    return replace(made, exposures=exposures, saw_test_views=True, saw_right_halves=seen)

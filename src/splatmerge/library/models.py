@@ -17,6 +17,7 @@ from splatmerge.arguments.stored import BEFORE_OPTIONS, Hints, read_stored, stor
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
+from splatmerge.scene.exposures import Exposures
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import (
     LoadedModel,
@@ -46,6 +47,7 @@ INHERITED = (
     "white_background",
     "antialiasing",
     "ignore_principal_point",
+    "train_test_exp",
     *BEFORE_OPTIONS,
 )
 
@@ -60,6 +62,8 @@ class Provenance:
     certain: frozenset[str] = frozenset()  # the settings that need no trial on the photos
     saw_test_views: bool | None = None  # None if nothing says
     packed: tuple[str, bytes] | None = field(default=None, repr=False)  # the format and file that it decodes
+    exposures: Exposures | None = field(default=None, repr=False)  # a job's; a file's are read when needed
+    saw_right_halves: bool | None = True  # stands for a true `saw_test_views` under train_test_exp
 
 
 @dataclass(eq=False)
@@ -124,9 +128,12 @@ def model_of(file: LoadedModel) -> Model:
         settings = {"ignore_principal_point": True} | settings
     settings = {**file.recorded, **settings}
     bare = replace(file, gaussians=gaussians.map(lambda value: value[:0].clone()))
-    return Model.of(
-        gaussians, Provenance(bare, file.size, settings, frozenset(certain), _saw_test_views(file))
+    seen = _saw_test_views(file)
+    seen_in_part = True if stored.get("train_test_exp") else seen
+    provenance = Provenance(
+        bare, file.size, settings, frozenset(certain), seen_in_part, saw_right_halves=seen
     )
+    return Model.of(gaussians, provenance)
 
 
 def in_pieces(file: LoadedModel) -> tuple[Provenance, Pieces]:
@@ -143,7 +150,7 @@ def _saw_test_views(model: LoadedModel) -> bool | None:
     stored = stored_options(model)
     if model.folder is None or "eval" not in stored:
         return None
-    if not stored["eval"] or stored.get("train_test_exp"):
+    if not stored["eval"]:
         return True
     try:
         summary = json.loads((model.folder / SUMMARY).read_bytes())

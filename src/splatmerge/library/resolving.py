@@ -43,6 +43,8 @@ def resolve(
         values["merge_rounds"] = 1  # nothing is learned between rounds
     if given.get("max_bytes") and not given.get("export"):
         given["export"] = (DEFAULT_FORMAT,)
+    if "merge_rounds" in options and given.get("depths"):  # it goes on where training ended
+        values["depth_l1_weight_init"] = given.get("depth_l1_weight_final", values["depth_l1_weight_final"])
     if not photos and "teacher_views" in options:
         file, device = provenance_of(model).file, choose_device(given.get("device", "auto"))
         values |= teacher_defaults(
@@ -145,6 +147,8 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
             "--max_psnr_drop needs photos (-s), as the input agrees perfectly with its own renders. "
             "Give --min_psnr, the agreement to keep."
         )
+    if not photos and settings.scene.depths:
+        raise UserError("--depths names a folder of the scene. Name the scene with -s.")
     if photos and settings.merge.min_psnr is not None:
         raise UserError(
             "--min_psnr is agreement with the input, without photos. With -s, give --max_psnr_drop."

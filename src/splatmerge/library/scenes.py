@@ -44,6 +44,7 @@ def _reading(settings: Settings, device: torch.device) -> dict[str, Any]:
         "seed": settings[PipelineOptions].seed,
         "masks": options.masks,
         "ignore_split_files": options.ignore_split_files,
+        "depths": options.depths,
     }
 
 
@@ -118,6 +119,8 @@ class _HeldScene(Scene):
         raise UserError("A scene made of tensors has no seed points. Give train a model to start from.")
 
     def split(self, settings: Settings, device: torch.device, preload: bool = False) -> Split:
+        if settings.scene.depths:
+            raise UserError("depths names a folder of a scene, and a scene made of tensors has none.")
         train, test = (replace(views, device=device) for views in self._views)
         return Split(train, test)
 

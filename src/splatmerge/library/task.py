@@ -19,11 +19,13 @@ from splatmerge.library.scoring import score
 from splatmerge.library.shipping import goal_for
 from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
+from splatmerge.scene.exposures import EXPOSURES, Exposures, read_exposures, with_exposures
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import to_dataset_frame
 from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import bake_and_compare, fit_field, with_new_field
+from splatmerge.training.exposure import ExposureOptimiser
 from splatmerge.training.loop import Loop
 from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.recipe import Handover, initial_gaussians, start_training
@@ -33,6 +35,8 @@ from splatmerge.utils.log import log
 from splatmerge.utils.stopwatch import Stopwatch
 
 EFFORT = ("teacher_views", "teacher_size", "iterations", "merge_rounds")
+# A merge keeps its input's exposures, so that its figures before and after differ by the model alone.
+HELD_EXPOSURES = {"exposure_lr_init": 0.0, "exposure_lr_final": 0.0}
 
 
 def as_configured(gaussians: Gaussians, config: Settings) -> Gaussians:
@@ -77,10 +81,16 @@ class Task:
         self.recolour()
         settings, handover = self.settings, self._handover(first_step)
         with self.stopwatch.phase("optimisation"):
-            return start_training(
+            loop = start_training(
                 *(self.gaussians, self.split.train, settings.optimization, setup_of(settings), first_step),
                 handover=handover,
             )
+        return self._learning_exposures(loop)
+
+    def _learning_exposures(self, loop: Loop) -> Loop:
+        if self.split.exposure_table is not None:
+            loop.exposures = ExposureOptimiser(self.split, self.settings.optimization, loop.step)
+        return loop
 
     def _handover(self, first_step: int) -> Handover | None:
         """To the field that the settings ask for, if the model has yet to get it."""
@@ -101,7 +111,7 @@ class Task:
         with self.stopwatch.phase("optimisation"):
             if isinstance(views, Renders) and settings.optimization.iterations:
                 views.preload()
-            return start_merging(
+            loop = start_merging(
                 self.gaussians,
                 views,
                 options,
@@ -109,6 +119,7 @@ class Task:
                 setup_of(settings),
                 goal_for(self.split, settings),
             )
+        return self._learning_exposures(loop)
 
     def _plan_budget(self, max_bytes: int) -> None:
         """Choose the count, the bands and the steps that make the most of `max_bytes`."""
@@ -194,6 +205,8 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
     split = (
         data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
     )
+    if settings.scene.train_test_exp:
+        split = with_exposures(split, None, device)
     if settings.colours.method != "sh" and not _field_start(settings):
         gaussians = with_new_field(gaussians, settings.colours, split.train.cameras, pipeline.seed)
     return Task(settings, gaussians, split, Provenance(saw_test_views=False), recoloured=True)
@@ -213,6 +226,16 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
         ).gaussians
     gaussians = with_filter(gaussians.copy(device), settings)  # loops work in place
     split = split.relative_to(gaussians.origin)
+    if settings.scene.train_test_exp:
+        split = with_exposures(split, known := exposures_of(provenance), device)
+        if provenance.saw_test_views:
+            provenance = replace(provenance, saw_test_views=provenance.saw_right_halves)
+        if not known:
+            effect = "its figures before lack the ones that this run learns" if learns else "none is applied"
+            log.warning(f"The model has no learned exposures ({EXPOSURES}), so {effect}.")
+        elif "strategy" in command.options and not _named(given) & HELD_EXPOSURES.keys():
+            given |= HELD_EXPOSURES
+            settings = resolve(command, given, model, photos=True)
     task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance, given=_named(given))
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
@@ -231,6 +254,11 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
     if learns:
         warn_of_seen_test_views(provenance.saw_test_views, settings)
     return task
+
+
+def exposures_of(provenance: Provenance) -> Exposures | None:
+    """Those that the model was trained with."""
+    return provenance.exposures or (read_exposures(provenance.file) if provenance.file else None)
 
 
 def settled(given: Values, provenance: Provenance, model: Gaussians, settings: Settings) -> set[str]:
@@ -255,6 +283,10 @@ def without_photos(command: Command, given: Values, model: Gaussians, placed: Pl
         log.info(f"To finish soon on a CPU, the run uses {flags}. Higher values agree better with the input.")
     gaussians = with_filter(model.copy(device), settings)
     split = teacher_views(gaussians, settings, placed)
+    if settings.scene.train_test_exp:  # the result keeps the input's colours, and so its exposures
+        split = replace(split, exposures=exposures_of(provenance))
+        if not (split.exposures or provenance.settings.get("train_test_exp")):
+            raise UserError("--train_test_exp learns the exposures of photos. Name the scene with -s.")
     settings = resolve(command, given, model, photos=False, measured=position_rates(gaussians, split.train))
     return Task(settings, gaussians, split, replace(provenance, saw_test_views=None), given=_named(given))
 
@@ -263,6 +295,8 @@ def resumed(settings: Settings, gaussians: Gaussians, split: Split) -> Task:
     """A job that goes on with `gaussians`. Its settings were resolved when it began."""
     split = split.relative_to(gaussians.origin).as_seen_with(settings.scene)
     gaussians = gaussians.to(choose_device(settings.pipeline.device))
+    if settings.scene.train_test_exp and not split.teacher:
+        split = with_exposures(split, None, gaussians.device)  # the loop's state has their values
     counted = settings.shipping.max_bytes or settings.merge.targets
     count = len(gaussians) if counted else None  # the loop's state has the real counts
     return Task(settings, gaussians, split, recoloured=True, planned_count=count)
