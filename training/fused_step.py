@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -37,7 +37,8 @@ from splatmerge.training.field_step import FieldOptimiser, FieldStage
 from splatmerge.training.step import Outcome, Step, depth_errors, without_masked
 from splatmerge.training.user_loss import loss_and_gradient
 
-_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2ifP")
+_DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
+_DEPTH_UPDATE = struct.Struct(f"{_UPDATE.size}sP")
 
 
 def _add_depth_loss(step: Step, loss: Tensor, inverse_depth: Tensor) -> Tensor:
@@ -62,9 +63,12 @@ class _Group:
         self.project = kernels.bind(
             f"project_{kind}", blocks(len(rows), ROW_THREADS), *shared, pipeline.gates, frame.status
         )
-        self.update = kernels.bind(
-            *(f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared),
-            *(bytes(_UPDATE.size), pipeline.moments, pipeline.masses, None, None),
+        leading = (f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared)
+        sums = (pipeline.moments, pipeline.masses, None, None)
+        self.update = kernels.bind(*leading, bytes(_UPDATE.size), *sums)
+        # Called for, so that it is compiled only if a step has depths.
+        self.depth_update = cache(
+            lambda: kernels.variant(DEPTHS=True).bind(*leading, bytes(_DEPTH_UPDATE.size), *sums)
         )
 
     def _pack(self) -> bytes:
@@ -154,11 +158,13 @@ class _Pipeline:
             self.decide(draw=draw, loss=loss)
         if self.field:
             self._update_field(self.field, step, loss)
-        grad_depths = 0 if step.inverse_depth is None or self.maps else self.grad_depths.data_ptr()
-        update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2, grad_depths)
+        update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2)
+        if depths := step.inverse_depth is not None and not self.maps:
+            update = _DEPTH_UPDATE.pack(update, self.grad_depths.data_ptr())
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
-            group.update(view=view, update=update, loss=loss, stats=stats)
+            launch = group.depth_update() if depths else group.update
+            launch(view=view, update=update, loss=loss, stats=stats)
 
     def _differentiate(self, step: Step, loss: Tensor) -> Tensor | None:
         """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""

@@ -95,7 +95,9 @@ def decode_depth(depth: Depth) -> Tensor:
 
 def _levels(path: Path) -> Tensor:
     with opened(path) as file:
-        cut = file.mode in ("RGB", "RGBA") and ";16" in str(vars(file)["tile"])  # Pillow keeps 8 bits of these
+        cut = file.mode in ("RGB", "RGBA") and ";16" in str(
+            vars(file)["tile"]
+        )  # Pillow keeps 8 bits of these
         image = as_stored(file)
         levels = np.atleast_3d(np.asarray(image if image.mode.startswith("I") else image.convert("RGB")))
     if cut or (levels != levels[..., :1]).any():
