@@ -12,7 +12,6 @@ from splatmerge.merging.merged import (
     MIN_ASPECT,
     MergedGaussians,
     logits_of_depths,
-    starting_logits,
     within_span,
 )
 from splatmerge.merging.pairs import Pairs, cheapest_pairs
@@ -21,6 +20,7 @@ from splatmerge.merging.score import Masks, mean_colours, pixel_size, score
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
+from splatmerge.submodules.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.submodules.rasterizer.interface import DILATION
 from splatmerge.utils.eigen import diagonalise
@@ -34,6 +34,13 @@ PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
 SMALL_MODEL = 50_000  # Gaussians, which a CPU too can merge as carefully as a GPU does in a few seconds
 FULL_DEPTH = 2.5  # optical; beyond it a Gaussian hides no more by being denser, only by being wider
 SOLID = 0.8  # the product of two opacities, squared: only a solid layer needs widening, and others blur
+LEAST_SIDE = 640  # pixels at which a result will be seen, however small the views that score it
+# These four were fitted on one place, and checked on another, on an object and on a single layer.
+COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
+COST_POWER = 0.3  # of the greater score in a pair's cost, and of their similarity
+LEAST_COST = 1e-3  # of identical parents, so that the unimportant still go first
+WEIGHT_POWERS = (0.5, 0.3, 0.2)  # of the parents' ratios of cover and of score, and of their similarity
+MOST_OPACITY = 0.995  # just above the rasteriser's cap
 FRAMING_SAMPLES = 2048  # Gaussians, enough for a share
 MAX_LOG_PIXELS = 14.0  # larger scales count as this, so that squared areas fit float32
 TINY = 1e-30
@@ -52,7 +59,8 @@ def merge_instantly(
     device, target = rows.gaussians.device.type, len(rows) - quota
     if device == "cpu":
         cameras = evenly(cameras, MAX_CPU_VIEWS)
-    pixel = pixel_size(rows.gaussians.means, cameras)
+    side = float(np.median([max(camera.width, camera.height) for camera in cameras]))
+    pixel = pixel_size(rows.gaussians.means, cameras) * min(1, side / LEAST_SIDE)
     if scores is None:
         scores = score(rows.gaussians, cameras, background, "sensitivity", masks)
         prior = _prior(rows.gaussians, cameras, pixel)
@@ -63,10 +71,17 @@ def merge_instantly(
     device = "cuda" if len(rows) <= SMALL_MODEL else device
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[device] * len(rows))))
-        pairs = cheapest_pairs(model, mean_colours(model, cameras), scores, pixel, NEIGHBOURS[device])[:count]
+        colours = COLOUR_WEIGHT * mean_colours(model, cameras)
+        pairs = cheapest_pairs(model, colours, scores, pixel, NEIGHBOURS[device], _cost)[:count]
         merged = _merged(model, pairs, scores, pixel)
         scores = _merged_scores(scores, pairs)
         replace_all_pairs(rows, pairs.rows, merged)
+
+
+def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:
+    """With no training to follow, a merge also spoils the greater parent, and likeness counts for more."""
+    lesser, greater = torch.minimum(scores[a], scores[b]), torch.maximum(scores[a], scores[b])
+    return lesser * (greater / lesser) ** COST_POWER * (1 + LEAST_COST - similarity**COST_POWER)
 
 
 def _drawn_areas(model: Gaussians, log_scales: Tensor, pixel: float) -> Tensor:
@@ -88,10 +103,16 @@ def _prior(model: Gaussians, cameras: Sequence[Camera], pixel: float) -> Tensor:
 
 def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gaussians:
     """The merged Gaussians, covering what their parents do: no training will correct them."""
-    logits, (i, j) = starting_logits(pairs, scores), pairs.rows.unbind(1)
+    i, j = pairs.rows.unbind(1)
+    areas_i, areas_j = (_drawn_areas(model, model.log_scales[rows], pixel) for rows in (i, j))
+    opacities_i, opacities_j = model.opacity_logits[pairs.rows].sigmoid().unbind(1)
+    cover_i, cover_j = opacities_i * areas_i, opacities_j * areas_j
+    ratios = torch.stack((cover_j / cover_i.clamp(min=TINY), scores[j] / scores[i], pairs.similarity), 1)
+    logits = (ratios.clamp(TINY, 1 / TINY).log() * ratios.new_tensor(WEIGHT_POWERS)).sum(1)
+    logits = logits.clamp(MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT)
     merged = MergedGaussians.of(model, pairs, logits).base
     # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further.
-    opaque = (model.opacity_logits[i].sigmoid() * model.opacity_logits[j].sigmoid()).square()
+    opaque = (opacities_i * opacities_j).square()
     log_unit = merged.log_scales.amax(1, keepdim=True)
     gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
     gap = within_span(model, gap.nan_to_num(0, 0, 0))
@@ -100,16 +121,15 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
     variances, quats = diagonalise(spread, merged.quats)
     log_scales = 0.5 * variances.clamp(min=MIN_ASPECT**2).log() + log_unit
 
-    greater, lesser = (
-        softplus(model.opacity_logits[rows]) * _drawn_areas(model, model.log_scales[rows], pixel)
-        for rows in (i, j)
-    )
-    depths = (greater + pairs.similarity.sqrt() * lesser) / _drawn_areas(model, log_scales, pixel)
-    growth = (depths / FULL_DEPTH).clamp(1, 2).sqrt().where(opaque > SOLID, 1)  # of the area
-    log_scales += 0.5 * growth.log()[:, None]
-    return replace(
-        merged, log_scales=log_scales, quats=quats, opacity_logits=logits_of_depths(depths / growth)
-    ).flattened()
+    area, share = _drawn_areas(model, log_scales, pixel), pairs.similarity.sqrt()
+    depths_i, depths_j = softplus(model.opacity_logits[pairs.rows]).unbind(1)
+    depths = (depths_i * areas_i + share * depths_j * areas_j) / area
+    growth = (depths / FULL_DEPTH).clamp(1, 2).sqrt()  # of the area
+    covering = -(-((cover_i + share * cover_j) / area).clamp(max=MOST_OPACITY)).log1p()
+    solid = opaque > SOLID
+    log_scales += 0.5 * growth.log().where(solid, 0)[:, None]
+    logits = logits_of_depths((depths / growth).where(solid, covering))
+    return replace(merged, log_scales=log_scales, quats=quats, opacity_logits=logits).flattened()
 
 
 def _unframed_share(prior: Tensor, means: Tensor, cameras: Sequence[Camera]) -> float:

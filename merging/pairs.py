@@ -1,6 +1,7 @@
 """Choosing disjoint pairs of neighbours to merge. Everything stays on the model's device."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ MAX_LOG_PIXELS = 14.0  # scales beyond a million pixels count as that, so that d
 EDGES_AT_ONCE = 1 << 21  # bounds the temporaries of the cost to a few hundred MB
 SHUFFLER = 2654435761  # odd, so multiplying permutes 32-bit numbers: ties break in no spatial order
 UNMATCHED = torch.iinfo(torch.int64).max
+
+Cost = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # [E] from scores [N], rows a and b [E], and ρ [E]
 
 
 @dataclass(frozen=True)
@@ -113,20 +116,20 @@ def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:
     return torch.minimum(scores[a], scores[b]).mul_(1 - MAX_DISCOUNT * similarity)
 
 
-def _ranked(rows: Tensor, likeness: Likeness, scores: Tensor) -> Pairs:
+def _ranked(rows: Tensor, likeness: Likeness, scores: Tensor, cost: Cost = _cost) -> Pairs:
     a, b = rows.unbind(1)
     similarity = likeness(a, b) * (a != b)
     rows = torch.where((scores[a] >= scores[b])[:, None], rows, rows.flip(1))
-    return Pairs(rows, similarity)[_cost(scores, a, b, similarity).argsort(stable=True)]
+    return Pairs(rows, similarity)[cost(scores, a, b, similarity).argsort(stable=True)]
 
 
 def cheapest_pairs(
-    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int
+    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, cost: Cost = _cost
 ) -> Pairs:
-    """N // 2 pairs of near neighbours, by the lesser of `scores` [N], discounted for similarity."""
+    """N // 2 pairs of near neighbours; by default by the lesser of `scores` [N], discounted for similarity."""
     a, b = _neighbour_edges(gaussians.means, neighbours)
     likeness = Likeness(gaussians, colours, pixel)
-    return _ranked(match(a, b, _cost(scores, a, b, likeness(a, b)), len(gaussians)), likeness, scores)
+    return _ranked(match(a, b, cost(scores, a, b, likeness(a, b)), len(gaussians)), likeness, scores, cost)
 
 
 def most_similar_pairs(
