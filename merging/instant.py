@@ -34,6 +34,7 @@ PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
 SMALL_MODEL = 50_000  # Gaussians, which a CPU too can merge as carefully as a GPU does in a few seconds
 FULL_DEPTH = 2.5  # optical; beyond it a Gaussian hides no more by being denser, only by being wider
 SOLID = 0.8  # the product of two opacities, squared: only a solid layer needs widening, and others blur
+ALIKE = 0.3  # the log ratio of their areas: such a layer is even, as a trained surface is not
 LEAST_SIDE = 640  # pixels at which a result will be seen, however small the views that score it
 # These four were fitted on one place, and checked on another, on an object and on a single layer.
 COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
@@ -126,7 +127,7 @@ def _merged(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Gau
     depths = (depths_i * areas_i + share * depths_j * areas_j) / area
     growth = (depths / FULL_DEPTH).clamp(1, 2).sqrt()  # of the area
     covering = -(-((cover_i + share * cover_j) / area).clamp(max=MOST_OPACITY)).log1p()
-    solid = opaque > SOLID
+    solid = (opaque > SOLID) & ((areas_j / areas_i).log().abs() < ALIKE)
     log_scales += 0.5 * growth.log().where(solid, 0)[:, None]
     logits = logits_of_depths((depths / growth).where(solid, covering))
     return replace(merged, log_scales=log_scales, quats=quats, opacity_logits=logits).flattened()

@@ -18,6 +18,7 @@ from splatmerge.merging.decision import START_SPREAD
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
+from splatmerge.merging.recolour import Recolouring
 from splatmerge.merging.round import MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, mean_colours, pixel_size, score
 from splatmerge.scene.cameras import Camera, Views, mask_of
@@ -192,7 +193,11 @@ def learned(rows: Rows, request: Request) -> MergeRound | None:
 def instant(rows: Rows, request: Request) -> None:
     """Merge in closed form from one look at the model, with no training to make up for a poor merge."""
     scores = None if request.options.merge_score in COLUMNS else _scores(rows, request)
+    model = rows.gaussians
+    recolouring = None if model.field else Recolouring(model, request.cameras, request.background)
     merge_instantly(rows, request.quota, request.cameras, request.background, scores, request.mask)
+    if recolouring:
+        recolouring.correct(rows.gaussians)
 
 
 STRATEGIES: dict[str, Strategy] = {

@@ -15,14 +15,16 @@ COUNT = 16
 CLOSE_COUNT = 4  # of them step towards their subject, as a visitor will
 CLOSE_ADVANCE = 0.35  # of the depth
 SIDES = (32, 400)  # pixels; within these, four to a Gaussian, so that a small model is not judged enlarged
+# A model that is not antialiased looks right only near its photos' size, so where there were photos, these.
+KNOWN_SIDE, RECOVERED_SIDE = 1024, 640
 SHOWN = 3  # the first views are for people to look at
 PORTRAIT = (45.0, 15.0)  # degrees: the lens for a whole object, and how far it looks down
 DEFAULT_UP = (0.0, -1.0, 0.0)  # in a PLY, as COLMAP leaves it
 GROUND_REACH = 2.0  # core radii within which a place is flattest along its vertical
 
 
-def side_for(gaussians: Gaussians) -> int:
-    return min(max(SIDES[0], 2 * math.isqrt(len(gaussians))), SIDES[1])
+def side_for(gaussians: Gaussians, most: int = SIDES[1]) -> int:
+    return min(max(SIDES[0], 2 * math.isqrt(len(gaussians))), most)
 
 
 def near_known(known: Sequence[Camera], layout: Layout, rng: np.random.Generator) -> list[Camera]:

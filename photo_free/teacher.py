@@ -14,7 +14,15 @@ from splatmerge.arguments.settings import Settings
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.score import pixel_size
 from splatmerge.photo_free.own_camera import own_camera, states_a_camera
-from splatmerge.photo_free.scoring_views import COUNT, SHOWN, from_viewpoints, near_known, side_for
+from splatmerge.photo_free.scoring_views import (
+    COUNT,
+    KNOWN_SIDE,
+    RECOVERED_SIDE,
+    SHOWN,
+    from_viewpoints,
+    near_known,
+    side_for,
+)
 from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
 from splatmerge.scene.camera_json import CAMERAS, read_cameras_json
 from splatmerge.scene.camera_placement import Layout, near_cameras, with_near_plane
@@ -46,6 +54,8 @@ class Effort:
 
 # A step or a render costs a CPU some hundred times what it costs a GPU.
 TRAINED = {"cuda": Effort(768, 640, COUNT), "cpu": Effort(128, 400, COUNT, iterations=1200, merge_rounds=1)}
+# Near given cameras, the photos' own size and more steps pay; near placed ones they do not.
+WITH_CAMERAS = TRAINED | {"cuda": Effort(1024, 1024, COUNT, iterations=15_000)}
 INSTANT = {"cuda": Effort(256, 640, COUNT), "cpu": Effort(8, 320, COUNT)}
 
 
@@ -77,9 +87,10 @@ def teacher_defaults(
 
     A cameras.json may lie in the input model's `folder`, or the model may have its `own_camera`.
     """
-    effort = {name: value for name, value in vars(_effort(settings, device)).items() if value is not None}
-    del effort["test_views"]
     path = _cameras_path(settings.photo_free, folder)
+    efforts = INSTANT if not settings.optimization.iterations else WITH_CAMERAS if path else TRAINED
+    effort = {name: value for name, value in vars(efforts[device.type]).items() if value is not None}
+    del effort["test_views"]
     return effort | {
         "random_background": True,  # over one colour, a model could paint its holes
         "cameras": None if path is None else str(path),
@@ -103,7 +114,7 @@ def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | Non
 
 
 def _place(gaussians: Gaussians, layout: Layout, known: Sequence[Camera], settings: Settings) -> Placed:
-    options, side = settings.photo_free, side_for(gaussians)
+    options = settings.photo_free
     count, size = options.teacher_views, options.teacher_size
     assert count is not None and size is not None
     rng, fixed = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0)), np.random.default_rng(0)
@@ -114,10 +125,11 @@ def _place(gaussians: Gaussians, layout: Layout, known: Sequence[Camera], settin
             else "near its file's camera"
         )
         train = near_cameras([camera.within(size) for camera in known], layout, count, rng)
-        test = near_known([camera.within(side) for camera in known], layout, fixed)
+        test = near_known([camera.within(side_for(gaussians, KNOWN_SIDE)) for camera in known], layout, fixed)
     else:
         found = find_viewpoints(gaussians, layout, count, size, fixed)
         where, train = found.description, found.cameras(count, rng)
+        side = side_for(gaussians, RECOVERED_SIDE) if found.recovered else side_for(gaussians)
         test = [c.resized(side, side) for c in from_viewpoints(found, gaussians.metadata.up, fixed)]
     log.info(
         f"No photos (-s): learning from {count} renders of the input model, {where}. "
@@ -134,10 +146,6 @@ def position_rates(gaussians: Gaussians, train: Views) -> dict[str, float]:
         "position_lr_final": rate * POSITION_RATE_DECAY,
         "position_lr_by_size": POSITION_RATE_BY_SIZE,
     }
-
-
-def _effort(settings: Settings, device: torch.device) -> Effort:
-    return (TRAINED if settings.optimization.iterations else INSTANT)[device.type]
 
 
 def _cameras_path(options: PhotoFreeOptions, folder: Path | None) -> Path | None:

@@ -150,9 +150,12 @@ def looking_about(
 
 
 def near_cameras(
-    known: Sequence[Camera], layout: Layout, count: int, rng: np.random.Generator
+    known: Sequence[Camera], layout: Layout, count: int, rng: np.random.Generator, reach: float = 1.0
 ) -> list[Camera]:
-    """Views between the `known` cameras and around them, each with the image size of one of them."""
+    """Views between the `known` cameras and around them, each with the image size of one of them.
+
+    `reach` multiplies how far they shift and turn.
+    """
     centres = np.stack([camera.centre for camera in known])
     turns = np.stack([camera.world_to_camera[:3, :3] for camera in known])
     order = np.resize(rng.permutation(len(known)), count).tolist()
@@ -164,7 +167,9 @@ def near_cameras(
         gaps += np.linalg.norm(turns[:, 2] - turns[index, 2], axis=1)
         nearest = gaps.argsort(kind="stable")[: NEIGHBOURS + 1]
         other = rng.choice(nearest[gaps[nearest] < 1])  # a wall may stand between cameras further apart
-        cameras.append(_disturbed(_between(known[index], known[other], rng.uniform(0, 0.5)), depth, rng))
+        cameras.append(
+            _disturbed(_between(known[index], known[other], rng.uniform(0, 0.5)), depth, rng, reach)
+        )
     return cameras
 
 
@@ -177,11 +182,11 @@ def _between(first: Camera, second: Camera, share: float) -> Camera:
     )
 
 
-def _disturbed(camera: Camera, depth: float, rng: np.random.Generator) -> Camera:
+def _disturbed(camera: Camera, depth: float, rng: np.random.Generator, reach: float) -> Camera:
     """Moved, turned and zoomed by a random strength, so that many views stay close to the original."""
     strength, turn = rng.uniform(), camera.world_to_camera[:3, :3]
-    move = SHIFT * rng.normal(size=3) + MAX_ADVANCE * rng.uniform() ** 2 * turn[2]
-    turn = Rotation.from_rotvec(strength * TURN * rng.normal(size=3)).as_matrix() @ turn
+    move = reach * SHIFT * rng.normal(size=3) + MAX_ADVANCE * rng.uniform() ** 2 * turn[2]
+    turn = Rotation.from_rotvec(strength * reach * TURN * rng.normal(size=3)).as_matrix() @ turn
     zoom = _log_uniform(ZOOMS, rng) ** strength
     pose = _pose(turn, camera.centre + strength * depth * move)
     return replace(camera, fx=zoom * camera.fx, fy=zoom * camera.fy, world_to_camera=pose)
