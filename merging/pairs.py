@@ -126,7 +126,7 @@ def _ranked(rows: Tensor, likeness: Likeness, scores: Tensor, cost: Cost = _cost
 def cheapest_pairs(
     gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, cost: Cost = _cost
 ) -> Pairs:
-    """N // 2 pairs of near neighbours; by default by the lesser of `scores` [N], discounted for similarity."""
+    """N // 2 pairs of near neighbours; by default by the lesser of `scores` [N], less if they are alike."""
     a, b = _neighbour_edges(gaussians.means, neighbours)
     likeness = Likeness(gaussians, colours, pixel)
     return _ranked(match(a, b, cost(scores, a, b, likeness(a, b)), len(gaussians)), likeness, scores, cost)

@@ -17,6 +17,7 @@ CLOSE_ADVANCE = 0.35  # of the depth
 SIDES = (32, 400)  # pixels; within these, four to a Gaussian, so that a small model is not judged enlarged
 # A model that is not antialiased looks right only near its photos' size, so where there were photos, these.
 KNOWN_SIDE, RECOVERED_SIDE = 1024, 640
+RECOVERED_REACH = 2.0  # times as far as training views stray: the real cameras were about that far off
 SHOWN = 3  # the first views are for people to look at
 PORTRAIT = (45.0, 15.0)  # degrees: the lens for a whole object, and how far it looks down
 DEFAULT_UP = (0.0, -1.0, 0.0)  # in a PLY, as COLMAP leaves it
@@ -43,7 +44,8 @@ def from_viewpoints(found: Viewpoints, up: Sequence[float] | None, rng: np.rando
         return [upright(camera, vertical) for camera in cameras]
     vertical = np.array(up) if up else _vertical(layout, found.anchors)
     outside = int(found.outside_share * COUNT)
-    inside = near_cameras(evenly(found.anchors, COUNT - outside), layout, COUNT - outside, rng)
+    reach = RECOVERED_REACH if found.recovered else 1
+    inside = near_cameras(evenly(found.anchors, COUNT - outside), layout, COUNT - outside, rng, reach)
     inside.sort(key=lambda camera: -_appeal(camera, layout, vertical))
     cameras = _with_close_ones(inside, layout) + around_object(layout, outside, size, rng)
     return [upright(camera, vertical) for camera in cameras]

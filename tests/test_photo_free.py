@@ -19,6 +19,7 @@ from splatmerge.evaluation.quality import evaluate
 from splatmerge.evaluation.renders import Renders, render_rgba
 from splatmerge.gaussian_renderer import BLACK, WHITE, render
 from splatmerge.merging.instant import merge_instantly
+from splatmerge.merging.recolour import Recolouring
 from splatmerge.merging.score import score
 from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of
 from splatmerge.scene.camera_json import read_cameras_json, write_cameras_json
@@ -315,3 +316,12 @@ def test_a_background_that_holds_most_gaussians_is_still_a_background():
     hedge = np.stack((10 * np.cos(angles), 10 * np.sin(angles), rng.uniform(-2, 3, 3000)), axis=1)
     model = blobs(np.vstack((0.5 * rng.normal(size=(800, 3)), hedge)), np.repeat((0.03, 0.3), (800, 3000)))
     assert placed(model, 1)[0].description == "inside the scene"
+
+
+def test_recolouring_takes_back_most_of_a_tint():
+    model, cameras = blobs(random_gaussians(30).means, 0.15), ring_cameras(4)
+    tinted, unseen = model.copy(), Renders(model, [random_camera()], CPU)
+    tinted.sh[:, 0, 1] += 0.2 / SH_C0
+    before = evaluate(tinted, unseen, BLACK).psnr
+    Recolouring(model, cameras, BLACK).correct(tinted)
+    assert evaluate(tinted, unseen, BLACK).psnr > before + 5
