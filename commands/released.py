@@ -25,6 +25,7 @@ from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop, Setup
 
 STORED = (*INHERITED, *SCENE_RECORDS)
+NO_EXPOSURE, NO_DEPTH = "there is no exposure compensation", "there is no depth regularisation"
 
 
 def surfels() -> FormatError:

@@ -251,7 +251,6 @@ def decoded(monkeypatch):
         return decode(photo)
 
     monkeypatch.setattr(cache, "decode", record)
-    monkeypatch.setattr(photos, "decode", record)
     return seen
 
 

@@ -96,8 +96,7 @@ def _view_order(seed: int, epoch: int, views: int) -> list[int]:
 
 def position_rate(options: OptimizationOptions, extent: float, progress: float) -> float:
     """The reference's log-linear decay, `progress` running from 0 to 1."""
-    progress = min(progress, 1)
-    return extent * options.position_lr_init ** (1 - progress) * options.position_lr_final**progress
+    return extent * decayed(options.position_lr_init, options.position_lr_final, progress)
 
 
 class Loop:

@@ -37,6 +37,7 @@ MOVED = {
 # For a module that has lost names, where to look for them, in order: `module`, `module:name` for that name
 # alone, or `module:old=new`.
 RENAMED = {
+    "arguments.optimization": ("commands.released:NO_EXPOSURE", "commands.released:NO_DEPTH"),
     "scene.datasets.transforms": ("scene.datasets.transforms_frames",),
     "scene.model_io.foreign": ("commands.released:surfels",),
     "merging.pairs": ("merging.pairs:likest_pairs=most_similar_pairs",),
