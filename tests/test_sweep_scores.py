@@ -124,7 +124,7 @@ def test_other_defaults_are_refused_until_the_file_gives_the_old_ones(again, tmp
     status, warnings = again()
     assert status == 0 and warnings.count("Warning") == 1 and "Copy on scene: It was trained on" in warnings
     earlier = MERGE.defaults["opacity_lr"]
-    monkeypatch.setitem(MERGE.defaults, "opacity_lr", 0.5)
+    monkeypatch.setitem(MERGE.options, "opacity_lr", replace(MERGE.options["opacity_lr"], default=0.5))
     status, errors = again()
     assert status == 2 and f"merge.opacity_lr ({earlier}, now 0.5)" in errors
     assert again(opacity_lr=earlier)[0] == 0
