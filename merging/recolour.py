@@ -11,7 +11,7 @@ from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.submodules.rasterizer import Colour
 
-VIEWS = {"cpu": 8, "cuda": 32}  # twice as many gain under 0.1 dB
+VIEWS = {"cpu": 16, "cuda": 32}  # enough to see most of a place once
 MAX_SIDE = 1024  # pixels; bounds the memory of the renders
 DAMPING = 3.0  # pixels that are taken to be right already, so that a glimpse moves nothing far
 OVERSHOOT = 1.5  # overlapping Gaussians share an error, so the plain step falls short; under 2 it is stable

@@ -56,7 +56,7 @@ class Effort:
 TRAINED = {"cuda": Effort(768, 640, COUNT), "cpu": Effort(128, 400, COUNT, iterations=1200, merge_rounds=1)}
 # Near given cameras, the photos' own size and more steps pay; near placed ones they do not.
 WITH_CAMERAS = TRAINED | {"cuda": Effort(1024, 1024, COUNT, iterations=15_000)}
-INSTANT = {"cuda": Effort(256, 640, COUNT), "cpu": Effort(12, 320, COUNT)}
+INSTANT = {"cuda": Effort(256, 640, COUNT), "cpu": Effort(16, 320, COUNT)}
 
 
 class Placed(NamedTuple):
