@@ -63,6 +63,9 @@ LOOKING_ABOUT = 0.2  # of the views in a place; the most detailed ones alone wou
 LOOKING_ABOUT_RECOVERED = 0.1  # likewise, where the capture's own views have been found
 # For each coefficient. Real captures give 0.3 to 0.5, or 0.2 after SPZ's rounding; chance gives less than 0.
 TELLING_NATS = 0.12
+# Where most recovered cameras are beyond this share of the model's radius, it is an object, which people will
+# also look at from where the capture did not. Up to that share of the views then go all around it.
+OUTSIDE, CIRCLED_SHARE = 0.7, 0.6
 
 
 def layout_of(gaussians: Gaussians) -> Layout:
@@ -164,19 +167,20 @@ def find_viewpoints(
     gaussians: Gaussians, layout: Layout, views: int, size: int, rng: np.random.Generator
 ) -> Viewpoints:
     """Look the model over, for square views of `size` pixels. The result is the same for any `views`."""
-    probe = Probe(gaussians, layout, rng)
-    directions = spread_directions(SHAPE_PROBES[gaussians.device.type], rng)
-    surroundings = _surrounded_share(probe, layout, directions)
-    outside_share = 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE
     fork = rng.spawn(1)[0]
     found = recover_cameras(gaussians, layout, _first_views(layout, CAMERAS, fork)[0], fork)
     if found.nats > TELLING_NATS:
-        return Viewpoints(layout, size, [c.resized(size, size) for c in found.cameras], outside_share, True)
+        outside = np.mean([math.dist(c.centre, layout.centre) > OUTSIDE * layout.body for c in found.cameras])
+        anchors = [camera.resized(size, size) for camera in found.cameras]
+        return Viewpoints(layout, size, anchors, CIRCLED_SHARE * max(0, 2 * float(outside) - 1), True)
+    probe = Probe(gaussians, layout, rng)
+    directions = spread_directions(SHAPE_PROBES[gaussians.device.type], rng)
+    surroundings = _surrounded_share(probe, layout, directions)
     count = min(max(MIN_ANCHORS, math.isqrt(len(gaussians))), MAX_ANCHORS)
     if surroundings < ISOLATED and _roomy_share(probe, layout, directions, rng) < HOLLOW:
-        tried, outside = _first_views(layout, min(FIRST_TRIALS * count, OBJECT_TRIALS), rng)
+        tried, around = _first_views(layout, min(FIRST_TRIALS * count, OBJECT_TRIALS), rng)
         evidence = torch.stack([probe.evidence(camera) for camera in tried], 1)
-        if _gain_over(evidence, outside, probe.masses) < OBJECT_MARGIN:
+        if _gain_over(evidence, around, probe.masses) < OBJECT_MARGIN:
             return Viewpoints(layout, size, (), 1)
     # Each rule fails alone: the first crowds round a long subject, the second strays into a background.
     tried = inside_scene(layout, TRIALS * count // 2, size, rng)
@@ -184,7 +188,7 @@ def find_viewpoints(
     first = _first_views(layout, FIRST_TRIALS * count, rng)[0]
     fitted = fit_anchors(probe.evidence, probe.weights, first, count, layout, rng)
     anchors = finest + [camera.resized(size, size) for camera in fitted[::2]]
-    return Viewpoints(layout, size, anchors, outside_share)
+    return Viewpoints(layout, size, anchors, 0 if surroundings > SURROUNDED else MIXED_OUTSIDE_SHARE)
 
 
 def _first_views(layout: Layout, count: int, rng: np.random.Generator) -> tuple[list[Camera], int]:

@@ -9,12 +9,12 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
-from splatmerge.photo_free import harmonics, occlusion, recovery
-from splatmerge.photo_free.viewpoints import TELLING_NATS, layout_of
+from splatmerge.photo_free import harmonics, occlusion, recovery, viewpoints
+from splatmerge.photo_free.viewpoints import TELLING_NATS, find_viewpoints, layout_of
 from splatmerge.scene.camera_placement import inside_scene, look_at, spread_directions
 from splatmerge.scene.model_io import transform_gaussians
 from splatmerge.submodules.rasterizer.projection import sh_basis
-from tests.test_photo_free import blobs
+from tests.test_photo_free import blobs, room
 
 ARC = [
     look_at(np.array((2 * np.cos(angle), 2 * np.sin(angle), 1.2)), np.zeros(3), 32, 60)
@@ -64,6 +64,14 @@ def test_an_arc_of_cameras_is_found_in_a_turned_scan_whatever_the_devices_roundi
     gaps = KDTree([camera.centre for camera in ARC]).query(places @ np.linalg.inv(linear).T)[0]
     assert np.median(gaps) < 0.3 and nats > TELLING_NATS
     np.testing.assert_allclose(recovered(scan, 1 + 1e-15)[0], places, atol=1e-9)
+
+
+@pytest.mark.parametrize(("distance", "outside_share"), [(0.5, 0), (9, 0.6)])
+def test_only_a_model_that_was_seen_from_outside_gets_views_all_around(distance, outside_share, monkeypatch):
+    model, rng = room(), np.random.default_rng(0)
+    cameras = [look_at(distance * way, np.zeros(3), 32, 60) for way in spread_directions(4, rng)]
+    monkeypatch.setattr(viewpoints, "recover_cameras", lambda *_: recovery.Recovered(cameras, 0.4))
+    assert find_viewpoints(model, layout_of(model), 8, 32, rng).outside_share == outside_share
 
 
 def test_harmonics_that_no_capture_made_are_not_believed(ground, monkeypatch):
