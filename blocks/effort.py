@@ -13,7 +13,7 @@ class Effort(NamedTuple):
 
 # By the kind of device that the jobs run on, and by whether they train.
 EFFORTS = {
-    ("cuda", True): Effort(128, 640, 1500, 2, 500),
+    ("cuda", True): Effort(128, 640, 1200, 2, 500),
     ("cpu", True): Effort(128, 400, 1200, 1, 96),
     ("cuda", False): Effort(32, 640, 0, 1, 0),
     ("cpu", False): Effort(8, 320, 0, 1, 0),

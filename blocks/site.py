@@ -84,7 +84,7 @@ class Site:
         """As the user is told of it."""
         if block == self.plan.cut.sky:
             return f"block {block} (the sky)"
-        x, y, z = np.add(self.plan.centres[block], self.sample.origin).round(2)
+        x, y, z = np.add(self.plan.centres[block], self.sample.origin).round(2) + 0.0
         return f"block {block} (around {x:.10g}, {y:.10g}, {z:.10g})"
 
     def unfinished(self, phase: str, blocks: Collection[int]) -> list[int]:

@@ -75,8 +75,9 @@ def placed(
 
 
 def training_cameras(site: Site, block: int, original: Gaussians, most: int | None = None) -> list[Camera]:
+    """All blocks draw the same random numbers, so that none seems worth more for having closer views."""
     count, size = site.effort.teacher_views, site.effort.teacher_size
-    rng = np.random.default_rng(derive(site.setup.seed, "block views", block))
+    rng = np.random.default_rng(derive(site.setup.seed, "block views", 0))
     return placed(site, block, original, min(count, most or count), size, rng)
 
 

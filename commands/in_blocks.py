@@ -69,6 +69,9 @@ def shrink_in_blocks(
         summary = _summary(job, [{"bytes": own, "model": f"level {n}"} for n, own in enumerate(sizes)], 0)
     summary |= {"shipped": target.name, "after": summary["after"] | {"bytes": size}}
     _close(summary, [target])
+    if "levels" in summary:
+        far = "" if scene else ", and each level is scored from the distance that it is made for"
+        log.info(f"After has the finest level's Gaussians and quality with the bytes of all{far}.")
     return summary
 
 
@@ -172,7 +175,7 @@ def _summary(job: BlockMerge, files: Sequence[Record], reported: int) -> Record:
     if not site.photos:
         summary["view_count"] = sum(record.get("views", 0) for record in records)
     if len(files) > 1:
-        keeps = job.settings.merge.keep or [own["points"] / total for own in figures]
+        keeps = job.settings.merge.keep or [round(own["points"] / total, 4) for own in figures]
         summary["levels"] = [{"keep": k} | own | f for k, own, f in zip(keeps, figures, files, strict=True)]
     return summary
 
