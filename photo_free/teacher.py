@@ -38,6 +38,7 @@ DIGEST_ROWS = 4096  # another model differs in nearly every row
 POSITION_RATE_PIXELS = 0.05  # a step; at several times this, detail is shaken apart and never regained
 POSITION_RATE_DECAY = 0.01  # over the run, as in the reference recipe
 POSITION_RATE_BY_SIZE = 0.005  # lower than with photos, as the run starts from an exact fit
+GIVEN_REACH = 0.5  # of the usual shift and turn: given cameras are exact, and views between them vary enough
 MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 
 
@@ -124,7 +125,8 @@ def _place(gaussians: Gaussians, layout: Layout, known: Sequence[Camera], settin
             if options.cameras
             else "near its file's camera"
         )
-        train = near_cameras([camera.within(size) for camera in known], layout, count, rng)
+        reach = GIVEN_REACH if options.cameras else 1
+        train = near_cameras([camera.within(size) for camera in known], layout, count, rng, reach)
         test = near_known([camera.within(side_for(gaussians, KNOWN_SIDE)) for camera in known], layout, fixed)
     else:
         found = find_viewpoints(gaussians, layout, count, size, fixed)
