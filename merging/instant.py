@@ -36,7 +36,7 @@ FULL_DEPTH = 2.5  # optical; beyond it a Gaussian hides no more by being denser,
 SOLID = 0.8  # the product of two opacities, squared: only a solid layer needs widening, and others blur
 ALIKE = 0.3  # the log ratio of their areas: such a layer is even, as a trained surface is not
 LEAST_SIDE = 640  # pixels at which a result will be seen, however small the views that score it
-# These four were fitted on one place, and checked on another, on an object and on a single layer.
+# These four were fitted on the training views of one place, and checked on an object and on a single layer.
 COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
 COST_POWER = 0.3  # of the greater score in a pair's cost, and of their similarity
 LEAST_COST = 1e-3  # of identical parents, so that the unimportant still go first

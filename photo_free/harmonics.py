@@ -7,7 +7,6 @@ scaled basis functions. Only their direction is used, since the errors' size is 
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -43,6 +42,8 @@ def training_frame(sh: Tensor, rng: np.random.Generator) -> np.ndarray:
     Adam's scaling belongs to those axes, and a scan has often been straightened since. The frame is the one
     in which each Gaussian is best explained by some narrow bundle of views.
     """
+    from scipy.spatial.transform import Rotation
+
     sh, count = sh.cpu().float(), sh.shape[1] - 1
     views = fibonacci_sphere(BUNDLES)[:, None] + BUNDLE_SPREAD * rng.normal(size=(BUNDLE_VIEWS, 3))
     covariances = _covariances(normalize(sh.new_tensor(views), dim=2), torch.ones(views.shape[:2]), count)

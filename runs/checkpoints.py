@@ -15,6 +15,7 @@ from splatmerge.runs.same_views import describe_views
 from splatmerge.scene.model_io import write_checkpoint
 from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop
+from splatmerge.training.recipe import TrainingPlan
 from splatmerge.utils.log import log
 
 
@@ -55,6 +56,8 @@ class Checkpoints:
         if loop.step in self._options.checkpoint_iterations:
             history.kept_checkpoints.append(loop.step)
         state = self._lasting_state | {"loop": loop.state_dict(), "run": asdict(history)}
+        if loop.done and not isinstance(loop.plan, TrainingPlan):
+            state["loop"]["rows"] = None  # twice the model's size, and whatever follows a merge starts afresh
         write_checkpoint(self._folder.checkpoint(loop.step), loop.gaussians, loop.step, state)
         for step in self._folder.checkpoint_steps():
             if step < loop.step and step not in history.kept_checkpoints:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from splatmerge.scene.cameras import Camera
 from splatmerge.submodules.rasterizer.interface import NEAR
@@ -93,8 +92,15 @@ def look_at(position: np.ndarray, target: np.ndarray, size: int, degrees: float)
 def upright(camera: Camera, up: np.ndarray) -> Camera:
     """A rigid `camera` rolled so that `up` [3] points up in its image."""
     x, y, _ = camera.world_to_camera[:3, :3] @ up
-    roll = Rotation.from_rotvec((0, 0, -math.atan2(x, -y))).as_matrix()
+    roll = _turn(np.array((0, 0, -math.atan2(x, -y))))
     return replace(camera, world_to_camera=_pose(roll @ camera.world_to_camera[:3, :3], camera.centre))
+
+
+def _turn(vector: np.ndarray) -> np.ndarray:
+    """The rotation [3,3] about `vector` [3], by its length."""
+    from scipy.spatial.transform import Rotation
+
+    return Rotation.from_rotvec(vector).as_matrix()
 
 
 def with_near_plane(camera: Camera, depth: float) -> Camera:
@@ -108,6 +114,8 @@ def with_near_plane(camera: Camera, depth: float) -> Camera:
 
 def spread_directions(count: int, rng: np.random.Generator) -> np.ndarray:
     """Unit vectors [count,3] that cover the sphere evenly: a Fibonacci lattice, turned at random."""
+    from scipy.spatial.transform import Rotation
+
     return fibonacci_sphere(count) @ Rotation.from_quat(rng.normal(size=4)).as_matrix()
 
 
@@ -177,16 +185,14 @@ def _between(first: Camera, second: Camera, share: float) -> Camera:
     turn = first.world_to_camera[:3, :3]
     swing = np.cross((0, 0, 1), turn @ second.world_to_camera[2, :3])  # of the axis alone: rolls may differ
     position = first.centre + share * (second.centre - first.centre)
-    return replace(
-        first, world_to_camera=_pose(Rotation.from_rotvec(-share * swing).as_matrix() @ turn, position)
-    )
+    return replace(first, world_to_camera=_pose(_turn(-share * swing) @ turn, position))
 
 
 def _disturbed(camera: Camera, depth: float, rng: np.random.Generator, reach: float) -> Camera:
     """Moved, turned and zoomed by a random strength, so that many views stay close to the original."""
     strength, turn = rng.uniform(), camera.world_to_camera[:3, :3]
     move = reach * SHIFT * rng.normal(size=3) + MAX_ADVANCE * rng.uniform() ** 2 * turn[2]
-    turn = Rotation.from_rotvec(strength * reach * TURN * rng.normal(size=3)).as_matrix() @ turn
+    turn = _turn(strength * reach * TURN * rng.normal(size=3)) @ turn
     zoom = _log_uniform(ZOOMS, rng) ** strength
     pose = _pose(turn, camera.centre + strength * depth * move)
     return replace(camera, fx=zoom * camera.fx, fy=zoom * camera.fy, world_to_camera=pose)

@@ -4,9 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 
 from splatmerge.arguments.tidy import TidyOptions
 from splatmerge.scene.gaussians import Gaussians
@@ -64,6 +61,8 @@ def _report(kept: int, count: int) -> None:
 
 def floaters(gaussians: Gaussians) -> np.ndarray:
     """Which Gaussians [N] lie in small clusters apart from the rest."""
+    from scipy.spatial import KDTree
+
     means, scales, opacities = (
         value.detach().cpu().double().numpy()
         for value in (
@@ -91,6 +90,10 @@ def floaters(gaussians: Gaussians) -> np.ndarray:
 
 def _clusters(means: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """A label [N] for each Gaussian. One of each cell stands for the others, which bounds the work."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
     least = np.median(sizes)
     levels = np.ceil(np.log2(np.maximum(sizes / least, 1))).astype(int)
     edges, finer = [], np.empty(0, int)

@@ -71,6 +71,25 @@ sys.exit("torch" in sys.modules)
     assert result.stdout.count("usage:") == 4
 
 
+def test_reading_and_writing_do_not_wait_for_scipy(scene, model, tmp_path):
+    code = """
+import sys, splatmerge, splatmerge.commands.merge, splatmerge.commands.train
+splatmerge.load_scene(sys.argv[1]).train.image(0)
+splatmerge.save(splatmerge.load(sys.argv[2]), sys.argv[3])
+sys.exit(sorted(sys.modules.keys() & {"scipy.spatial", "scipy.special", "scipy.sparse"}) or 0)
+"""
+    subprocess.run([sys.executable, "-c", code, scene, model, tmp_path / "saved.ply"], cwd=ROOT, check=True)
+
+
+def test_only_a_checkpoint_that_steps_can_follow_holds_the_optimiser(scene, model, out):
+    assert merge(scene, model, out, "--checkpoint_iterations", 3) == 0
+    assert (out / "chkpnt4.pth").stat().st_size < 0.6 * (out / "chkpnt3.pth").stat().st_size
+    saved = RunFolder(out).model(4).read_bytes()
+    (out / "summary.json").unlink()  # as after a kill while it packs
+    assert call(train_merge, "--resume", "-m", out) == 0
+    assert RunFolder(out).model(4).read_bytes() == saved and (out / "summary.json").exists()
+
+
 def test_a_merge_writes_its_run_folder(scene, model, out, capsys):
     steps = ("--test_iterations", 2, "--save_iterations", 1, "--checkpoint_iterations", 3)
     assert merge(scene, model, out, "--eval", "--export", "spz", "splat", *steps) == 0

@@ -232,7 +232,8 @@ class Loop:
 
     def load_state_dict(self, state: Record) -> None:
         self.step, self.done = state["step"], state["done"]
-        self.plan.rows.load_history(state["rows"])
+        if state["rows"]:  # the checkpoint of a finished merge has none
+            self.plan.rows.load_history(state["rows"])
         self.plan.load_state_dict(state["plan"])
         if self._field:
             self._field.load_state_dict(state["field"])

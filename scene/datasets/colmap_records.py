@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import torch
 
 from splatmerge.scene.datasets.lenses import Distortion, Lens
 from splatmerge.scene.json_fields import MAX_IMAGE_SIDE, MAX_MAGNITUDE
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import quats_to_matrices
 
 # In the order of COLMAP's model ids. k is a radial term, d one of its divisor, p tangential, s thin prism.
 PARAMETERS = {
@@ -110,6 +111,6 @@ def make_image(name: str, camera_id: int, pose: Sequence[float], where: str) -> 
             "translation. Export the model again."
         )
     world_to_camera = np.eye(4)
-    world_to_camera[:3, :3] = Rotation.from_quat([*pose[1:4], pose[0]]).as_matrix()
+    world_to_camera[:3, :3] = quats_to_matrices(torch.tensor(pose[:4], dtype=torch.float64)).numpy()
     world_to_camera[:3, 3] = pose[4:]
     return ImageRecord(name, camera_id, world_to_camera)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from splatmerge.scene.cameras import Camera, camera_extent
 from splatmerge.scene.datasets.seeds import viewed_cube
@@ -35,6 +35,6 @@ def near_plane(cameras: Sequence[Camera], points: Callable[[], np.ndarray] | Non
         return NEAR
     # A street is as long as a room in millimetres, but its subject is near. Photos overlap, so the subject
     # is further from a camera than the next camera is.
-    step = float(np.quantile(KDTree(places).query(places, k=2)[0][:, 1], CLOSE_SHARE))
+    step = float(np.quantile(scipy.spatial.KDTree(places).query(places, k=2)[0][:, 1], CLOSE_SHARE))
     size = min(size, USUAL_SIZE * step / NEAR)
     return NEAR if size <= largest else NEAR * size / USUAL_SIZE

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from splatmerge.scene.cameras import NO_SHIFT
@@ -53,6 +52,8 @@ def principal_axes(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
     A matrix that is not finite gives a row that `sanitise` drops.
     """
+    from scipy.spatial.transform import Rotation
+
     usable = matrices.isfinite().flatten(1).all(1)
     log_scales, units = torch.full_like(matrices[:, 0], torch.nan), matrices.new_zeros(len(matrices), 4)
     if usable.any():

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from splatmerge.scene.model_io.gltf_container import Glb, whole
 from splatmerge.scene.model_io.limits import FormatError, damaged, json_numbers
@@ -27,6 +26,8 @@ class Placed(NamedTuple):
 
 
 def _local_matrix(node: dict[str, Any]) -> np.ndarray:
+    from scipy.spatial.transform import Rotation
+
     if "matrix" in node:
         return json_numbers(node["matrix"], (16,), "node's matrix").reshape(4, 4).T
     turn = Rotation.from_quat(json_numbers(node.get("rotation", (0, 0, 0, 1)), (4,), "node's rotation"))

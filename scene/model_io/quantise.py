@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import expit, logit
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import SH_C0, Gaussians
@@ -79,7 +79,7 @@ class Ranges:
         rows = np.flatnonzero((clipped != values).any(axis=(1, 2)))
         # The basis is orthonormal, so this is the colour change's RMS over directions.
         change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
-        change *= expit(gaussians.opacity_logits.numpy()[rows])
+        change *= scipy.special.expit(gaussians.opacity_logits.numpy()[rows])
         tally((self, "colours"), self._report_clipping, len(rows), len(values), float(change.sum()))
         return clipped
 
@@ -144,7 +144,7 @@ def _refuse_unusable(count: int) -> None:
 
 
 def opacities(gaussians: Gaussians) -> np.ndarray:
-    return expit(gaussians.opacity_logits.numpy())
+    return scipy.special.expit(gaussians.opacity_logits.numpy())
 
 
 def from_arrays(
@@ -159,7 +159,7 @@ def from_arrays(
 
     Its means count from `origin`, or else from one that is chosen if they are far out.
     """
-    arrays = (log_scales, quats, logit(alphas), sh)
+    arrays = (log_scales, quats, scipy.special.logit(alphas), sh)
     log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
     means_, origin = split_origin(np.array(means), log_scales_, FAR_FOR_FLOATS, origin)
     return Gaussians(means_, log_scales_, quats_, logits, sh_, origin=origin)

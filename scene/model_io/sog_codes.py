@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
@@ -124,7 +124,7 @@ def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
     if palette := codes.palette:
         sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries[palette.labels])), axis=1)
     if codes.version == 1:
-        alphas = expit(codes.colour_codebook[codes.opacities, 3])
+        alphas = scipy.special.expit(codes.colour_codebook[codes.opacities, 3])
     else:
         alphas = opacity_values(codes.opacities, codes.version)
     gaussians = quantise.from_arrays(

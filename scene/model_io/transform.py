@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.spatial.transform import Rotation
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
@@ -72,6 +71,8 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
 
     Its means count from `origin`, or else from one that is chosen if they end up far out.
     """
+    from scipy.spatial.transform import Rotation
+
     similarity = similarity_matrix(matrix)
     if np.array_equal(similarity, np.eye(4)):
         return gaussians.rebased(origin or gaussians.origin)

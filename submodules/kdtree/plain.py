@@ -1,8 +1,8 @@
 """Nearest neighbours on the CPU, by SciPy: the twin of gpu.py."""
 
 import numpy as np
+import scipy
 import torch
-from scipy import spatial
 from torch import Tensor
 
 _MIXERS = np.sqrt((2.0, 3.0, 5.0))  # irrational, so that distinct points of a grid get distinct sums
@@ -13,7 +13,7 @@ class PlainTree:
         self._device = points.device
         self._points = points.cpu().double().numpy()
         self._earlier_copies = _earlier_copies(self._points)
-        self._trees: dict[int, tuple[spatial.KDTree, np.ndarray]] = {}
+        self._trees: dict[int, tuple[scipy.spatial.KDTree, np.ndarray]] = {}
 
     def query(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return self._tensors(*self._search(queries.cpu().numpy(), k))
@@ -29,7 +29,7 @@ class PlainTree:
         copies = min(k, int(self._earlier_copies.max()) + 1)
         if copies not in self._trees:
             rows = np.flatnonzero(self._earlier_copies < copies)
-            self._trees[copies] = spatial.KDTree(self._points[rows], balanced_tree=False), rows
+            self._trees[copies] = scipy.spatial.KDTree(self._points[rows], balanced_tree=False), rows
         tree, rows = self._trees[copies]
         distances, found = tree.query(queries, k, workers=torch.get_num_threads())
         return distances.reshape(-1, k), rows[found].reshape(-1, k)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 
 from splatmerge.arguments.blocks import WorkerOptions
 from splatmerge.arguments.settings import Settings
@@ -273,6 +272,8 @@ class BlockMerge:
 
     def read_back(self, level: int, shipped: Pieces, in_order: bool) -> None:
         """Take a level's file apart again. Unless its blocks are `in_order`, each row joins the nearest."""
+        from scipy.spatial import KDTree
+
         bounds = np.cumsum([0, *(self.site.counts(block)[level] for block in self.site.blocks)])
         if in_order:
             parts = (shipped.take(slice(start, end)) for start, end in pairwise(bounds.tolist()))
