@@ -47,7 +47,7 @@ class _Bar(tqdm):
             self.set_postfix_str(f"loss {loss:.4f}, {count:,} Gaussians", refresh=False)
         if self.disable:
             self.n += n or 0  # a hidden bar does not count
-        super().update(n)
+        super().update(n or 0)
         if listener := _listener.get():
             listener(Status(self.phase, int(self.n), int(self.total or 0), loss, count))
 
