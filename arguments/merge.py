@@ -24,6 +24,21 @@ MERGE_DEFAULTS: dict[str, Any] = {
 }
 
 
+def effort_option() -> Any:
+    return option(
+        1.0,
+        "multiplies the default numbers of steps, in packing too; --iterations and --pack_iterations stay as "
+        "they are given",
+        minimum=0.01,
+        maximum=100,
+    )
+
+
+def with_effort(steps: int, effort: float) -> int:
+    """A default number of `steps` under --effort. Some never become none, which would change the method."""
+    return max(round(steps * effort), min(steps, 1))
+
+
 @dataclass(frozen=True)
 class MergeOptions:
     """Merging."""
@@ -97,6 +112,7 @@ class MergeOptions:
         minimum=0,
         maximum=55,  # the input's own renders, in 8 bits, are not much closer
     )
+    effort: float = effort_option()
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):

@@ -45,6 +45,10 @@ class Settings:
     def __getitem__(self, group: type[Group]) -> Group:
         return next(value for value in vars(self).values() if isinstance(value, group))
 
+    @property
+    def trains_to_size(self) -> bool:
+        return self.command.name == "train" and bool(self.merge.targets or self.shipping.max_bytes)
+
     @cached_property
     def values(self) -> Mapping[str, Any]:
         """The command's options by name."""

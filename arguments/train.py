@@ -9,11 +9,21 @@ from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
 from splatmerge.arguments.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 from splatmerge.arguments.shipping import ShippingOptions
+from splatmerge.arguments.target import TargetOptions
 
 TRAIN = Command(
     "train",
-    "Train a model of a scene: 3D Gaussians by the reference recipe, or surfels by that of 2DGS.",
-    (ModelOptions, FieldOptions, RunOptions, PipelineOptions, OptimizationOptions),
+    "Train a model of a scene: 3D Gaussians by the reference recipe, or surfels by that of 2DGS; "
+    "or straight to a count or a file size.",
+    (
+        ModelOptions,
+        TargetOptions,
+        ShippingOptions,
+        FieldOptions,
+        RunOptions,
+        PipelineOptions,
+        OptimizationOptions,
+    ),
 )
 MERGE = Command(
     "merge",

@@ -1,4 +1,4 @@
-"""train.py: a model from a scene's seed points, or more steps for a model, by the reference recipe."""
+"""train.py: a model from a scene's seed points, by the recipe or to a size; or more steps for a model."""
 
 from splatmerge.arguments.parser import Configuration
 from splatmerge.arguments.settings import Settings
@@ -47,7 +47,7 @@ def train(config: Configuration) -> int:
 
 
 def _loop_state(task: Task) -> dict | None:
-    """The optimiser's state, if the input is a checkpoint of this command and its rows stay as they are."""
+    """The optimiser's state, if the input is a checkpoint of the recipe and its rows stay as they are."""
     file, colours = task.provenance.file, task.settings.colours
     if file is None or colours.fit_field or colours.method != method_of(task.gaussians):
         return None
@@ -56,6 +56,7 @@ def _loop_state(task: Task) -> dict | None:
     except UserError:
         return None  # some other kind of model file
     recut = stored.field is None and stored.sh_degree != task.settings.scene.sh_degree
-    if state.get("command") != "train" or recut or len(stored) != len(task.gaussians):
+    by_recipe = state.get("command") == "train" and "growing" not in state["loop"]["plan"]
+    if not by_recipe or recut or len(stored) != len(task.gaussians):
         return None
     return state["loop"] | {"done": False}

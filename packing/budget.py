@@ -185,6 +185,26 @@ def _plan_codes(job: Job, gaussians: Gaussians, max_bytes: int, least: int, phot
     return (count, quantiser.sh_degree) if count < len(gaussians) else (len(gaussians), gaussians.sh_degree)
 
 
+def _least_bytes(job: Job, gaussians: Gaussians, max_bytes: int) -> int:
+    """Of a file with one Gaussian, which must fit."""
+    least = job.size(_head(gaussians, 1).with_sh_degree(0))
+    if max_bytes < least:
+        raise too_small(max_bytes, job.suffix, least)
+    return least
+
+
+def likely_count(
+    gaussians: Gaussians, views: Views, suffix: str, max_bytes: int, **format_options: Any
+) -> int:
+    """About what `plan_for` will choose, once a model of the kind of `gaussians` has been trained."""
+    job = job_for(gaussians, views, suffix, None, None, format_options)
+    row = find_format(job.suffix).storable(_head(gaussians, 1))
+    least = _least_bytes(job, row, max_bytes)
+    if job.suffix in CONTAINERS:
+        return max(1, int((max_bytes - least) / TRIAL_BYTES))
+    return _most_that_fit(job, row.with_sh_degree(0), max_bytes)  # the most that it could choose
+
+
 @torch.no_grad()
 def plan_for(
     gaussians: Gaussians,
@@ -202,9 +222,7 @@ def plan_for(
     """
     job = job_for(gaussians, views, suffix, setup, optimization, format_options)
     gaussians = find_format(job.suffix).storable(gaussians)
-    least = job.size(_head(gaussians, 1).with_sh_degree(0))
-    if max_bytes < least:
-        raise too_small(max_bytes, job.suffix, least)
+    least = _least_bytes(job, gaussians, max_bytes)
     if job.suffix in CONTAINERS:
         count, degree = _plan_codes(job, gaussians, max_bytes, least, photos)
     else:

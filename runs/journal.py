@@ -15,7 +15,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import Split
 
 # Records of other kinds, such as densifications, are too many for the console.
-CONSOLE_LEVELS = dict.fromkeys(("round", "level", "trial", "evaluation"), logging.INFO) | {
+CONSOLE_LEVELS = dict.fromkeys(("grown", "round", "level", "trial", "evaluation"), logging.INFO) | {
     "skipped": logging.WARNING
 }
 

@@ -7,6 +7,7 @@ import torch
 
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.stored import write_cfg_args
 from splatmerge.library.scoring import score as score
 from splatmerge.library.shipping import ship
 from splatmerge.runs.folder import RunFolder
@@ -49,6 +50,8 @@ class SavedModels:
                 write_exposures(folder, exposures)
         if gaussians.field is None:
             save_gaussians(gaussians, path)
+            if gaussians.sh_degree != self._config.scene.sh_degree:  # a byte budget has cut bands on the way
+                write_cfg_args(self._folder.path, {**self._config.values, "sh_degree": gaussians.sh_degree})
         else:
             preview = bake(gaussians, evenly(self._split.train.cameras, PREVIEW_VIEWS), degree=0)
             save_field_model(gaussians, preview, path, step)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.kdtree import morton_order
 from splatmerge.utils.geometry import quats_to_matrices
@@ -14,6 +15,9 @@ SPLIT_SHRINK = 1.6
 MIN_OPACITY = 0.005
 MAX_RELATIVE_SCALE = 0.1  # of the scene's extent
 RESET_OPACITY = 0.01
+
+# The halves of a lengthwise split, in proportion to their parent.
+HALF_OFFSET, HALF_LENGTH, HALF_WIDTH, HALF_OPACITY = 0.75, 0.5, 0.85, 0.6
 
 
 def _logit(opacity: float) -> float:
@@ -48,13 +52,29 @@ def densify(
     )
     children.log_scales -= math.log(SPLIT_SHRINK)
 
+    _replace(rows, split, new, step)
+    rows.stats.zero_()
+    return len(chosen)
+
+
+def split_lengthwise(rows: Rows, chosen: Tensor, step: int) -> None:
+    """Replace each of the rows `chosen` [K] by two along its longest axis, which draw about what it did."""
+    halves = rows.gaussians.select(chosen.repeat(2))
+    longest = torch.nn.functional.one_hot(halves.log_scales.argmax(1), 3).bool()
+    lengths = halves.log_scales.exp() * longest
+    lengths[len(chosen) :] *= -1
+    halves.means += HALF_OFFSET * (quats_to_matrices(halves.quats) * lengths[:, None]).sum(2)
+    halves.log_scales += torch.where(longest, math.log(HALF_LENGTH), math.log(HALF_WIDTH))
+    halves.opacity_logits = (HALF_OPACITY * halves.opacity_logits.sigmoid()).logit(eps=1e-6)
+    _replace(rows, chosen, halves.flattened(), step)
+
+
+def _replace(rows: Rows, gone: Tensor, new: Gaussians, step: int) -> None:
     stays = torch.ones(len(rows) + len(new), dtype=torch.bool, device=new.device)
-    stays[split] = False
+    stays[gone] = False
     rows.rearrange(
         _in_space_order(torch.cat((rows.gaussians.means, new.means)), stays), Rows.fresh(new, step)
     )
-    rows.stats.zero_()
-    return len(chosen)
 
 
 def _in_space_order(means: Tensor, stays: Tensor) -> Tensor:

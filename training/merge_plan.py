@@ -1,7 +1,6 @@
 """A merging run: one stage for each size asked for, or as many as it takes to find a size by quality."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,16 +10,15 @@ import torch
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
 from splatmerge.evaluation.quality import evaluate
-from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import final_counts
 from splatmerge.merging.strategies import learned, strategy_of
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import spread
-from splatmerge.submodules.adam import Rates
 from splatmerge.training.loop import Loop, Record, Setup
 from splatmerge.training.merge_stage import MergeStage
+from splatmerge.training.stages import Stages
 from splatmerge.utils.errors import UserError
 
 JUDGING_VIEWS = 64  # enough to tell a tenth of a dB between two models on the same views
@@ -44,8 +42,8 @@ class _Task:
     setup: Setup
 
 
-class _Stages(ABC):
-    """Runs stages of `--iterations` steps one after another. Subclasses say what follows each."""
+class _Stages(Stages[MergeStage]):
+    """Runs stages of `--iterations` steps one after another."""
 
     def __init__(self, gaussians: Gaussians, task: _Task, target: int | None) -> None:
         self.task = task
@@ -53,42 +51,6 @@ class _Stages(ABC):
 
     def _start(self, gaussians: Gaussians, step: int, target: int | None) -> None:
         self.stage = MergeStage(Rows.fresh(gaussians, step), step, target, **vars(self.task))
-
-    @abstractmethod
-    def _after_stage(self, step: int) -> list[Record]:
-        """Start another stage, or leave the run to end."""
-
-    @property
-    def rows(self) -> Rows:
-        return self.stage.rows
-
-    @property
-    def round(self) -> MergeRound | None:
-        return self.stage.round
-
-    @property
-    def stage_end(self) -> int:
-        return self.stage.last_step
-
-    def act(self, step: int) -> list[Record]:
-        return self.stage.act(step)
-
-    def end_stage(self) -> tuple[list[Record], bool]:
-        ending = self.stage
-        records = ending.act(ending.last_step) + self._after_stage(ending.last_step)
-        return records, self.stage is ending
-
-    def next_action(self, step: int) -> int:
-        return self.stage.next_action(step)
-
-    def rates(self, step: int) -> Rates:
-        return self.stage.rates(step)
-
-    def sh_degree(self, step: int) -> int:
-        return self.rows.gaussians.sh_degree
-
-    def gathers_stats(self, step: int) -> bool:
-        return self.stage.gathers_stats(step)
 
 
 class Levels(_Stages):

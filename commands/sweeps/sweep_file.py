@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.blocks import WHERE
-from splatmerge.arguments.option import Option
+from splatmerge.arguments.option import Option, options_of
+from splatmerge.arguments.shipping import ShippingOptions
 from splatmerge.arguments.stored import read_yaml
 from splatmerge.arguments.sweep import SWEEP
+from splatmerge.arguments.target import TargetOptions
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.utils.errors import UserError
 
@@ -96,7 +98,11 @@ def _settable(options: Mapping[str, Option]) -> dict[str, Option]:
 
 
 def _shared_options() -> dict[str, Option]:
-    return {n: option for n, option in _settable(TRAIN.options).items() if n in MERGE.options}
+    """Not the size: given to both, it would leave a merge nothing to do."""
+    shared = MERGE.options.keys() - {
+        o.name for group in (TargetOptions, ShippingOptions) for o in options_of(group)
+    }
+    return {name: option for name, option in _settable(TRAIN.options).items() if name in shared}
 
 
 def _listed(value: Any, where: str) -> list:

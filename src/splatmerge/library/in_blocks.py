@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from splatmerge.arguments.blocks import WorkerOptions
+from splatmerge.arguments.merge import with_effort
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.train import MERGE
 from splatmerge.blocks import cutting
@@ -113,6 +114,7 @@ def site_of(
     )
     known = photos.train.cameras if photos else known_cameras(settings.photo_free, sample, layout_of(sample))
     effort = EFFORTS[kind, bool(settings.optimization.iterations)]
+    effort = effort._replace(pack_iterations=with_effort(effort.pack_iterations, settings.merge.effort))
     effort = effort._replace(
         **{n: settings.values[n] for n in effort._fields if settings.values[n] is not None}
     )

@@ -126,15 +126,21 @@ def train(
     data: Scene,
     model: Gaussians | None = None,
     *,
+    target_points: int | None = None,
+    max_bytes: int | str | None = None,
+    format: str | None = None,
     loss: Loss | str | None = None,
     progress: Listener | None = None,
     **options: Any,
 ) -> Result:
     """A model of `data` by the reference recipe: from its seed points, or from a copy of `model`.
 
+    With `target_points` or `max_bytes` it instead grows past that size and merges down to it.
+    With `max_bytes` or a `format`, the result is packed: see `pack`.
     The options are the train command's. Steps count on from those that `model`'s file records.
     """
-    given = _given(TRAIN, {"loss": loss} | options, model, data)
+    named = {"target_points": target_points, "max_bytes": max_bytes, "loss": loss}
+    given = _given(TRAIN, named | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         if model is None:
             task = from_seed_points(TRAIN, given, data)

@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from splatmerge.arguments.field import FIELD_SHAPE
-from splatmerge.arguments.merge import COUNT_OPTIONS, MergeOptions
+from splatmerge.arguments.merge import COUNT_OPTIONS, MergeOptions, with_effort
 from splatmerge.arguments.optimization import SURFACE_LOSSES
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
+from splatmerge.arguments.target import TARGET_DEFAULTS, milestones
 from splatmerge.arguments.train import TRAIN
 from splatmerge.library.models import provenance_of
 from splatmerge.photo_free.own_camera import states_a_camera
 from splatmerge.photo_free.teacher import teacher_defaults
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES, Primitive
+from splatmerge.training.growth import growth_steps
 from splatmerge.training.loop import Setup
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
@@ -30,7 +32,7 @@ def resolve(
     """Each option's value, from the last of these that has one:
 
     its default, the primitive's recipe, the device, the `model`'s records, what was `measured` on the views,
-    and what is `given`.
+    the schedule of training to a size, and what is `given`.
     """
     options = command.options
     given = {name: value for name, value in given.items() if value is not None}
@@ -55,7 +57,16 @@ def resolve(
         )
     if model is not None:
         values |= recorded(command, given, model)
-    settings = Settings.of(command, {**values, **(measured or {}), **given})
+    values |= measured or {}
+    if to_size := command is TRAIN and given.keys() & {"target_points", "max_bytes"}:
+        values |= TARGET_DEFAULTS
+    if "effort" in given:
+        values["iterations"] = with_effort(values["iterations"], given["effort"])
+    if to_size:
+        values |= milestones(given.get("iterations", values["iterations"]), given.get("densify_until_iter"))
+    settings = Settings.of(command, values | given)
+    if to_size:
+        _check_target(settings, model)
     _check_together(settings, given, photos)
     _check_primitive(settings)
     return settings
@@ -153,16 +164,36 @@ def _check_together(settings: Settings, given: Values, photos: bool) -> None:
         raise UserError(
             "--min_psnr is agreement with the input, without photos. With -s, give --max_psnr_drop."
         )
+    if settings.command is TRAIN and settings.merge.effort != 1 and not settings.trains_to_size:
+        raise UserError(
+            "--effort goes with --target_points or --max_bytes. For the recipe, give --iterations."
+        )
     _check_budget(settings)
     for name, value in settings.values.items():
         if _names_code(settings, name):
             user_function(value)
 
 
+def _check_target(settings: Settings, model: Gaussians | None) -> None:
+    if model is not None:
+        raise UserError(
+            "Training to a size starts from the scene's seed points. To bring a model to a size, merge it: "
+            "train_merge.py takes the same flags."
+        )
+    if settings.colours.method != "sh":
+        raise UserError(
+            "Training to a size gives harmonics. Leave out --method, and fit a field to the result with "
+            "train.py --start_checkpoint and --fit_field."
+        )
+    if settings.pipeline.rasterizer != "native":
+        raise UserError("Training to a size merges with gates, which only the native --rasterizer has.")
+    growth_steps(settings.optimization)
+
+
 def _check_budget(settings: Settings) -> None:
     if settings.shipping.max_bytes is None:
         return
-    if sizes := [name for name in COUNT_OPTIONS if settings.values[name] is not None]:
+    if sizes := [name for name in COUNT_OPTIONS if settings.values.get(name) is not None]:
         raise UserError(f"--max_bytes and --{sizes[0]} each set the size: give one, not both.")
     if len(set(settings.merge_run.export)) > 1:
         raise UserError("--max_bytes chooses the count for one format. Give only one to --export.")

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from splatmerge.arguments.merge import with_effort
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import ShippingOptions
 from splatmerge.library.resolving import setup_of
@@ -77,6 +78,7 @@ def _packed(
     steps, optimization = settings.shipping.pack_iterations, settings.optimization
     if steps is None:
         steps = STEPS[model.device.type, not split.teacher].pack if optimization.iterations else 0
+        steps = with_effort(steps, settings.merge.effort)
     versions = settings.shipping.versions
     packed = pack(model, split.train, suffix, setup_of(settings), optimization, max_bytes, steps, **versions)
     return _decoded(packed.data, suffix, model)

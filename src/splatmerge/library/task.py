@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from splatmerge.arguments.merge import with_effort
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.pipeline import PipelineOptions
@@ -17,6 +20,7 @@ from splatmerge.library.resolving import Values, resolve, setup_of
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import score
 from splatmerge.library.shipping import goal_for
+from splatmerge.library.to_size import MIN_SEEDS, chosen_seeds, start_to_size
 from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
 from splatmerge.scene.exposures import EXPOSURES, Exposures, read_exposures, with_exposures
@@ -79,12 +83,19 @@ class Task:
 
     def start_training(self, first_step: int = 0) -> Loop:
         self.recolour()
-        settings, handover = self.settings, self._handover(first_step)
+        settings, views, handover = self.settings, self.split.train, self._handover(first_step)
         with self.stopwatch.phase("optimisation"):
-            loop = start_training(
-                *(self.gaussians, self.split.train, settings.optimization, setup_of(settings), first_step),
-                handover=handover,
-            )
+            if settings.trains_to_size:
+                loop = start_to_size(self.gaussians, views, settings)
+            else:
+                loop = start_training(
+                    self.gaussians,
+                    views,
+                    settings.optimization,
+                    setup_of(settings),
+                    first_step,
+                    handover=handover,
+                )
         return self._learning_exposures(loop)
 
     def _learning_exposures(self, loop: Loop) -> Loop:
@@ -138,7 +149,7 @@ class Task:
         whole = (plan.count, plan.sh_degree) == (len(model), model.sh_degree)
         steps = {"iterations": 0 if whole else plan.steps.merge}
         steps["pack_iterations"] = plan.steps.pack if settings.optimization.iterations else 0
-        chosen = {name: value for name, value in steps.items() if name not in self.given}
+        chosen = {name: with_effort(steps[name], settings.merge.effort) for name in steps.keys() - self.given}
         self.settings = Settings.of(
             settings.command, {**settings.values, **chosen, "sh_degree": plan.sh_degree}
         )
@@ -197,14 +208,21 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
     device, pipeline = choose_device(settings.pipeline.device), settings.pipeline
     dataset = data.dataset(settings, device)
     xyz, rgb = dataset.seed_points()
-    gaussians = initial_gaussians(
-        *(xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing),
-        *(PRIMITIVES[settings.colours.primitive], pipeline.seed),
-    )
-    gaussians = replace(with_filter(gaussians, settings), origin=dataset.origin)
     split = (
-        data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
+        data.split(settings, device, preload=True).relative_to(dataset.origin).as_seen_with(settings.scene)
     )
+
+    def seeded(rows: Tensor | slice) -> Gaussians:
+        model = initial_gaussians(
+            *(xyz[rows].to(device), rgb[rows].to(device), settings.scene.sh_degree, pipeline.antialiasing),
+            *(PRIMITIVES[settings.colours.primitive], pipeline.seed),
+        )
+        return replace(with_filter(model, settings), origin=dataset.origin)
+
+    if settings.trains_to_size:
+        gaussians = seeded(chosen_seeds(len(xyz), seeded(slice(MIN_SEEDS)), split.train, settings))
+    else:
+        gaussians = seeded(slice(None))
     if settings.scene.train_test_exp:
         split = with_exposures(split, None, device)
     if settings.colours.method != "sh" and not _field_start(settings):

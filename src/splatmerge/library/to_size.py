@@ -1,0 +1,73 @@
+"""What `target_points` and `max_bytes` ask of training: how many seeds, how far to grow, and where to end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.target import UNUSED
+from splatmerge.library.resolving import setup_of
+from splatmerge.packing.budget import likely_count, plan_for
+from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io.limits import MAX_HELD
+from splatmerge.training.loop import Loop
+from splatmerge.training.to_size import Size, ToSize
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
+from splatmerge.utils.seeding import generator
+
+MIN_SEEDS = 32  # a seed takes its size from its neighbours
+PEAK_RATIO = 4  # Gaussians grown for each that is kept
+PEAK_PIXELS = 10  # of the photos, for each Gaussian grown: the reference recipe ends with 13 to 160
+
+
+def _pixels(cameras: Sequence[Camera]) -> int:
+    return sum(int(camera.width) * int(camera.height) for camera in cameras)
+
+
+def _final_count(model: Gaussians, views: Views, settings: Settings) -> int:
+    """Exact for `target_points`. For `max_bytes` it is a guess, from a `model` of the right kind."""
+    pixels = _pixels(views.cameras)
+    if max_bytes := settings.shipping.max_bytes:
+        suffix, versions = settings.merge_run.export[0], settings.shipping.versions
+        count = likely_count(model, views, suffix, max_bytes, **versions)
+        return max(1, min(count, pixels // PEAK_PIXELS, MAX_HELD))
+    (count,) = settings.merge.targets
+    if count > min(pixels, MAX_HELD):
+        raise UserError(
+            f"--target_points {count} is too many: the limit is one for each of the training photos' "
+            f"{pixels:,} pixels, and {MAX_HELD:,} in all."
+        )
+    return count
+
+
+def chosen_seeds(total: int, sample: Gaussians, views: Views, settings: Settings) -> Tensor:
+    """Which [S] of `total` seed points to start from, leaving room to grow. `sample` is a model of some."""
+    count = max(_final_count(sample, views, settings), MIN_SEEDS)
+    random = generator(settings.pipeline.seed, "seed rows", 0, torch.device("cpu"))
+    return torch.randperm(total, generator=random)[:count].sort().values
+
+
+def start_to_size(seeds: Gaussians, views: Views, settings: Settings) -> Loop:
+    """A loop that takes `seeds`, in place, to the size that `settings` ask for."""
+    for name in UNUSED:
+        if settings.values[name] != settings.command.options[name].default:
+            log.warning(f"--{name} has no effect on training to a size, which splits where the error is.")
+    count, optimization, setup = (
+        _final_count(seeds, views, settings),
+        settings.optimization,
+        setup_of(settings),
+    )
+    peak = max(count, min(PEAK_RATIO * count, _pixels(views.cameras) // PEAK_PIXELS, MAX_HELD))
+
+    def choose(grown: Gaussians) -> Size:
+        if (max_bytes := settings.shipping.max_bytes) is None:
+            return Size(count, grown.sh_degree)
+        suffix, versions = settings.merge_run.export[0], settings.shipping.versions
+        plan = plan_for(grown, views, suffix, max_bytes, setup, optimization, **versions)
+        return Size(plan.count, plan.sh_degree)
+
+    plan = ToSize(seeds, peak, choose, views, settings.merge, optimization, setup)
+    return Loop(plan, views, optimization, setup)

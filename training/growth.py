@@ -1,0 +1,94 @@
+"""The first stage of training to a size: from seed points to a given count, by splitting."""
+
+import math
+
+import numpy as np
+
+from splatmerge.arguments.merge import MergeOptions
+from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.merging.round import MergeRound
+from splatmerge.scene.cameras import Views, camera_extent
+from splatmerge.scene.rows import Rows
+from splatmerge.submodules.adam import Rates
+from splatmerge.training.blame import blame
+from splatmerge.training.densify import prune_useless, split_lengthwise
+from splatmerge.training.loop import Record, Setup
+from splatmerge.training.merge_stage import GREY, SH_REST_SLOWDOWN
+from splatmerge.utils.errors import UserError
+from splatmerge.utils.seeding import derive
+
+BLAME_VIEWS = 24  # drawn anew for each densification
+
+
+def growth_steps(options: OptimizationOptions) -> range:
+    """Those after which the model densifies, as in the reference recipe."""
+    interval, until = options.densification_interval, options.densify_until_iter
+    steps = range((options.densify_from_iter // interval + 1) * interval, until, interval)
+    if not steps or until > options.iterations:
+        raise UserError(
+            f"Growing to a size needs a multiple of --densification_interval ({interval}) between "
+            f"--densify_from_iter ({options.densify_from_iter}) and --densify_until_iter ({until}), which "
+            f"may not be past --iterations ({options.iterations}). Give more steps, or leave out those flags."
+        )
+    return steps
+
+
+class Growth:
+    """Takes `rows` to `peak` by the same factor at each densification, and never resets opacities."""
+
+    round: MergeRound | None = None
+
+    def __init__(
+        self,
+        rows: Rows,
+        peak: int,
+        views: Views,
+        options: MergeOptions,
+        optimization: OptimizationOptions,
+        setup: Setup,
+    ) -> None:
+        self.rows, self.views, self.options, self.optimization = rows, views, options, optimization
+        self.setup, self.extent = setup, camera_extent(views.cameras)
+        self.last_step, self._steps = optimization.densify_until_iter, growth_steps(optimization)
+        self._seeds, self._peak = len(rows), peak
+
+    def act(self, step: int) -> list[Record]:
+        if step not in self._steps:
+            return []
+        rows, progress = self.rows, (self._steps.index(step) + 1) / len(self._steps)
+        prune_useless(rows, None, self.optimization.opacity_cull)
+        before, wanted = len(rows), round(self._seeds * math.pow(self._peak / self._seeds, progress))
+        random = np.random.default_rng(derive(self.setup.seed, "blame", step))
+        background = GREY if self.optimization.random_background else self.setup.background
+        while len(rows) < wanted:  # a pass can at best double the count
+            indices = random.permutation(len(self.views.cameras))[:BLAME_VIEWS].tolist()
+            order = blame(rows.gaussians, self.views, indices, background).argsort(
+                descending=True, stable=True
+            )
+            split_lengthwise(rows, order[: wanted - len(rows)], step)
+        return [{"kind": "densify", "step": step, "added": len(rows) - before, "count": len(rows)}]
+
+    def next_action(self, step: int) -> int:
+        return next((later for later in self._steps if later > step), self.last_step)
+
+    def rates(self, step: int) -> Rates:
+        """Those with which the merge starts, as nothing needs to converge before it."""
+        options = self.optimization
+        return Rates(
+            means=self.extent * options.position_lr_init,
+            log_scales=options.scaling_lr,
+            quats=options.rotation_lr,
+            opacity_logits=options.opacity_lr,
+            sh_dc=options.feature_lr,
+            sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
+            means_by_size=self.options.position_lr_by_size,
+        ).corrected(step, options.adam_beta2)
+
+    def gathers_stats(self, step: int) -> bool:
+        return False
+
+    def state_dict(self) -> Record:
+        return {"seeds": self._seeds, "peak": self._peak}
+
+    def load_state_dict(self, state: Record) -> None:
+        self._seeds, self._peak = state["seeds"], state["peak"]
