@@ -14,7 +14,7 @@ TARGET_DEFAULTS: dict[str, Any] = MERGE_DEFAULTS | {
     "save_iterations": (),
 }
 GROWTH_SHARE = 1 / 3  # of the steps
-GROWTH_INTERVALS = 18  # the first few only place the seeds, and the last settles the newest Gaussians
+GROWTH_INTERVALS = 18  # a densification follows each but the last, which settles the newest Gaussians
 UNUSED = ("densify_grad_threshold", "percent_dense", "opacity_reset_interval")  # of the recipe's options
 
 

@@ -5,10 +5,12 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plyfile import PlyData, PlyElement
 
 import splatmerge
 import train
@@ -44,7 +46,13 @@ from tests.small_scene import (
 
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
-    return write_scene(tmp_path_factory.mktemp("scene"), small_model())
+    folder = write_scene(tmp_path_factory.mktemp("scene"), small_model())
+    points = np.zeros(40, [(name, "f4") for name in "xyz"])
+    points["x"], points["y"], points["z"] = small_model().means[:40].T.numpy()
+    PlyData([PlyElement.describe(points, "vertex")]).write(folder / "seeds.ply")
+    layout = read_json(folder / "transforms.json") | {"ply_file_path": "seeds.ply"}
+    (folder / "transforms.json").write_text(json.dumps(layout))
+    return folder
 
 
 @pytest.fixture
@@ -66,7 +74,7 @@ def test_a_count_is_grown_past_and_then_met(scene, out):
     assert run(scene, out, "--target_points", 50, "--iterations", 60) == 0
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     growing = [record["count"] for record in records if record["kind"] == "densify"]
-    assert growing == sorted(growing) and 50 < growing[0] < growing[-1] == 200
+    assert growing == sorted(growing) and 40 < growing[0] < growing[-1] == 200
     assert [record["step"] for record in records if record["kind"] == "grown"] == [20]
     summary = read_json(out / "summary.json")
     assert len(load_gaussians(out)) == summary["after"]["points"] == 50 and summary["steps"] == 60

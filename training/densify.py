@@ -16,7 +16,7 @@ MIN_OPACITY = 0.005
 MAX_RELATIVE_SCALE = 0.1  # of the scene's extent
 RESET_OPACITY = 0.01
 
-# The halves of a lengthwise split, in proportion to their parent.
+# The halves of a lengthwise split, in proportion to their parent. Wider or denser ones did no better.
 HALF_OFFSET, HALF_LENGTH, HALF_WIDTH, HALF_OPACITY = 0.75, 0.5, 0.85, 0.6
 
 

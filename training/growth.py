@@ -17,7 +17,8 @@ from splatmerge.training.merge_stage import GREY, SH_REST_SLOWDOWN
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import derive
 
-BLAME_VIEWS = 24  # drawn anew for each densification
+BLAME_VIEWS = 24  # drawn anew for each densification; 16 and 48 did equally well
+FRONT_LOADING = 2.0  # early growth is the faster, so that most Gaussians have time to settle
 
 
 def growth_steps(options: OptimizationOptions) -> range:
@@ -34,7 +35,7 @@ def growth_steps(options: OptimizationOptions) -> range:
 
 
 class Growth:
-    """Takes `rows` to `peak` by the same factor at each densification, and never resets opacities."""
+    """Takes `rows` to `peak` by splitting those most to blame for the error. It never resets opacities."""
 
     round: MergeRound | None = None
 
@@ -55,9 +56,12 @@ class Growth:
     def act(self, step: int) -> list[Record]:
         if step not in self._steps:
             return []
-        rows, progress = self.rows, (self._steps.index(step) + 1) / len(self._steps)
+        rows, left = self.rows, 1 - (self._steps.index(step) + 1) / len(self._steps)
         prune_useless(rows, None, self.optimization.opacity_cull)
-        before, wanted = len(rows), round(self._seeds * math.pow(self._peak / self._seeds, progress))
+        before, wanted = (
+            len(rows),
+            round(self._peak * math.pow(self._seeds / self._peak, left**FRONT_LOADING)),
+        )
         random = np.random.default_rng(derive(self.setup.seed, "blame", step))
         background = GREY if self.optimization.random_background else self.setup.background
         while len(rows) < wanted:  # a pass can at best double the count

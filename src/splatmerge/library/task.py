@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from splatmerge.arguments.merge import with_effort
 from splatmerge.arguments.model import ModelOptions
 from splatmerge.arguments.parser import Command
@@ -20,7 +18,7 @@ from splatmerge.library.resolving import Values, resolve, setup_of
 from splatmerge.library.scenes import Scene
 from splatmerge.library.scoring import score
 from splatmerge.library.shipping import goal_for
-from splatmerge.library.to_size import MIN_SEEDS, chosen_seeds, start_to_size
+from splatmerge.library.to_size import start_to_size
 from splatmerge.packing.budget import plan_for
 from splatmerge.photo_free.teacher import Placed, position_rates, teacher_views
 from splatmerge.scene.exposures import EXPOSURES, Exposures, read_exposures, with_exposures
@@ -208,21 +206,14 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
     device, pipeline = choose_device(settings.pipeline.device), settings.pipeline
     dataset = data.dataset(settings, device)
     xyz, rgb = dataset.seed_points()
-    split = (
-        data.split(settings, device, preload=True).relative_to(dataset.origin).as_seen_with(settings.scene)
+    gaussians = initial_gaussians(
+        *(xyz.to(device), rgb.to(device), settings.scene.sh_degree, pipeline.antialiasing),
+        *(PRIMITIVES[settings.colours.primitive], pipeline.seed),
     )
-
-    def seeded(rows: Tensor | slice) -> Gaussians:
-        model = initial_gaussians(
-            *(xyz[rows].to(device), rgb[rows].to(device), settings.scene.sh_degree, pipeline.antialiasing),
-            *(PRIMITIVES[settings.colours.primitive], pipeline.seed),
-        )
-        return replace(with_filter(model, settings), origin=dataset.origin)
-
-    if settings.trains_to_size:
-        gaussians = seeded(chosen_seeds(len(xyz), seeded(slice(MIN_SEEDS)), split.train, settings))
-    else:
-        gaussians = seeded(slice(None))
+    gaussians = replace(with_filter(gaussians, settings), origin=dataset.origin)
+    split = (
+        data.split(settings, device, preload=True).relative_to(gaussians.origin).as_seen_with(settings.scene)
+    )
     if settings.scene.train_test_exp:
         split = with_exposures(split, None, device)
     if settings.colours.method != "sh" and not _field_start(settings):

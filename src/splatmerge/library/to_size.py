@@ -1,9 +1,6 @@
-"""What `target_points` and `max_bytes` ask of training: how many seeds, how far to grow, and where to end."""
+"""What `target_points` and `max_bytes` ask of training: how far to grow, and where to end."""
 
 from collections.abc import Sequence
-
-import torch
-from torch import Tensor
 
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.target import UNUSED
@@ -16,10 +13,9 @@ from splatmerge.training.loop import Loop
 from splatmerge.training.to_size import Size, ToSize
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
-from splatmerge.utils.seeding import generator
 
-MIN_SEEDS = 32  # a seed takes its size from its neighbours
 PEAK_RATIO = 4  # Gaussians grown for each that is kept
+SEED_RATIO = 2  # and at least for each seed, as seeds miss whatever has little texture
 PEAK_PIXELS = 10  # of the photos, for each Gaussian grown: the reference recipe ends with 13 to 160
 
 
@@ -43,13 +39,6 @@ def _final_count(model: Gaussians, views: Views, settings: Settings) -> int:
     return count
 
 
-def chosen_seeds(total: int, sample: Gaussians, views: Views, settings: Settings) -> Tensor:
-    """Which [S] of `total` seed points to start from, leaving room to grow. `sample` is a model of some."""
-    count = max(_final_count(sample, views, settings), MIN_SEEDS)
-    random = generator(settings.pipeline.seed, "seed rows", 0, torch.device("cpu"))
-    return torch.randperm(total, generator=random)[:count].sort().values
-
-
 def start_to_size(seeds: Gaussians, views: Views, settings: Settings) -> Loop:
     """A loop that takes `seeds`, in place, to the size that `settings` ask for."""
     for name in UNUSED:
@@ -60,7 +49,8 @@ def start_to_size(seeds: Gaussians, views: Views, settings: Settings) -> Loop:
         settings.optimization,
         setup_of(settings),
     )
-    peak = max(count, min(PEAK_RATIO * count, _pixels(views.cameras) // PEAK_PIXELS, MAX_HELD))
+    wanted = max(PEAK_RATIO * count, SEED_RATIO * len(seeds))
+    peak = max(count, min(wanted, _pixels(views.cameras) // PEAK_PIXELS, MAX_HELD))
 
     def choose(grown: Gaussians) -> Size:
         if (max_bytes := settings.shipping.max_bytes) is None:
