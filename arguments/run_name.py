@@ -24,8 +24,8 @@ def run_suffix(values: Mapping[str, Any], others: Iterable[str] = ()) -> str:
 
 
 def tagged(values: Mapping[str, Any], given: Iterable[str]) -> str:
-    """The run folder under --tag_output. The strategy and the seed are named if they are among `given`."""
-    return values["model_path"] + run_suffix(values, {"strategy", "seed"}.intersection(given))
+    """The run folder under --tag_output. The strategy, effort and seed are named if they are `given`."""
+    return values["model_path"] + run_suffix(values, {"strategy", "effort", "seed"}.intersection(given))
 
 
 def _word(value: Any) -> str:

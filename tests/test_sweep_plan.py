@@ -264,3 +264,11 @@ def test_a_name_stays_text_in_every_table(name):
     escapes = re.compile("|".join(map(re.escape, plain)))
     assert escapes.sub(lambda found: plain[found[0]], cell) == name
     assert not set(escapes.sub("", cell)) & set('\\{}$&#^_~%<>|"')
+
+
+def test_a_size_is_for_training_or_for_merging_but_not_for_both(tmp_path):
+    training, *merges = jobs_of(tmp_path, train={"target_points": 99})
+    assert "--target_points" in " ".join(training.commands["train"])
+    assert merges and not any("--target_points" in " ".join(job.commands["train_merge"]) for job in merges)
+    with pytest.raises(UserError, match="target_points"):
+        jobs_of(tmp_path, common={"target_points": 99})

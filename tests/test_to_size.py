@@ -16,6 +16,7 @@ import splatmerge
 import train
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.arguments.run_name import tagged
 from splatmerge.arguments.stored import read_cfg_args, read_stored
 from splatmerge.arguments.train import MERGE, TRAIN
 from splatmerge.evaluation.quality import rendered_bytes
@@ -168,6 +169,7 @@ def test_effort_scales_the_steps_that_were_not_given(scene, monkeypatch):
     assert steps(MERGE, effort=3).iterations == 15_000
     assert steps(MERGE, photos=False, effort=0.5).iterations == 600
     assert steps(MERGE, effort=3, iterations=7).iterations == 7
+    assert tagged(MERGE.parse(["-m", "out", "--effort", "3"]).values, {"effort"}).endswith("_EFFORT_3.0")
     halved = steps(TRAIN, target_points=9, effort=0.5)
     assert (halved.iterations, halved.densify_until_iter) == (9000, 3000)
 
