@@ -22,7 +22,7 @@ from splatmerge.scene.model_io.save import encode
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import spread
 from splatmerge.training.loop import Setup
-from splatmerge.training.merge_stage import GREY
+from splatmerge.training.merge_stage import scoring_background
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import generator
 
@@ -100,11 +100,9 @@ class Job:
         """At most `count` Gaussians, without training."""
         if count >= len(gaussians):
             return gaussians
-        rows, background = Rows.fresh(gaussians.copy()), self.setup.background
+        rows, background = Rows.fresh(gaussians.copy()), scoring_background(self.options, self.setup)
         cameras = spread(self.views, TRIAL_VIEWS[gaussians.device.type]).cameras
-        merge_instantly(
-            rows, len(rows) - count, cameras, GREY if self.options.random_background else background
-        )
+        merge_instantly(rows, len(rows) - count, cameras, background)
         return rows.gaussians
 
 

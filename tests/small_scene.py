@@ -10,6 +10,7 @@ from splatmerge.gaussian_renderer import BLACK, render
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import save_gaussians
+from tests.model_files import write_ply
 
 WIDTH, HEIGHT, FOCAL = 32, 24, 40.0
 
@@ -54,6 +55,14 @@ def write_scene(folder, gaussians, *, views=10, background=BLACK, stated_shift=0
         "cy": HEIGHT / 2,
     }
     (folder / "transforms.json").write_text(json.dumps(lens | {"frames": frames}))
+    return folder
+
+
+def with_seeds(folder, points, **columns):
+    """The scene in `folder`, given seed `points` [P,3]."""
+    write_ply(folder / "seeds.ply", dict(zip("xyz", points.numpy().T, strict=True)) | columns)
+    layout = read_json(folder / "transforms.json") | {"ply_file_path": "seeds.ply"}
+    (folder / "transforms.json").write_text(json.dumps(layout))
     return folder
 
 

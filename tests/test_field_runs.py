@@ -1,6 +1,5 @@
 """Colour fields through the commands: train, merge, save, reload, resume, fit and bake."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.model_io import load_gaussians, read_checkpoint
 from splatmerge.scene.model_io.field_files import FEATURES_FILE
 from tests.model_files import ply_columns, write_ply
-from tests.small_scene import call, read_json, small_model, write_model, write_scene
+from tests.small_scene import call, read_json, small_model, with_seeds, write_model, write_scene
 
 ROOT = Path(__file__).resolve().parents[1]
 METHODS = ("sh", "baseline", "add", "cat")
@@ -38,10 +37,7 @@ def scene(tmp_path_factory):
     model = small_model()
     folder = write_scene(tmp_path_factory.mktemp("scene"), model)
     colours = dict.fromkeys(("red", "green", "blue"), np.full(len(model), 0.5))
-    write_ply(folder / "points.ply", dict(zip("xyz", model.means.T, strict=True)) | colours)
-    transforms = read_json(folder / "transforms.json") | {"ply_file_path": "points.ply"}
-    (folder / "transforms.json").write_text(json.dumps(transforms))
-    return folder
+    return with_seeds(folder, model.means, **colours)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Surfels through merging and the commands, with harmonics and with NeST's colour."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -26,9 +25,8 @@ from splatmerge.scene.camera_json import write_cameras_json
 from splatmerge.scene.model_io import load_gaussians, read_checkpoint
 from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, SURFEL
 from splatmerge.utils.geometry import quats_to_matrices
-from tests.model_files import write_ply
 from tests.scenes import look_at
-from tests.small_scene import call, read_json, write_model, write_scene
+from tests.small_scene import call, read_json, with_seeds, write_model, write_scene
 from tests.surfel_files import small_surfels, write_nest
 
 QUICK = ("--iterations", 4, "--merge_rounds", 1, "--keep", 0.5)
@@ -39,10 +37,7 @@ NO_PHOTOS = ("--teacher_views", 4, "--teacher_size", 32)
 def scene(tmp_path_factory):
     model = small_surfels()
     folder = write_scene(tmp_path_factory.mktemp("scene"), model, views=9)
-    write_ply(folder / "seeds.ply", dict(zip("xyz", model.means[::4].numpy().T, strict=True)))
-    layout = read_json(folder / "transforms.json") | {"ply_file_path": "seeds.ply"}
-    (folder / "transforms.json").write_text(json.dumps(layout))
-    return folder
+    return with_seeds(folder, model.means[::4])
 
 
 def floor(side=12):

@@ -5,12 +5,10 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plyfile import PlyData, PlyElement
 
 import splatmerge
 import train
@@ -40,6 +38,7 @@ from tests.small_scene import (
     read_json,
     ring_camera,
     small_model,
+    with_seeds,
     write_model,
     write_scene,
 )
@@ -48,12 +47,7 @@ from tests.small_scene import (
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     folder = write_scene(tmp_path_factory.mktemp("scene"), small_model())
-    points = np.zeros(40, [(name, "f4") for name in "xyz"])
-    points["x"], points["y"], points["z"] = small_model().means[:40].T.numpy()
-    PlyData([PlyElement.describe(points, "vertex")]).write(folder / "seeds.ply")
-    layout = read_json(folder / "transforms.json") | {"ply_file_path": "seeds.ply"}
-    (folder / "transforms.json").write_text(json.dumps(layout))
-    return folder
+    return with_seeds(folder, small_model().means[:40])
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from splatmerge.submodules.fused_loss.plain import C2
 from splatmerge.submodules.rasterizer import Colour, add_scores, release_buffers
 
 WINDOW = 5  # pixels across, about as much as SSIM's bell takes in
-WRONG = 1.5  # times a view's mean error, which leaves about its worst fifth
+WRONG = 1.5  # times a view's mean error; 1 did as well
 
 
 def _wrong_pixels(image: Tensor, photo: Tensor, mask: Tensor | None) -> Tensor:
@@ -40,10 +40,9 @@ def _wrong_pixels(image: Tensor, photo: Tensor, mask: Tensor | None) -> Tensor:
 def blame(gaussians: Gaussians, views: Views, indices: Iterable[int], background: Colour) -> Tensor:
     """How much [N] the wrong pixels of the views at `indices` depend on each Gaussian."""
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
-    splats, settings = None, gaussians.settings(background)
+    splats, settings = activate(gaussians), gaussians.settings(background)
     for index in indices:
         camera, mask = views.cameras[index], mask_of(views, index)
-        splats = splats or activate(gaussians, camera)
         image = camera.exposed(draw(splats, camera, settings).image).clamp(0, 1)
         photo = to_floats(target_bytes(views.image(index), background))
         add_scores(sums, splats, camera, settings, _wrong_pixels(image, photo, mask))

@@ -13,7 +13,7 @@ from splatmerge.submodules.adam import Rates
 from splatmerge.training.blame import blame
 from splatmerge.training.densify import prune_useless, split_lengthwise
 from splatmerge.training.loop import Record, Setup
-from splatmerge.training.merge_stage import GREY, SH_REST_SLOWDOWN
+from splatmerge.training.merge_stage import merge_rates, scoring_background
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import derive
 
@@ -58,12 +58,10 @@ class Growth:
             return []
         rows, left = self.rows, 1 - (self._steps.index(step) + 1) / len(self._steps)
         prune_useless(rows, None, self.optimization.opacity_cull)
-        before, wanted = (
-            len(rows),
-            round(self._peak * math.pow(self._seeds / self._peak, left**FRONT_LOADING)),
-        )
+        before = len(rows)
+        wanted = round(self._peak * math.pow(self._seeds / self._peak, left**FRONT_LOADING))
         random = np.random.default_rng(derive(self.setup.seed, "blame", step))
-        background = GREY if self.optimization.random_background else self.setup.background
+        background = scoring_background(self.optimization, self.setup)
         while len(rows) < wanted:  # a pass can at best double the count
             indices = random.permutation(len(self.views.cameras))[:BLAME_VIEWS].tolist()
             order = blame(rows.gaussians, self.views, indices, background).argsort(
@@ -77,16 +75,8 @@ class Growth:
 
     def rates(self, step: int) -> Rates:
         """Those with which the merge starts, as nothing needs to converge before it."""
-        options = self.optimization
-        return Rates(
-            means=self.extent * options.position_lr_init,
-            log_scales=options.scaling_lr,
-            quats=options.rotation_lr,
-            opacity_logits=options.opacity_lr,
-            sh_dc=options.feature_lr,
-            sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
-            means_by_size=self.options.position_lr_by_size,
-        ).corrected(step, options.adam_beta2)
+        means = self.extent * self.optimization.position_lr_init
+        return merge_rates(self.options, self.optimization, step, means)
 
     def gathers_stats(self, step: int) -> bool:
         return False

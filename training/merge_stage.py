@@ -8,6 +8,7 @@ from splatmerge.merging.strategies import MERGING, Request, strategy_of
 from splatmerge.scene.cameras import Views, camera_extent
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.adam import Rates
+from splatmerge.submodules.rasterizer import Colour
 from splatmerge.training.densify import densify, sort_in_space
 from splatmerge.training.field_step import field_rate
 from splatmerge.training.loop import Record, Setup, position_rate
@@ -22,6 +23,28 @@ ROW_LIMIT = 1.1  # rendered rows per input row: merging should fit wherever trai
 GREY = (0.5, 0.5, 0.5)  # scores are taken over this when the background is random
 FREE_PAIR_SHARE = 0.1  # candidate pairs per Gaussian, when neither a target nor their number is given
 REGROWTH_SHARE = 0.5  # of a round's merges, the most that densifying adds back, so the count still falls
+
+
+def scoring_background(optimization: OptimizationOptions, setup: Setup) -> Colour:
+    return GREY if optimization.random_background else setup.background
+
+
+def merge_rates(
+    options: MergeOptions, optimization: OptimizationOptions, step: int, means: float, factor: float = 1.0
+) -> Rates:
+    """For a stage's own `step`, with the positions' rate `means`, and the model's others times `factor`."""
+    return Rates(
+        means=means,
+        log_scales=factor * optimization.scaling_lr,
+        quats=factor * optimization.rotation_lr,
+        opacity_logits=factor * optimization.opacity_lr,
+        sh_dc=factor * optimization.feature_lr,
+        sh_rest=factor * optimization.feature_lr / SH_REST_SLOWDOWN,
+        merge_weights=options.merge_weight_lr,
+        features=factor * optimization.feature_lr,
+        field=factor * field_rate(step, optimization.net_lr, optimization.net_lr_step),
+        means_by_size=factor * options.position_lr_by_size,
+    ).corrected(step, optimization.adam_beta2)
 
 
 class MergeStage:
@@ -91,7 +114,7 @@ class MergeStage:
                 step=slot.start,
                 learning_steps=slot.commit - slot.start,
                 cameras=self.views.cameras,
-                background=GREY if self.optimization.random_background else self.setup.background,
+                background=scoring_background(self.optimization, self.setup),
                 seed=self.setup.seed,
                 options=self.options,
                 row_limit=int(ROW_LIMIT * self._starting_count),
@@ -157,18 +180,8 @@ class MergeStage:
     def rates(self, step: int) -> Rates:
         options, step = self.optimization, step - self.origin
         factor = min(1.0, COOLED + (1 - COOLED) * (1 - step / self.steps) / COOLING_SHARE)
-        return Rates(
-            means=position_rate(options, self.extent, step / min(self.steps, options.position_lr_max_steps)),
-            log_scales=factor * options.scaling_lr,
-            quats=factor * options.rotation_lr,
-            opacity_logits=factor * options.opacity_lr,
-            sh_dc=factor * options.feature_lr,
-            sh_rest=factor * options.feature_lr / SH_REST_SLOWDOWN,
-            merge_weights=self.options.merge_weight_lr,
-            features=factor * options.feature_lr,
-            field=factor * field_rate(step, options.net_lr, options.net_lr_step),
-            means_by_size=factor * self.options.position_lr_by_size,
-        ).corrected(step, options.adam_beta2)
+        means = position_rate(options, self.extent, step / min(self.steps, options.position_lr_max_steps))
+        return merge_rates(self.options, options, step, means, factor)
 
     def gathers_stats(self, step: int) -> bool:
         slot = self.slots[self._begun - 1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from splatmerge.arguments.merge import MergeOptions
@@ -35,32 +36,34 @@ class ToSize(Stages[Growth | MergeStage]):
         optimization: OptimizationOptions,
         setup: Setup,
     ) -> None:
-        self.stage = self._growth = Growth(Rows.fresh(gaussians), peak, views, options, optimization, setup)
+        self.stage = Growth(Rows.fresh(gaussians), peak, views, options, optimization, setup)
         self._choose, self.total_steps = choose, optimization.iterations
-
-    def _merge(self, rows: Rows, target: int) -> None:
-        growth = self._growth
-        optimization = replace(growth.optimization, iterations=self.total_steps - growth.last_step)
-        growth.rows = rows  # lets go of the optimiser's old state
-        self.stage = MergeStage(
-            rows, growth.last_step, target, growth.views, growth.options, optimization, growth.setup
+        self._growth_steps = self.stage.last_step
+        rest = replace(optimization, iterations=self.total_steps - self._growth_steps)
+        self._merging = partial(
+            MergeStage,
+            origin=self._growth_steps,
+            views=views,
+            options=options,
+            optimization=rest,
+            setup=setup,
         )
 
     def _after_stage(self, step: int) -> list[Record]:
-        if self.stage is not self._growth:
+        if not isinstance(self.stage, Growth):
             return []
         model = self.rows.gaussians
         size = self._choose(model)
-        self._merge(Rows.fresh(model.with_sh_degree(size.sh_degree), step), size.points)
+        self.stage = self._merging(Rows.fresh(model.with_sh_degree(size.sh_degree), step), target=size.points)
         return [{"kind": "grown", "step": step, "count": len(model)} | size._asdict()]
 
     def sh_degree(self, step: int) -> int:
-        return min(int(step / (BAND_SHARE * self._growth.last_step)), self.rows.gaussians.sh_degree)
+        return min(int(step / (BAND_SHARE * self._growth_steps)), self.rows.gaussians.sh_degree)
 
     def state_dict(self) -> Record:
-        return {"growing": self.stage is self._growth, "stage": self.stage.state_dict()}
+        return {"growing": isinstance(self.stage, Growth), "stage": self.stage.state_dict()}
 
     def load_state_dict(self, state: Record) -> None:
         if not state["growing"]:
-            self._merge(self.rows, len(self.rows))
+            self.stage = self._merging(self.rows, target=len(self.rows))
         self.stage.load_state_dict(state["stage"])

@@ -71,8 +71,6 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
 
     Its means count from `origin`, or else from one that is chosen if they end up far out.
     """
-    from scipy.spatial.transform import Rotation
-
     similarity = similarity_matrix(matrix)
     if np.array_equal(similarity, np.eye(4)):
         return gaussians.rebased(origin or gaussians.origin)
@@ -80,6 +78,8 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
         raise UserError(
             "A colour field cannot be moved to other coordinates. Bake it first, with splatmerge export."
         )
+    from scipy.spatial.transform import Rotation
+
     linear, shift = similarity[:3, :3], similarity[:3, 3]
     signed_scale = np.cbrt(np.linalg.det(linear))
     # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.

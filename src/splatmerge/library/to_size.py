@@ -16,7 +16,7 @@ from splatmerge.utils.log import log
 
 PEAK_RATIO = 4  # Gaussians grown for each that is kept
 SEED_RATIO = 2  # and at least for each seed, as seeds miss whatever has little texture
-PEAK_PIXELS = 10  # of the photos, for each Gaussian grown: the reference recipe ends with 13 to 160
+PEAK_PIXELS = 10  # of the photos, for each Gaussian grown: the reference recipe ends with 13 to 170
 
 
 def _pixels(cameras: Sequence[Camera]) -> int:
@@ -44,11 +44,8 @@ def start_to_size(seeds: Gaussians, views: Views, settings: Settings) -> Loop:
     for name in UNUSED:
         if settings.values[name] != settings.command.options[name].default:
             log.warning(f"--{name} has no effect on training to a size, which splits where the error is.")
-    count, optimization, setup = (
-        _final_count(seeds, views, settings),
-        settings.optimization,
-        setup_of(settings),
-    )
+    optimization, setup = settings.optimization, setup_of(settings)
+    count = _final_count(seeds, views, settings)
     wanted = max(PEAK_RATIO * count, SEED_RATIO * len(seeds))
     peak = max(count, min(wanted, _pixels(views.cameras) // PEAK_PIXELS, MAX_HELD))
 
