@@ -12,8 +12,12 @@ from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.submodules.rasterizer import Colour, add_scores, release_buffers
 
 SCORE_FLOOR = 1e-12  # of the mean score: Gaussians that no view sees still pair by likeness
-SIZE_SAMPLES = 1024  # Gaussians whose distances to the cameras give the pixel size
+SIZE_SAMPLES, SIZE_VIEWS = 1024, 32  # Gaussians and cameras whose distances give the pixel size
 MAX_VIEWS = 256  # of a larger capture, evenly spaced ones see nearly everything
+BATCH_VIEWS = 16  # between looks at what is new: a look costs less than one view
+SURPRISE = 10  # a score that one batch multiplies by this said little before
+LITTLE_NEWS = 0.1  # three captures reach this in 48 to 64 views, and learned merges did no better with all
+GOLDEN_TURN = (5**0.5 - 1) / 2
 COLOUR_VIEWS = 4  # a field's colours from these many cameras stand for the whole
 COLUMNS = {"sensitivity": 0, "removal": 1}  # of the rasteriser's scores
 
@@ -27,17 +31,40 @@ def score(
     background: Colour,
     kind: str = "removal",
     masks: Masks | None = None,
+    rough: bool = False,
 ) -> Tensor:
-    """Positive scores [N], with mean 1 unless no view sees anything."""
+    """Positive scores [N], with mean 1 unless no view sees anything.
+
+    `rough` ones stop taking views once these show little that is new.
+    """
     sums = torch.zeros(len(gaussians), 2, device=gaussians.device)
-    splats, settings = None, gaussians.settings(background)
-    for camera in evenly(cameras, MAX_VIEWS):
-        if splats is None or gaussians.field:
-            splats = activate(gaussians, camera)
-        add_scores(sums, splats, camera, settings, masks(camera) if masks else None)
+    splats, settings, scores = None, gaussians.settings(background), sums.new_zeros(len(gaussians))
+    cameras = evenly(cameras, MAX_VIEWS)
+    for batch in _spread_batches(cameras) if rough else [cameras]:
+        for camera in batch:
+            if splats is None or gaussians.field:
+                splats = activate(gaussians, camera)
+            add_scores(sums, splats, camera, settings, masks(camera) if masks else None)
+        earlier, scores = scores, sums[:, COLUMNS[kind]].nan_to_num(0, posinf=0)
+        if rough and _news(earlier, scores) < LITTLE_NEWS:
+            break
     release_buffers()
-    scores = sums[:, COLUMNS[kind]].nan_to_num(0, posinf=0)
     return (scores / scores.mean()).nan_to_num(0) + SCORE_FLOOR
+
+
+def _spread_batches(cameras: Sequence[Camera]) -> list[list[Camera]]:
+    """In an order of which every beginning is spread evenly through the capture."""
+    order = (GOLDEN_TURN * np.arange(len(cameras)) % 1).argsort().argsort()
+    return [[cameras[i] for i in order[at : at + BATCH_VIEWS]] for at in range(0, len(order), BATCH_VIEWS)]
+
+
+def _news(earlier: Tensor, now: Tensor) -> float:
+    """The share of a gain in scores [N] that went to Gaussians which were hardly seen before. NaN if none.
+
+    Roots of the gains count, or a few Gaussians close to a camera would outweigh all others.
+    """
+    gains = (now - earlier).clamp(min=0).sqrt()
+    return float(gains.where(now > SURPRISE * earlier, 0).sum() / gains.sum())
 
 
 @torch.no_grad()
@@ -57,6 +84,6 @@ def pixel_size(means: Tensor, cameras: Sequence[Camera]) -> float:
     """The width of a pixel in world units, at the median distance from a camera to a Gaussian."""
     points = means[:: max(1, len(means) // SIZE_SAMPLES)].cpu().numpy()
     sizes = [
-        np.linalg.norm(points - camera.centre, axis=1) / camera.fx for camera in evenly(cameras, MAX_VIEWS)
+        np.linalg.norm(points - camera.centre, axis=1) / camera.fx for camera in evenly(cameras, SIZE_VIEWS)
     ]
     return float(np.median(sizes)) or 1.0

@@ -52,6 +52,7 @@ class Request:
     options: MergeOptions
     row_limit: int  # rendered rows that a round should stay within, to bound its memory
     views: Views | None = None  # the images and masks of `cameras`
+    rough: bool = False  # scores may come from fewer views, as learned decisions will make up for it
 
     def mask(self, camera: Camera) -> Tensor | None:
         """The pixels that count in the view of one of `cameras`, as bool [H,W]; None if they all do."""
@@ -76,7 +77,8 @@ def _scores(rows: Rows, request: Request) -> Tensor:
         drawn, views = rows.gaussians, request.views
         if isinstance(views, Surrounded) and not views.alone:
             drawn = joined((drawn, views.surroundings))
-        return score(drawn, request.cameras, request.background, kind, request.mask)[: len(rows)]
+        scores = score(drawn, request.cameras, request.background, kind, request.mask, request.rough)
+        return scores[: len(rows)]
     return custom_scores(user_function(kind), rows.gaussians, request.views)
 
 

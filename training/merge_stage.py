@@ -2,11 +2,13 @@
 
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.arguments.optimization import OptimizationOptions
+from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import RoundSlot, plan_rounds
-from splatmerge.merging.strategies import MERGING, Request, strategy_of
+from splatmerge.merging.strategies import MERGING, STRATEGIES, Request, strategy_of
 from splatmerge.scene.cameras import Views, camera_extent
 from splatmerge.scene.rows import Rows
+from splatmerge.scene.views import Surrounded
 from splatmerge.submodules.adam import Rates
 from splatmerge.submodules.rasterizer import Colour
 from splatmerge.training.densify import densify, sort_in_space
@@ -119,9 +121,19 @@ class MergeStage:
                 options=self.options,
                 row_limit=int(ROW_LIMIT * self._starting_count),
                 views=self.views,
+                rough=self._scores_roughly(),
             )
             self.round = self.strategy(self.rows, request)
             self._check_round(count - quota)
+
+    def _scores_roughly(self) -> bool:
+        """Only where decisions are learned, for long enough to look at every photo.
+
+        Agreement with renders is close enough to show the loss, and a block's surroundings hide what is new.
+        """
+        decides = self.strategy is STRATEGIES["learned"] and not self.options.no_decision_mask
+        thorough = self.slots[-1].commit - self.origin >= len(self.views.cameras)
+        return decides and thorough and not isinstance(self.views, (Renders, Surrounded))
 
     def _check_round(self, wanted: int) -> None:
         if not isinstance(self.round, MergeRound) and (self.round is not None or len(self.rows) != wanted):
