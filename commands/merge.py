@@ -10,6 +10,7 @@ from splatmerge.library.in_blocks import wants_blocks
 from splatmerge.library.models import in_pieces, load, model_of
 from splatmerge.library.scenes import Scene
 from splatmerge.library.task import Task, prepare, resumed, without_photos
+from splatmerge.library.warm_up import warming_up
 from splatmerge.photo_free.teacher import placed_among
 from splatmerge.runs.same_views import moved_camera, stored_cameras
 from splatmerge.scene.model_io import open_model
@@ -29,12 +30,15 @@ def merge(config: Configuration) -> int:
         if launch.checkpoint:
             task = _resumed(config, launch, scene)
             return launch.go_on(task, task.start_merging())
-        with open_model(Path(path), need_colours=not config.values["fit_field"], hints=config.hints) as file:
-            provenance, pieces = in_pieces(file)
-            if wants_blocks(config.chosen, pieces, provenance, scene is not None):
-                return merge_in_blocks(config, launch, pieces, provenance, scene)
-            model = model_of(file.whole())
-        task = prepare(config.command, config.chosen, model, scene)
+        with warming_up(launch.device):
+            with open_model(
+                Path(path), need_colours=not config.values["fit_field"], hints=config.hints
+            ) as file:
+                provenance, pieces = in_pieces(file)
+                if wants_blocks(config.chosen, pieces, provenance, scene is not None):
+                    return merge_in_blocks(config, launch, pieces, provenance, scene)
+                model = model_of(file.whole())
+            task = prepare(config.command, config.chosen, model, scene)
         del model
         before = launch.look_at_input(task)
         return launch.begin(task, before, task.start_merging())

@@ -7,6 +7,7 @@ from splatmerge.library.jobs import first_step
 from splatmerge.library.models import load
 from splatmerge.library.scenes import Scene
 from splatmerge.library.task import Task, from_seed_points, resumed, with_photos
+from splatmerge.library.warm_up import warming_up
 from splatmerge.scene.gaussians import method_of
 from splatmerge.scene.model_io import read_checkpoint
 from splatmerge.utils.errors import UserError
@@ -36,7 +37,8 @@ def train(config: Configuration) -> int:
             )
             task = with_photos(config.command, config.chosen, model, scene)
         else:
-            task = from_seed_points(config.command, config.chosen, scene)
+            with warming_up(launch.device):
+                task = from_seed_points(config.command, config.chosen, scene)
         step, state, before = first_step(task), _loop_state(task), launch.look_at_input(task)
         loop = task.start_training(step)
         if state is not None:

@@ -60,6 +60,15 @@ class Pieces:
         return Pieces(_without_rows(held), len(held), lambda rows: held.map(lambda value: value[rows]))
 
     @staticmethod
+    def on_demand(model: Gaussians) -> "Pieces":
+        """Like `of`, but only the rows that are read leave the model's device."""
+
+        def read(rows: slice) -> Gaussians:
+            return model.map(lambda value: value[rows].detach().float()).to("cpu")
+
+        return Pieces(_without_rows(read(slice(0))), len(model), read)
+
+    @staticmethod
     def decoded(rows: int, decode: Callable[[slice, Origin | None], Gaussians]) -> "Pieces":
         """A file's rows. Given no origin, `decode` chooses one, which it does here once, on a sample."""
         with held_back():

@@ -89,8 +89,8 @@ def merge(
     given = _given(MERGE, named | {"merge_score": score} | options, model, data) | _shipping_as(format)
     with reporting_to(progress), torch.no_grad():
         stated = {**data.options, **given} if data else given
-        if wants_blocks(stated, pieces := Pieces.of(model), provenance_of(model), data is not None):
-            return _in_blocks(BlockMerge(given, pieces, provenance_of(model), data), model.device)
+        if wants_blocks(stated, Pieces.on_demand(model), provenance_of(model), data is not None):
+            return _in_blocks(BlockMerge(given, Pieces.of(model), provenance_of(model), data), model.device)
         task = prepare(MERGE, given, model, data)
         before = quality(task.gaussians, task.input_split, task.settings)
         surface = surface_before(task.gaussians, task.split, task.settings)
