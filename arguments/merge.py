@@ -8,6 +8,7 @@ from splatmerge.arguments.option import check_values, option
 from splatmerge.utils.errors import UserError
 
 COUNT_OPTIONS = ("keep", "target_points", "max_psnr_drop", "min_psnr")  # each sets the final count
+MERGING_SHARE = 0.5
 
 # A merge starts from a converged model and has few steps, so it learns faster than the reference recipe.
 MERGE_DEFAULTS: dict[str, Any] = {
@@ -113,6 +114,12 @@ class MergeOptions:
         maximum=55,  # the input's own renders, in 8 bits, are not much closer
     )
     effort: float = effort_option()
+    merge_share: float = option(
+        MERGING_SHARE,
+        "share of the steps that the rounds to a target take; the rest tune the result",
+        minimum=0,
+        maximum=1,
+    )
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from splatmerge.arguments.option import option
 
 SURFACE_LOSSES = ("lambda_normal", "lambda_dist", "depth_ratio")  # a merge takes them over from its input
+MAX_RELATIVE_SCALE = 0.1  # the reference's
 DEPTH_RATIO = "the depth of surfels, from the expected (0) to the median (1), which suits bounded scenes"
 
 
@@ -89,3 +90,9 @@ class OptimizationOptions:
     normal_iter: int = option(7000, "the normal loss starts after this step", minimum=0)
     dist_iter: int = option(3000, "the distortion loss starts after this step", minimum=0)
     depth_ratio: float = option(0.0, DEPTH_RATIO, minimum=0, maximum=1)
+    scale_cull: float = option(
+        MAX_RELATIVE_SCALE,
+        "after the first opacity reset, densification drops what is larger than this share of the scene's "
+        "extent; 0 drops none, and is the default for surfels",
+        minimum=0,
+    )

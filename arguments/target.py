@@ -15,7 +15,7 @@ TARGET_DEFAULTS: dict[str, Any] = MERGE_DEFAULTS | {
 }
 GROWTH_SHARE = 1 / 3  # of the steps
 GROWTH_INTERVALS = 18  # a densification follows each but the last, which settles the newest Gaussians
-UNUSED = ("densify_grad_threshold", "percent_dense", "opacity_reset_interval")  # of the recipe's options
+UNUSED = ("densify_grad_threshold", "percent_dense", "opacity_reset_interval", "scale_cull")  # the recipe's
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ MERGE = Command(
     defaults={**MERGE_DEFAULTS, "test_iterations": (), "save_iterations": ()},
     ignored={
         "opacity_reset_interval": "a merge never resets opacities",
-        "opacity_cull": "a merge drops only what its strategy chooses",
+        **dict.fromkeys(("opacity_cull", "scale_cull"), "a merge drops only what its strategy chooses"),
         "field_from_iter": "a merge keeps its input's colours, unless it is given --fit_field",
         **dict.fromkeys(
             ("densify_from_iter", "densify_until_iter"),

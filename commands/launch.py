@@ -68,6 +68,7 @@ class Launch:
         self.write_configuration(task.settings, task.settings.values, task.split)
         seen, kept = task.provenance.saw_test_views, self.folder.checkpoint_steps()
         history = History(first_step, before.figures, seen, kept_checkpoints=kept, surface=before.surface)
+        history.usual_step = task.usual_step
         return Run(task.settings, self.folder, task.split, history, task.stopwatch).complete(
             loop, before.renders
         )

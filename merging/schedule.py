@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from splatmerge.arguments.merge import MERGING_SHARE as MERGING_SHARE
 from splatmerge.arguments.merge import MergeOptions
 from splatmerge.utils.errors import UserError
 
 DEFAULT_KEEP = 0.1
-MERGING_SHARE = 0.5  # of the steps; the rest tune the final Gaussians
 LEARNING_SHARE = 0.85  # of a round, before its commit; the rest lets the model settle
 FRONT_LOADING = 2.0  # early rounds remove more, while removal is cheap and steps are slow
 LENGTHENING = 1.6  # later rounds get more steps: their decisions are the close ones
@@ -61,7 +61,7 @@ def plan_rounds(options: MergeOptions, steps: int, count: int, target: int | Non
             _slot(start, length, densify, steps, None) for start in range(0, max(steps, 1), length + phases)
         ]
 
-    budget, rounds = int(MERGING_SHARE * steps), options.merge_rounds
+    budget, rounds = int(options.merge_share * steps), options.merge_rounds
     if options.merge_interval:
         rounds = max(1, budget // (options.merge_interval + phases))
         starts = [index * options.merge_interval for index in range(rounds + 1)]

@@ -33,6 +33,7 @@ class History:
     levels: list[dict[str, Any]] = field(default_factory=list)  # of detail, that are saved and scored
     export_problems: list[str] = field(default_factory=list)  # of those levels
     surface: Tensor | None = None  # of the input, in a merge of surfels
+    usual_step: int | None = None  # under which scripts look for the result, if it is not the last
 
 
 class Checkpoints:

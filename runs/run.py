@@ -147,6 +147,8 @@ class Run:
         self._checkpoint(loop)
         last = Stopwatch(device, {})
         result = self._models.deliver(self._iteration(loop), device, last)
+        if history.usual_step is not None:
+            self._folder.copy_step(loop.step, history.usual_step)
         self._update_history(device)
         if packing := last.read().get("packing"):
             phases["packing"] = phases.get("packing", 0) + packing

@@ -127,6 +127,10 @@ def evenly(cameras: Sequence[Camera], most: int) -> list[Camera]:
     return [cameras[index * len(cameras) // count] for index in range(count)]
 
 
+def pixel_count(cameras: Sequence[Camera]) -> int:
+    return sum(int(camera.width) * int(camera.height) for camera in cameras)
+
+
 def camera_extent(cameras: Sequence[Camera]) -> float:
     """The scene size that position learning rates scale with; ordinarily 1 if they share one place."""
     centres = np.stack([camera.centre for camera in cameras])

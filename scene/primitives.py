@@ -36,6 +36,7 @@ SURFEL = Primitive(
     recipe={
         "opacity_lr": 0.05,
         "opacity_cull": 0.05,
+        "scale_cull": 0.0,  # 2DGS's 0.1 takes out the far background, and leaves holes in new views
         "lambda_normal": 0.05,
         "net_lr": 0.02,
         "net_lr_step": (),

@@ -22,6 +22,7 @@ from splatmerge.merging.merged import MergedGaussians
 from splatmerge.merging.pairs import Pairs
 from splatmerge.merging.strategies import STRATEGIES
 from splatmerge.scene.camera_json import write_cameras_json
+from splatmerge.scene.cameras import camera_extent
 from splatmerge.scene.model_io import load_gaussians, read_checkpoint
 from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, SURFEL
 from splatmerge.utils.geometry import quats_to_matrices
@@ -97,6 +98,25 @@ def test_every_strategy_keeps_a_floor_flat(strategy):
     assert (result.model.log_scales[:, 2] == FLAT_LOG_SCALE).all()
     assert result.surface.depth_median < 2e-3
     assert result.surface.normal_median < 1
+
+
+def test_large_surfels_stay_unless_they_are_culled_as_in_2dgs(scene):
+    data = splatmerge.load_scene(scene, eval=True)
+    steps = {
+        "iterations": 4,
+        "densify_from_iter": 2,
+        "densification_interval": 3,
+        "opacity_reset_interval": 2,
+    }
+    options = steps | {
+        "primitive": "surfel",
+        "device": "cpu",
+        "opacity_cull": 1e-6,
+        "densify_grad_threshold": 1,
+    }
+    kept = splatmerge.train(data, **options).model
+    limit = float(kept.log_scales.amax(1).median().exp()) / camera_extent(data.train.cameras)
+    assert 0.3 < len(splatmerge.train(data, scale_cull=limit, **options).model) / len(kept) < 0.7
 
 
 def test_training_takes_the_recipe_and_its_losses_act(scene, tmp_path):

@@ -69,7 +69,7 @@ def test_a_count_is_grown_past_and_then_met(scene, out):
     assert run(scene, out, "--target_points", 50, "--iterations", 60) == 0
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     growing = [record["count"] for record in records if record["kind"] == "densify"]
-    assert growing == sorted(growing) and 40 < growing[0] < growing[-1] == 200
+    assert growing == sorted(growing) and 40 < growing[0] < growing[-1] == 400
     assert [record["step"] for record in records if record["kind"] == "grown"] == [20]
     summary = read_json(out / "summary.json")
     assert len(load_gaussians(out)) == summary["after"]["points"] == 50 and summary["steps"] == 60

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from splatmerge.arguments.optimization import MAX_RELATIVE_SCALE
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.submodules.kdtree import morton_order
@@ -13,7 +14,6 @@ from splatmerge.utils.geometry import quats_to_matrices
 # The reference recipe's constants.
 SPLIT_SHRINK = 1.6
 MIN_OPACITY = 0.005
-MAX_RELATIVE_SCALE = 0.1  # of the scene's extent
 RESET_OPACITY = 0.01
 
 # The halves of a lengthwise split, in proportion to their parent. Wider or denser ones did no better.
@@ -87,11 +87,13 @@ def sort_in_space(rows: Rows) -> None:
     rows.rearrange(morton_order(rows.gaussians.means))
 
 
-def prune_useless(rows: Rows, extent: float | None, min_opacity: float = MIN_OPACITY) -> None:
+def prune_useless(
+    rows: Rows, extent: float | None, min_opacity: float = MIN_OPACITY, max_scale: float = MAX_RELATIVE_SCALE
+) -> None:
     """Drop nearly transparent rows and, given the scene's `extent`, huge ones; but never every row."""
     useful = rows.gaussians.opacity_logits >= _logit(min_opacity)
     if extent is not None:
-        useful &= rows.gaussians.log_scales.amax(1) <= math.log(MAX_RELATIVE_SCALE * extent)
+        useful &= rows.gaussians.log_scales.amax(1) <= math.log(max_scale * extent)
     if useful.any():
         rows.rearrange(useful.nonzero()[:, 0])
 

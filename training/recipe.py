@@ -103,9 +103,8 @@ class TrainingPlan:
             room = None if self.max_points is None else max(0, self.max_points - len(rows))
             split_above = options.percent_dense * self.extent
             densify(rows, step, threshold, split_above, random, room)
-            prune_useless(
-                rows, self.extent if step > options.opacity_reset_interval else None, options.opacity_cull
-            )
+            by_size = options.scale_cull and step > options.opacity_reset_interval
+            prune_useless(rows, self.extent if by_size else None, options.opacity_cull, options.scale_cull)
         early_reset = self.setup.background == WHITE and step == options.densify_from_iter
         if step % options.opacity_reset_interval == 0 or early_reset:
             reset_opacity(rows)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from splatmerge.arguments.merge import with_effort
 from splatmerge.arguments.parser import Command, Configuration
 from splatmerge.arguments.render import RENDER
 from splatmerge.arguments.run_name import run_suffix
@@ -191,6 +192,8 @@ class _ScenePlan:
                 named = [name for name in grid.axes if name in setting] + ["seed"] * bool(grid.seeds)
                 folder = self.output / (self.scene.name + run_suffix(full, named))
                 values = self._values(folder) | {"start_checkpoint": self._model} | own
+                if not full["max_bytes"]:  # the folder's name states the steps, so the run may not fit them
+                    values.setdefault("iterations", with_effort(full["iterations"], full["effort"]))
                 merge, code = self._with_code(MERGE, values)
                 yield Job(
                     folder,

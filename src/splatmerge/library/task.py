@@ -16,6 +16,7 @@ from splatmerge.evaluation.renders import Renders
 from splatmerge.library.models import INHERITED, Provenance, provenance_of
 from splatmerge.library.resolving import Values, resolve, setup_of
 from splatmerge.library.scenes import Scene
+from splatmerge.library.schedule import fitted_schedule
 from splatmerge.library.scoring import score
 from splatmerge.library.shipping import goal_for
 from splatmerge.library.to_size import start_to_size
@@ -66,6 +67,8 @@ class Task:
     recoloured: bool = False  # the colour model is the one that the settings ask for
     given: Collection[str] = ()  # the options that the user set
     planned_count: int | None = None  # for `max_bytes`
+    fits_schedule: bool = False  # a new merge with photos does
+    usual_step: int | None = None  # where the merge would have ended, if fitting has moved that
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.gaussians.device, {})
@@ -115,6 +118,8 @@ class Task:
         self.recolour()
         if self.settings.shipping.max_bytes and self.planned_count is None:
             self._plan_budget(self.settings.shipping.max_bytes)
+        elif self.fits_schedule:
+            self._fit_schedule()
         settings, views = self.settings, self.split.train
         options = replace(settings.merge, target_points=self.planned_count or settings.merge.target_points)
         with self.stopwatch.phase("optimisation"):
@@ -129,6 +134,14 @@ class Task:
                 goal_for(self.split, settings),
             )
         return self._learning_exposures(loop)
+
+    def _fit_schedule(self) -> None:
+        usual = self.settings.optimization.iterations
+        fitted = fitted_schedule(self.settings, self.given, self.gaussians, self.split.train.cameras)
+        self.settings = Settings.of(self.settings.command, {**self.settings.values, **fitted})
+        if (steps := self.settings.optimization.iterations) != usual:
+            self.usual_step = usual
+            log.info(f"The photos have much detail for each Gaussian, so the merge takes {steps:,} steps.")
 
     def _plan_budget(self, max_bytes: int) -> None:
         """Choose the count, the bands and the steps that make the most of `max_bytes`."""
@@ -246,6 +259,7 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
             given |= HELD_EXPOSURES
             settings = resolve(command, given, model, photos=True)
     task = Task(settings, gaussians, split.as_seen_with(settings.scene), provenance, given=_named(given))
+    task.fits_schedule = True
     if file is not None and file.colourless:
         task.recolour()  # the trial needs colours
 

@@ -1,12 +1,10 @@
 """What `target_points` and `max_bytes` ask of training: how far to grow, and where to end."""
 
-from collections.abc import Sequence
-
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.target import UNUSED
 from splatmerge.library.resolving import setup_of
 from splatmerge.packing.budget import likely_count, plan_for
-from splatmerge.scene.cameras import Camera, Views
+from splatmerge.scene.cameras import Views, pixel_count
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.limits import MAX_HELD
 from splatmerge.training.loop import Loop
@@ -15,17 +13,14 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
 PEAK_RATIO = 4  # Gaussians grown for each that is kept
+ROOMY_RATIO, ROOMY_PEAK = 8, 2_000_000  # more are better, while they fit a small card
 SEED_RATIO = 2  # and at least for each seed, as seeds miss whatever has little texture
 PEAK_PIXELS = 10  # of the photos, for each Gaussian grown: the reference recipe ends with 13 to 170
 
 
-def _pixels(cameras: Sequence[Camera]) -> int:
-    return sum(int(camera.width) * int(camera.height) for camera in cameras)
-
-
 def _final_count(model: Gaussians, views: Views, settings: Settings) -> int:
     """Exact for `target_points`. For `max_bytes` it is a guess, from a `model` of the right kind."""
-    pixels = _pixels(views.cameras)
+    pixels = pixel_count(views.cameras)
     if max_bytes := settings.shipping.max_bytes:
         suffix, versions = settings.merge_run.export[0], settings.shipping.versions
         count = likely_count(model, views, suffix, max_bytes, **versions)
@@ -42,12 +37,12 @@ def _final_count(model: Gaussians, views: Views, settings: Settings) -> int:
 def start_to_size(seeds: Gaussians, views: Views, settings: Settings) -> Loop:
     """A loop that takes `seeds`, in place, to the size that `settings` ask for."""
     for name in UNUSED:
-        if settings.values[name] != settings.command.options[name].default:
+        if settings.values[name] != seeds.primitive.recipe.get(name, settings.command.options[name].default):
             log.warning(f"--{name} has no effect on training to a size, which splits where the error is.")
     optimization, setup = settings.optimization, setup_of(settings)
     count = _final_count(seeds, views, settings)
-    wanted = max(PEAK_RATIO * count, SEED_RATIO * len(seeds))
-    peak = max(count, min(wanted, _pixels(views.cameras) // PEAK_PIXELS, MAX_HELD))
+    wanted = max(PEAK_RATIO * count, min(ROOMY_RATIO * count, ROOMY_PEAK), SEED_RATIO * len(seeds))
+    peak = max(count, min(wanted, pixel_count(views.cameras) // PEAK_PIXELS, MAX_HELD))
 
     def choose(grown: Gaussians) -> Size:
         if (max_bytes := settings.shipping.max_bytes) is None:
