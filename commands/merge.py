@@ -39,8 +39,8 @@ def merge(config: Configuration) -> int:
                     return merge_in_blocks(config, launch, pieces, provenance, scene)
                 model = model_of(file.whole())
             task = prepare(config.command, config.chosen, model, scene)
-        del model
-        before = launch.look_at_input(task)
+            del model
+            before = launch.look_at_input(task)
         return launch.begin(task, before, task.start_merging())
 
 

@@ -16,11 +16,13 @@ from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.views import Split
 from splatmerge.utils.atomic import atomic_write, write_text
 
+QUICK_PNG = 1  # zlib's level for the views that a run waits for: on photos, hardly larger than the usual
 
-def write_png(path: Path, pixels: Tensor) -> None:
-    """Write uint8 [H,W,3] atomically."""
+
+def write_png(path: Path, pixels: Tensor, compress_level: int = -1) -> None:
+    """Write uint8 [H,W,3] atomically, by default at zlib's usual level."""
     with atomic_write(path) as file:
-        Image.fromarray(pixels.cpu().numpy()).save(file, "PNG")
+        Image.fromarray(pixels.cpu().numpy()).save(file, "PNG", compress_level=compress_level)
 
 
 def write_pair(
@@ -30,8 +32,8 @@ def write_pair(
     background, rasterizer = config[ModelOptions].background, config[PipelineOptions].rasterizer
     image = rendered_bytes(views.cameras[index], gaussians, background, rasterizer)
     target = target_bytes(views.image(index), background).to(image.device)
-    write_png(render_path, image)
-    write_png(photo_path, target)
+    write_png(render_path, image, QUICK_PNG)
+    write_png(photo_path, target, QUICK_PNG)
     return Quality(*compare(to_floats(image), to_floats(target), mask_of(views, index)).tolist())
 
 

@@ -33,7 +33,7 @@ def fitted(pixels_each, **given):
 
 
 def test_more_pixels_for_each_gaussian_get_more_steps_and_longer_rounds(as_on_a_gpu):
-    assert fitted(20) == fitted(200) == {"iterations": 5000, "merge_share": 0.25, "merge_rounds": 3}
+    assert fitted(20) == fitted(200) == {"iterations": 5000, "merge_share": 0.2, "merge_rounds": 3}
     assert fitted(570) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 5}
     assert fitted(57, keep=(0.01,)) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 6}
     assert fitted(10**6)["iterations"] == 20_000

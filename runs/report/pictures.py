@@ -28,7 +28,8 @@ def error_map(image: np.ndarray, target: np.ndarray) -> np.ndarray:
     stops = np.linspace(0, 3 * 255 * FULL_ERROR, len(ERROR_COLOURS))
     sums = np.arange(3 * 255 + 1)
     table = np.stack([np.interp(sums, stops, channel) for channel in zip(*ERROR_COLOURS, strict=True)], 1)
-    return table.round().astype(np.uint8)[np.abs(image.astype(np.int16) - target).sum(2)]
+    red, green, blue = np.abs(image.astype(np.int16) - target).transpose(2, 0, 1)
+    return table.round().astype(np.uint8).take(red + green + blue, axis=0)
 
 
 def data_uri(pixels: np.ndarray) -> str:

@@ -24,10 +24,13 @@ def ssim(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
     if a.ndim != 3 or a.shape != b.shape:
         raise ValueError(f"SSIM needs two [3, H, W] images, not {list(a.shape)} and {list(b.shape)}.")
     blur = _Blur.apply if mask is None else _masked_blur(mask, a.dtype)
-    mean_a, mean_b = blur(a), blur(b)
+    moments = (a, b, a * b, a.square() + b.square())
+    # A GPU waits for the launches, so it takes them together. A CPU keeps one at a time in its cache.
+    mean_a, mean_b, mean_ab, mean_squares = (
+        blur(torch.cat(moments)).chunk(4) if a.is_cuda else map(blur, moments)
+    )
     product, squares = mean_a * mean_b, mean_a.square() + mean_b.square()
-    covariance = blur(a * b) - product
-    variances = blur(a.square() + b.square()) - squares
+    covariance, variances = mean_ab - product, mean_squares - squares
     similarity = (2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))
     return (similarity if mask is None else similarity[:, mask]).mean()
 

@@ -17,8 +17,8 @@ DEVICES = ("cuda",)  # on a CPU the usual steps take minutes already
 AMPLE_PIXELS = 200  # for each Gaussian that is kept; up to here the usual steps lose nothing on new views
 STEP_EXPONENT = 2 / 3  # four times the steps at eight times the pixels
 MOST_STEPS, STEP_UNIT = 20_000, 1000
-TUNING_STEPS = 3750  # after the rounds: in a short run these are worth more than longer rounds
-LEAST_SHARE = 0.25  # of the steps, for the rounds
+TUNING_STEPS = 4000  # after the rounds: in a short run these are worth more than longer rounds
+LEAST_SHARE = 0.2  # of the steps, for the rounds
 HURRIED_ROUNDS, ROUNDS = 3, 5  # ten take longer to set up, and were no better
 ROUND_RATIO = 2.2  # the most that the mean round divides the count by
 
@@ -51,7 +51,7 @@ def fitted_schedule(
     steps = with_effort(steps_for(pixel_count(cameras), count), options.effort)
     fitted: dict[str, Any] = {"iterations": steps}
     if options.strategy == "learned":
-        share = min(max(LEAST_SHARE, 1 - TUNING_STEPS / steps), MERGING_SHARE)
+        share = min(max(LEAST_SHARE, (steps - TUNING_STEPS) / steps), MERGING_SHARE)
         least = HURRIED_ROUNDS if share == LEAST_SHARE else ROUNDS
         rounds = max(least, math.ceil(math.log(len(model) / count, ROUND_RATIO)))
         fitted |= {"merge_share": share, "merge_rounds": rounds}
