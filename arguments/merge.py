@@ -70,7 +70,10 @@ class MergeOptions:
         code=True,
     )
     merge_rounds: int = option(
-        10, "rounds on the way to a target, unless --merge_interval is given", minimum=1
+        10,
+        "rounds on the way to a target, unless --merge_interval is given. With photos on a GPU, the defaults "
+        "of this, --merge_share and --iterations are fitted to the scene",
+        minimum=1,
     )
     merge_interval: int | None = option(
         None, "steps in a round; without a target, rounds repeat until the last step", minimum=1
