@@ -199,7 +199,8 @@ class BlockMerge:
                 self._check_input()
 
     def merge(self) -> None:
-        log.info(f"Merging {sum(self.site.plan.sizes):,} Gaussians in {len(self.site.blocks)} blocks.")
+        count = len(self.site.blocks)
+        log.info(f"Merging {sum(self.site.plan.sizes):,} Gaussians in {count} block{'s' * (count > 1)}.")
         self._phase("survey")
         with self.stopwatch.phase("planning"), hushed():
             if self.site.unfinished("shares", [0]):
