@@ -96,3 +96,9 @@ class OptimizationOptions:
         "extent; 0 drops none, and is the default for surfels",
         minimum=0,
     )
+    rms_share: float = option(
+        0.0,
+        "share of L1's weight in the loss that goes to the root-mean-square error, which PSNR measures",
+        minimum=0,
+        maximum=1,
+    )

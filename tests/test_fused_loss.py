@@ -38,17 +38,20 @@ def value_and_gradient(loss_function, image, *arguments):
     return loss.item(), image.grad.cpu().double() / 3
 
 
-@pytest.mark.parametrize("channels", [3, 4])
-def test_twin_follows_the_definition(channels):
+@pytest.mark.parametrize(("channels", "share"), [(3, 0.0), (4, 0.0), (3, 1.0), (4, 0.4)])
+def test_twin_follows_the_definition(channels, share):
     def defined_loss(image, target, background, weight):
         photo = target.double() / 255
         alpha = photo[..., 3:] if channels == 4 else 1
         photo = (photo[..., :3] * alpha + torch.tensor(background) * (1 - alpha)).permute(2, 0, 1)
         image = image.clamp(0, 1)
-        return (1 - weight) * (image - photo).abs().mean() + weight * (1 - defined_ssim(image, photo))
+        pixels = (1 - share) * functional.l1_loss(image, photo) + share * functional.mse_loss(
+            image, photo
+        ).sqrt()
+        return (1 - weight) * pixels + weight * (1 - defined_ssim(image, photo))
 
     image, target = pair(19, 27, channels)
-    loss, gradient = value_and_gradient(photo_loss, image, target, BACKGROUND, 0.3)
+    loss, gradient = value_and_gradient(photo_loss, image, target, BACKGROUND, 0.3, share)
     expected, expected_gradient = value_and_gradient(defined_loss, image.double(), target, BACKGROUND, 0.3)
     assert loss == pytest.approx(expected, rel=1e-5)
     assert (gradient - expected_gradient).norm() < 1e-5 * expected_gradient.norm()
@@ -62,15 +65,22 @@ def test_ssim_follows_the_definition(kernel_device):
 
 
 @settings(max_examples=20)
-@given(st.integers(1, 70), st.integers(1, 140), st.sampled_from([3, 4]), st.sampled_from([0.0, 0.2, 1.0]))
-@example(64, 128, 3, 1.0)
-@example(33, 65, 4, 0.2)
-def test_kernels_match_the_twin(kernel_device, height, width, channels, weight):
+@given(
+    st.integers(1, 70),
+    st.integers(1, 140),
+    st.sampled_from([3, 4]),
+    st.sampled_from([0.0, 0.2, 1.0]),
+    st.sampled_from([0.0, 0.3, 1]),
+)
+@example(64, 128, 3, 1.0, 0.0)
+@example(33, 65, 4, 0.2, 0.0)
+@example(33, 65, 3, 0.4, 1.0)
+def test_kernels_match_the_twin(kernel_device, height, width, channels, weight, share):
     image, target = pair(height, width, channels)
     on_device = (image.to(kernel_device), target.to(kernel_device))
-    loss, gradient = value_and_gradient(photo_loss, *on_device, BACKGROUND, weight)
+    loss, gradient = value_and_gradient(photo_loss, *on_device, BACKGROUND, weight, share)
     expected, expected_gradient = value_and_gradient(
-        plain.plain_photo_loss, image.double(), target, BACKGROUND, weight
+        plain.plain_photo_loss, image.double(), target, BACKGROUND, weight, share
     )
     assert loss == pytest.approx(expected, rel=1e-5, abs=1e-6)
     assert (gradient - expected_gradient).abs().max() <= 1e-4 * expected_gradient.abs().max()
@@ -94,20 +104,36 @@ def test_run_adds_the_loss_and_regrows(kernel_device):
         image, target = pair(*size, 3)
         gradient = torch.full(image.shape, torch.nan, device=kernel_device)
         kernels.run(
-            image.contiguous().to(kernel_device), target.to(kernel_device), BACKGROUND, 0.2, total, gradient
+            image.contiguous().to(kernel_device),
+            target.to(kernel_device),
+            BACKGROUND,
+            0.2,
+            total,
+            gradient,
+            0.5,
         )
-        loss, expected_gradient = value_and_gradient(plain.plain_photo_loss, image, target, BACKGROUND, 0.2)
+        loss, expected_gradient = value_and_gradient(
+            plain.plain_photo_loss, image, target, BACKGROUND, 0.2, 0.5
+        )
         expected += loss
         assert total.item() == pytest.approx(expected, rel=1e-5)
         assert (gradient.cpu() - expected_gradient).norm() < 1e-4 * expected_gradient.norm()
 
 
-@pytest.mark.parametrize("weight", [0.0, 0.2, 1.0])
-def test_nan_reaches_the_loss(kernel_device, weight):
+def test_a_perfect_render_has_no_gradient_under_the_root(kernel_device):
+    image = torch.ones(3, 5, 6, device=kernel_device)
+    target = torch.full((5, 6, 3), 255, dtype=torch.uint8, device=kernel_device)
+    for loss_function in (photo_loss, plain.plain_photo_loss):
+        loss, gradient = value_and_gradient(loss_function, image, target, BACKGROUND, 0.0, 1.0)
+        assert loss < 2e-5 and not gradient.any()
+
+
+@pytest.mark.parametrize(("weight", "share"), [(0.0, 0.0), (0.2, 0.0), (1.0, 0.0), (0.4, 1.0)])
+def test_nan_reaches_the_loss(kernel_device, weight, share):
     image, target = (tensor.to(kernel_device) for tensor in pair(20, 70, 3))
     image[2, 19, 69] = torch.nan
-    assert photo_loss(image, target, BACKGROUND, weight).isnan()
-    assert plain.plain_photo_loss(image, target, BACKGROUND, weight).isnan()
+    assert photo_loss(image, target, BACKGROUND, weight, share).isnan()
+    assert plain.plain_photo_loss(image, target, BACKGROUND, weight, share).isnan()
 
 
 def test_mismatched_inputs_are_refused():

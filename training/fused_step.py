@@ -170,7 +170,9 @@ class _Pipeline:
         """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""
         image, target = without_masked(step.camera.exposed(self.image), step.target, step.mask)
         if step.loss is None:
-            self.loss.run(image, target, step.background, step.ssim_weight, loss, self.grad_image)
+            self.loss.run(
+                image, target, step.background, step.ssim_weight, loss, self.grad_image, step.rms_share
+            )
         else:
             value, gradient = loss_and_gradient(step.loss, image, target, step.background)
             loss += value

@@ -194,6 +194,7 @@ class Loop:
             inverse_depth=inverse_depth_of(self.views, view) if depth_weight else None,
             depth_weight=depth_weight,
             learn_exposure=partial(learns.update, view, number) if learns else None,
+            rms_share=options.rms_share,
         )
 
     def _review(self, outcome: Outcome, records: list[Record]) -> float:

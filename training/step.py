@@ -53,6 +53,7 @@ class Step:
     depth_weight: float = 0.0
     # Takes the gradient [3,4] of the camera's exposure, and optionally whether to use it.
     learn_exposure: Callable[..., None] | None = None
+    rms_share: float = 0.0  # of L1's weight, which goes to the root-mean-square error
 
     @property
     def surface(self) -> SurfaceWeights:
@@ -188,7 +189,7 @@ class AutogradStepper:
         raster = draw_with_field(splats, field, features, step.camera, settings, self.rasterizer)
         image, target = without_masked(_learning_exposure(step).exposed(raster.image), step.target, step.mask)
         if step.loss is None:
-            loss = photo_loss(image, target, step.background, step.ssim_weight)
+            loss = photo_loss(image, target, step.background, step.ssim_weight, step.rms_share)
         else:
             value, gradient = loss_and_gradient(step.loss, image, target, step.background)
             loss = value + (gradient * (image - image.detach())).sum()  # adds the gradient alone

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from splatmerge.submodules.fused_loss.plain import C1, C2, RADIUS, WINDOW, plain_photo_loss
+from splatmerge.submodules.fused_loss.plain import C1, C2, MIN_SQUARED_ERROR, RADIUS, WINDOW, plain_photo_loss
 from splatmerge.submodules.kernels import Module, runs_kernels
 
 # Tiles small enough that a 512² image gives each multiprocessor of a large GPU several blocks.
@@ -23,6 +23,7 @@ _module = Module(
         "WINDOW": ", ".join(f"{weight!r}f" for weight in WINDOW),
         "C1": C1,
         "C2": C2,
+        "MIN_SQUARED_ERROR": MIN_SQUARED_ERROR,
         "SSIM_WIDTH": _SSIM_WIDTH,
         "SSIM_HEIGHT": _SSIM_HEIGHT,
         "SSIM_THREADS": _SSIM_THREADS,
@@ -41,6 +42,7 @@ class LossKernels:
 
     def __init__(self, device: torch.device) -> None:
         self._partials = torch.empty(0, dtype=torch.float32, device=device)
+        self._squared_errors = self._partials.new_empty(1)
 
     def run(
         self,
@@ -50,6 +52,7 @@ class LossKernels:
         ssim_weight: float,
         loss_out: Tensor,
         grad_out: Tensor,
+        rms_share: float = 0.0,
     ) -> None:
         """Add the loss to `loss_out` [1], and overwrite `grad_out` [3, H, W] with its gradient."""
         height, width, channels = _check_shapes(image, target)
@@ -61,41 +64,48 @@ class LossKernels:
             self._partials = self._partials.new_empty(9 * height * pitch)
         values = 3 * height * width
         shared = (image, target, width, height, channels, *background, self._partials, pitch)
-        weights = ((1 - ssim_weight) / values, ssim_weight / values)
+        weights = ((1 - ssim_weight) * (1 - rms_share) / values, ssim_weight / values)
+        sums = (self._squared_errors.zero_() if rms_share else None, loss_out)
         grid = (tiles_across, -(-height // _SSIM_HEIGHT), 3)
-        _module.launch("loss_and_partials", grid, _SSIM_THREADS, *shared, *weights, loss_out)
+        _module.launch("loss_and_partials", grid, _SSIM_THREADS, *shared, *weights, *sums)
         grid = (-(-width // _GRADIENT_TILE), -(-height // _GRADIENT_TILE), 3)
-        _module.launch("loss_gradient", grid, _GRADIENT_THREADS, *shared, *weights, grad_out)
+        rms_weight = float((1 - ssim_weight) * rms_share)
+        _module.launch(
+            "loss_gradient", grid, _GRADIENT_THREADS, *shared, *weights, *sums, rms_weight, grad_out
+        )
 
 
-def photo_loss(image: Tensor, target: Tensor, background: Sequence[float], ssim_weight: float) -> Tensor:
+def photo_loss(
+    image: Tensor, target: Tensor, background: Sequence[float], ssim_weight: float, rms_share: float = 0.0
+) -> Tensor:
     """(1 − w)·L1 + w·(1 − SSIM) between a render and a photo, as a differentiable scalar.
 
+    The root-mean-square error takes `rms_share` of L1's place.
     `image` is float [3, H, W]; it is clamped to [0, 1], with no gradient outside, and a NaN in it gives a
     NaN loss. `target` is uint8 [H, W, 3], or [H, W, 4] to be composited over `background` (r, g, b).
     """
     _check_shapes(image, target)
     if runs_kernels(image) and image.dtype == torch.float32:
-        return _FusedLoss.apply(image, target, background, ssim_weight)
-    return plain_photo_loss(image, target, background, ssim_weight)
+        return _FusedLoss.apply(image, target, background, ssim_weight, rms_share)
+    return plain_photo_loss(image, target, background, ssim_weight, rms_share)
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, image: Tensor, target: Tensor, background: Sequence[float], weight: float
+        ctx: Any, image: Tensor, target: Tensor, background: Sequence[float], weight: float, rms_share: float
     ) -> Tensor:
         loss, gradient = image.new_zeros(()), image.new_empty(image.shape)
         LossKernels(image.device).run(
-            image.contiguous(), target.contiguous(), background, weight, loss, gradient
+            image.contiguous(), target.contiguous(), background, weight, loss, gradient, rms_share
         )
         ctx.save_for_backward(gradient)
         return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0] * upstream, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return ctx.saved_tensors[0] * upstream, None, None, None, None
 
 
 def _check_shapes(image: Tensor, target: Tensor) -> tuple[int, int, int]:

@@ -14,6 +14,7 @@ _BELL = [math.exp(-(offset**2) / (2 * 1.5**2)) for offset in range(-RADIUS, RADI
 WINDOW = [weight / sum(_BELL) for weight in _BELL]
 C1 = 0.01**2
 C2 = 0.03**2
+MIN_SQUARED_ERROR = 1e-10  # added under the RMS error's root, which has no slope at 0
 
 
 def ssim(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -42,14 +43,18 @@ def _masked_blur(mask: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]
 
 
 def plain_photo_loss(
-    image: Tensor, target: Tensor, background: Sequence[float], ssim_weight: float
+    image: Tensor, target: Tensor, background: Sequence[float], ssim_weight: float, rms_share: float = 0.0
 ) -> Tensor:
     """The twin of `photo_loss`."""
     photo = target.permute(2, 0, 1).contiguous().to(image.dtype) * (1 / 255)
     if len(photo) == 4:
         photo = photo[:3] * photo[3] + image.new_tensor(background).view(3, 1, 1) * (1 - photo[3])
     clamped = image.clamp(0, 1)
-    return (1 - ssim_weight) * (clamped - photo).abs().mean() + ssim_weight * (1 - ssim(clamped, photo))
+    errors = clamped - photo
+    pixels = errors.abs().mean()
+    if rms_share:
+        pixels = pixels.lerp((errors.square().mean() + MIN_SQUARED_ERROR).sqrt(), rms_share)
+    return (1 - ssim_weight) * pixels + ssim_weight * (1 - ssim(clamped, photo))
 
 
 class _Blur(torch.autograd.Function):
