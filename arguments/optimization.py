@@ -102,3 +102,15 @@ class OptimizationOptions:
         minimum=0,
         maximum=1,
     )
+    sh_rest_share: float | None = option(
+        None,
+        "learning rate of the higher SH bands, as a share of --feature_lr; by default 0.05 in the reference "
+        "recipe and 0.2 in a merge",
+        minimum=0,
+    )
+
+    def sh_rest_lr(self, slowdown: float) -> float:
+        """With the `slowdown` that holds unless a share is given."""
+        return (
+            self.feature_lr / slowdown if self.sh_rest_share is None else self.feature_lr * self.sh_rest_share
+        )

@@ -58,15 +58,17 @@ def _blur(image: Tensor) -> Tensor:
 
 
 def _noise(
-    image: Tensor, target: Tensor, mask: Tensor | None, ssim_weight: float, random: torch.Generator
+    image: Tensor, target: Tensor, mask: Tensor | None, options: OptimizationOptions, random: torch.Generator
 ) -> Tensor:
     """An image [3,H,W] whose covariance is the loss's curvature in the pixels.
 
-    L1 is curved as the square that touches it at the mean error. SSIM counts the fine detail of an error,
-    and less where the target has detail of its own.
+    L1 is curved as the square that touches it at the mean error, and the RMS error likewise at its own value.
+    SSIM counts the fine detail of an error, and less where the target has detail of its own.
     """
     counted = 1 if mask is None else mask
-    residual = ((image.clamp(0, 1) - target).abs() * counted).nanmean().clamp(min=MIN_RESIDUAL)
+    errors, ssim_weight = (image.clamp(0, 1) - target).abs() * counted, options.lambda_dssim
+    residual = errors.nanmean().lerp(errors.square().nanmean().sqrt(), options.rms_share)
+    residual = residual.clamp(min=MIN_RESIDUAL)
     plain, fine = torch.randn(2, *target.shape, generator=random, device=target.device)
     variance = (_blur(target.square()) - _blur(target).square()).clamp(min=0)
     fine = (fine - _blur(fine)) * (ssim_weight / (2 * variance + C2)).sqrt()
@@ -89,7 +91,7 @@ def measure(gaussians: Gaussians, views: Views, setup: Setup, options: Optimizat
                 image = camera.exposed(render(camera, model, background, rasterizer=setup.rasterizer).image)
             if image.requires_grad:
                 target, mask = composite(views.image(index), background), mask_of(views, index)
-                noise = _noise(image.detach(), target, mask, options.lambda_dssim, random)
+                noise = _noise(image.detach(), target, mask, options, random)
                 with (
                     torch.enable_grad()
                 ):  # a scalar: given an image's gradient, torch takes seconds to import SymPy

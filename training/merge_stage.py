@@ -41,7 +41,7 @@ def merge_rates(
         quats=factor * optimization.rotation_lr,
         opacity_logits=factor * optimization.opacity_lr,
         sh_dc=factor * optimization.feature_lr,
-        sh_rest=factor * optimization.feature_lr / SH_REST_SLOWDOWN,
+        sh_rest=factor * optimization.sh_rest_lr(SH_REST_SLOWDOWN),
         merge_weights=options.merge_weight_lr,
         features=factor * optimization.feature_lr,
         field=factor * field_rate(step, optimization.net_lr, optimization.net_lr_step),

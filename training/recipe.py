@@ -133,7 +133,7 @@ class TrainingPlan:
             quats=moving * options.rotation_lr,
             opacity_logits=moving * options.opacity_lr,
             sh_dc=options.feature_lr,
-            sh_rest=options.feature_lr / SH_REST_SLOWDOWN,
+            sh_rest=options.sh_rest_lr(SH_REST_SLOWDOWN),
             features=options.feature_lr,
             field=field_rate(step, options.net_lr, options.net_lr_step),
         ).corrected(step - self._origin, options.adam_beta2)
