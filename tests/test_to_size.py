@@ -21,6 +21,7 @@ from splatmerge.evaluation.quality import rendered_bytes
 from splatmerge.gaussian_renderer import BLACK
 from splatmerge.library import shipping
 from splatmerge.library.resolving import resolve
+from splatmerge.library.task import from_seed_points
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.model_io import load_gaussians
 from splatmerge.scene.primitives import PRIMITIVES
@@ -154,6 +155,23 @@ def test_refusals_come_before_any_step(scene, out, tmp_path, capsys, flags, mess
 
 def test_without_a_size_the_recipe_keeps_its_defaults():
     assert resolve(TRAIN, {}, None, photos=True).optimization == OptimizationOptions()
+
+
+@pytest.mark.parametrize(
+    ("given", "weights", "rest_lr"),
+    [
+        ({}, (0.2, 0), 0.0025 / 20),
+        ({"sh_rest_share": 0.1, "rms_share": 0.5}, (0.2, 0.5), 0.0025 / 10),
+        ({"target_points": 40}, (0.2, 0), 0.005 / 5),
+        ({"target_points": 40, "lambda_dssim": 0.4, "rms_share": 1, "sh_rest_share": 0}, (0.4, 1), 0),
+    ],
+    ids=str,
+)
+def test_the_loss_and_the_bands_rate_reach_the_steps(scene, given, weights, rest_lr):
+    task = from_seed_points(TRAIN, given | {"device": "cpu"}, splatmerge.load_scene(scene, device="cpu"))
+    step = task.start_training().describe(10**4)  # late enough for Adam's correction to have faded
+    assert (step.ssim_weight, step.rms_share) == weights
+    assert step.rates.sh_rest == pytest.approx(rest_lr, rel=1e-3)
 
 
 def test_effort_scales_the_steps_that_were_not_given(scene, monkeypatch):
