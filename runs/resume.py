@@ -34,7 +34,7 @@ MAY_CHANGE = NOT_STORED | {
 }
 
 # What a run used if its configuration is older than the option.
-IMPLIED = {"adam_beta2": 0.999, "rms_share": 0.0, **BEFORE_OPTIONS}
+IMPLIED = {"adam_beta2": 0.999, **BEFORE_OPTIONS}
 
 
 @dataclass(frozen=True)

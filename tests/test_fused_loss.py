@@ -98,7 +98,8 @@ def test_ends_of_the_range(kernel_device):
         assert (12 * gradient[0, 0]).tolist() == pytest.approx([0, 0, -1, 1])
 
 
-def test_run_adds_the_loss_and_regrows(kernel_device):
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_run_adds_the_loss_and_regrows(kernel_device, share):
     kernels, total, expected = LossKernels(kernel_device), torch.ones(1, device=kernel_device), 1.0
     for size in [(5, 7), (40, 70), (9, 33)]:
         image, target = pair(*size, 3)
@@ -110,10 +111,10 @@ def test_run_adds_the_loss_and_regrows(kernel_device):
             0.2,
             total,
             gradient,
-            0.5,
+            share,
         )
         loss, expected_gradient = value_and_gradient(
-            plain.plain_photo_loss, image, target, BACKGROUND, 0.2, 0.5
+            plain.plain_photo_loss, image, target, BACKGROUND, 0.2, share
         )
         expected += loss
         assert total.item() == pytest.approx(expected, rel=1e-5)

@@ -41,7 +41,8 @@ def assert_rows_agree(actual, expected, start):
     [
         (3, False, {}),
         (3, True, {"sh_degree": 2, "catch_up": False}),
-        (2, False, {"beta2": 0.9, "rms_share": 0.7}),
+        (2, False, {"beta2": 0.9}),
+        (2, False, {"rms_share": 0.7}),
         (0, False, {"rates": RATES._replace(means_by_size=0)}),
     ],
 )
