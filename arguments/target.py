@@ -9,10 +9,12 @@ from splatmerge.arguments.option import option
 from splatmerge.arguments.run import export_option
 
 TARGET_DEFAULTS: dict[str, Any] = MERGE_DEFAULTS | {
-    "iterations": 18_000,
+    "iterations": 21_000,
     "test_iterations": (),
     "save_iterations": (),
 }
+# For 3D Gaussians. RMS wins back the PSNR that more weight on SSIM costs; more of it would fit passers-by.
+TARGET_LOSS: dict[str, Any] = {"lambda_dssim": 0.4, "rms_share": 0.5}
 GROWTH_SHARE = 1 / 3  # of the steps
 GROWTH_INTERVALS = 18  # a densification follows each but the last, which settles the newest Gaussians
 UNUSED = ("densify_grad_threshold", "percent_dense", "opacity_reset_interval", "scale_cull")  # the recipe's
@@ -25,7 +27,8 @@ class TargetOptions:
     target_points: int | None = option(
         None,
         "number of Gaussians to end with. The model grows past it until --densify_until_iter, and is then "
-        "merged; the defaults become a merge's, with 18,000 steps",
+        "merged; the defaults become a merge's, with 21,000 steps and, but for surfels, --lambda_dssim 0.4 "
+        "--rms_share 0.5",
         metavar="N",
         minimum=1,
     )

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -115,6 +116,18 @@ def test_a_resumed_run_ends_the_same(scene, out, step):
     assert shipped.read_bytes() == whole
 
 
+def test_a_run_that_is_older_than_rms_share_resumes_with_its_own_loss(scene, out):
+    assert run(scene, out, "--target_points", 40, "--rms_share", 0, "--checkpoint_iterations", 6) == 0
+    model, config = RunFolder(out).model(12), out / "config.yaml"
+    whole, values = model.read_bytes(), yaml.safe_load(config.read_text())
+    del values["rms_share"]
+    config.write_text(yaml.safe_dump(values))
+    for path in (out / "summary.json", out / "chkpnt12.pth", model):
+        path.unlink()
+    assert call(train, "--resume", "-m", out) == 0
+    assert model.read_bytes() == whole
+
+
 def test_its_configuration_repeats_it_and_the_recipe_can_go_on_from_it(scene, out, tmp_path):
     assert run(scene, out, "--target_points", 40) == 0
     assert call(train, "--yaml", out / "config.yaml", "-m", tmp_path / "again") == 0
@@ -162,8 +175,9 @@ def test_without_a_size_the_recipe_keeps_its_defaults():
     [
         ({}, (0.2, 0), 0.0025 / 20),
         ({"sh_rest_share": 0.1, "rms_share": 0.5}, (0.2, 0.5), 0.0025 / 10),
-        ({"target_points": 40}, (0.2, 0), 0.005 / 5),
-        ({"target_points": 40, "lambda_dssim": 0.4, "rms_share": 1, "sh_rest_share": 0}, (0.4, 1), 0),
+        ({"target_points": 40}, (0.4, 0.5), 0.005 / 5),
+        ({"target_points": 40, "lambda_dssim": 0.3, "rms_share": 0, "sh_rest_share": 0}, (0.3, 0), 0),
+        ({"target_points": 40, "primitive": "surfel"}, (0.2, 0), 0.005 / 5),
     ],
     ids=str,
 )
@@ -183,7 +197,7 @@ def test_effort_scales_the_steps_that_were_not_given(scene, monkeypatch):
     assert steps(MERGE, effort=3, iterations=7).iterations == 7
     assert tagged(MERGE.parse(["-m", "out", "--effort", "3"]).values, {"effort"}).endswith("_EFFORT_3.0")
     halved = steps(TRAIN, target_points=9, effort=0.5)
-    assert (halved.iterations, halved.densify_until_iter) == (9000, 3000)
+    assert (halved.iterations, halved.densify_until_iter) == (10_500, 3500)
 
     packed, pack = [], shipping.pack
     monkeypatch.setattr(shipping, "pack", lambda *args, **more: packed.append(args[6]) or pack(*args, **more))
