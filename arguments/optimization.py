@@ -33,7 +33,13 @@ class OptimizationOptions:
     net_lr_step: tuple[int, ...] = option(
         (5000, 15_000, 25_000), "steps at which the field's learning rate falls to a third; none for surfels"
     )
-    lambda_dssim: float = option(0.2, "weight of 1 - SSIM in the loss; L1 has the rest", minimum=0, maximum=1)
+    lambda_dssim: float = option(
+        0.2,
+        "weight of 1 - SSIM in the loss; L1 has the rest. Training to a size, and a merge whose --iterations "
+        "are fitted to the scene, default to 0.4 and --rms_share 0.5, but for surfels",
+        minimum=0,
+        maximum=1,
+    )
     random_background: bool = option(False, "train over a new random background colour at each step")
     optimizer_type: str = option(
         "default", "sparse_adam updates only the Gaussians in view", choices=("default", "sparse_adam")

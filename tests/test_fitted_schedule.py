@@ -16,6 +16,7 @@ from splatmerge.library.resolving import resolve
 from splatmerge.merging.schedule import plan_rounds
 from splatmerge.merging.score import BATCH_VIEWS, SCORE_FLOOR, score
 from splatmerge.scene.model_io import load_gaussians
+from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES
 from tests.scenes import look_at, random_gaussians, ring_cameras
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 
@@ -25,21 +26,31 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(schedule, "DEVICES", ("cpu",))
 
 
-def fitted(pixels_each, **given):
+LOSS = {"lambda_dssim": 0.4, "rms_share": 0.5}
+
+
+def fitted(pixels_each, primitive=GAUSSIAN, **given):
     """For 1,000 Gaussians, and photos with so many pixels for each of a tenth of them."""
     settings = resolve(MERGE, given, None, photos=True)
     cameras = ring_cameras(2, 50, pixels_each)
-    return schedule.fitted_schedule(settings, given, random_gaussians(1000), cameras)
+    model = random_gaussians(1000).with_primitive(primitive)
+    return schedule.fitted_schedule(settings, given, model, cameras)
 
 
 def test_more_pixels_for_each_gaussian_get_more_steps_and_longer_rounds(as_on_a_gpu):
-    assert fitted(20) == fitted(200) == {"iterations": 5000, "merge_share": 0.2, "merge_rounds": 3}
-    assert fitted(570) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 5}
-    assert fitted(57, keep=(0.01,)) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 6}
+    assert fitted(20) == fitted(200) == {"iterations": 5000, "merge_share": 0.2, "merge_rounds": 3} | LOSS
+    assert fitted(570) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 5} | LOSS
+    assert fitted(57, keep=(0.01,)) == {"iterations": 10_000, "merge_share": 0.5, "merge_rounds": 6} | LOSS
     assert fitted(10**6)["iterations"] == 20_000
     assert fitted(570, effort=0.5) == fitted(200)
-    assert fitted(570, strategy="prune") == {"iterations": 10_000}
-    assert fitted(570, merge_rounds=2).keys() == {"iterations", "merge_share"}
+    assert fitted(570, strategy="prune") == {"iterations": 10_000} | LOSS
+    assert fitted(570, merge_rounds=2).keys() == {"iterations", "merge_share", *LOSS}
+
+
+def test_the_fitted_loss_yields_to_flags_and_is_not_for_surfels(as_on_a_gpu):
+    assert fitted(200).keys() - fitted(200, lambda_dssim=0.2).keys() == {"lambda_dssim"}
+    assert fitted(200).keys() - fitted(200, rms_share=0.0).keys() == {"rms_share"}
+    assert fitted(200).keys() - fitted(200, PRIMITIVES["surfel"]).keys() == LOSS.keys()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +79,7 @@ def test_a_lengthened_run_is_also_found_under_the_usual_step(as_on_a_gpu, monkey
     flags = ("-s", scene, "--start_checkpoint", write_model(tmp_path / "in", small_model()), "-m", out)
     assert call(train_merge, *flags, "--target_points", 3, "--effort", 0.01, "--export", "splat") == 0
     assert read_json(out / "summary.json")["steps"] == read_stored(out)["iterations"] == 60
+    assert {name: read_stored(out)[name] for name in LOSS} == LOSS
     for name in ("point_cloud/iteration_{}/point_cloud.ply", "point_cloud/iteration_{}/point_cloud.splat"):
         assert (out / name.format(50)).read_bytes() == (out / name.format(60)).read_bytes()
     assert len(load_gaussians(out / "chkpnt50.pth")) == 3
@@ -77,6 +89,18 @@ def test_a_lengthened_run_is_also_found_under_the_usual_step(as_on_a_gpu, monkey
     (out / "summary.json").unlink()
     assert call(train_merge, "--resume", "-m", out) == 0
     assert read_json(out / "summary.json")["steps"] == 60 and (out / "chkpnt50.pth").is_file()
+
+
+def test_the_fitted_loss_reaches_the_steps(as_on_a_gpu):
+    model, cameras = small_model(), ring_cameras(4, 16, 16)
+    data = splatmerge.scene_from_tensors(cameras, [splatmerge.render(model, c).clamp(0, 1) for c in cameras])
+
+    def merged(**options):
+        return splatmerge.merge(model, data, keep=0.7, effort=0.01, device="cpu", **options).model.means
+
+    default = merged()
+    assert torch.equal(default, merged(**LOSS))
+    assert not torch.equal(default, merged(lambda_dssim=0.2, rms_share=0))
 
 
 @pytest.mark.parametrize("share", [0.0, 0.25, 1.0])

@@ -1,6 +1,7 @@
-"""The default length and pace of a merge with photos, from how many of their pixels each Gaussian must fit.
+"""The default length, pace and loss of a merge with photos.
 
-With few, the merge converges early and can hurry through its rounds. With many, steps keep buying quality.
+With few of their pixels for each Gaussian to fit, the merge converges early and can hurry through its rounds.
+With many, steps keep buying quality. The loss is that of training to a size.
 """
 
 import math
@@ -9,6 +10,7 @@ from typing import Any
 
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MERGING_SHARE, with_effort
 from splatmerge.arguments.settings import Settings
+from splatmerge.arguments.target import TARGET_LOSS
 from splatmerge.merging.schedule import final_counts
 from splatmerge.scene.cameras import Camera, pixel_count
 from splatmerge.scene.gaussians import Gaussians
@@ -49,7 +51,7 @@ def fitted_schedule(
     (count,) = final_counts(options, len(model))
     assert count is not None
     steps = with_effort(steps_for(pixel_count(cameras), count), options.effort)
-    fitted: dict[str, Any] = {"iterations": steps}
+    fitted: dict[str, Any] = {"iterations": steps} | ({} if model.primitive.flat else TARGET_LOSS)
     if options.strategy == "learned":
         share = min(max(LEAST_SHARE, (steps - TUNING_STEPS) / steps), MERGING_SHARE)
         least = HURRIED_ROUNDS if share == LEAST_SHARE else ROUNDS
