@@ -36,6 +36,11 @@ class TargetOptions:
     export: tuple[str, ...] = export_option()
 
 
+def target_loss(flat: bool) -> dict[str, Any]:
+    """Defaults for the loss of a small model. Surfels, which are `flat`, keep their recipe's."""
+    return {} if flat else TARGET_LOSS
+
+
 def milestones(iterations: int, growth_steps: int | None) -> dict[str, int]:
     """Defaults for the steps at which things start and end, in proportion to the length of the run."""
     growth_steps = round(GROWTH_SHARE * iterations) if growth_steps is None else growth_steps

@@ -91,9 +91,14 @@ def test_a_lengthened_run_is_also_found_under_the_usual_step(as_on_a_gpu, monkey
     assert read_json(out / "summary.json")["steps"] == 60 and (out / "chkpnt50.pth").is_file()
 
 
+def photographed(model):
+    cameras = ring_cameras(4, 16, 16)
+    return splatmerge.scene_from_tensors(cameras, [splatmerge.render(model, c).clamp(0, 1) for c in cameras])
+
+
 def test_the_fitted_loss_reaches_the_steps(as_on_a_gpu):
-    model, cameras = small_model(), ring_cameras(4, 16, 16)
-    data = splatmerge.scene_from_tensors(cameras, [splatmerge.render(model, c).clamp(0, 1) for c in cameras])
+    model = small_model()
+    data = photographed(model)
 
     def merged(**options):
         return splatmerge.merge(model, data, keep=0.7, effort=0.01, device="cpu", **options).model.means
@@ -146,10 +151,9 @@ def test_rough_scores_of_a_street_take_every_view():
     ids=str,
 )
 def test_only_learned_decisions_on_photos_start_from_rough_scores(monkeypatch, options, photos, rough):
-    asked, model, cameras = [], small_model(), ring_cameras(4, 16, 16)
+    asked, model = [], small_model()
     monkeypatch.setattr("splatmerge.merging.strategies.score", lambda *a: asked.append(a[-1]) or score(*a))
-    images = [splatmerge.render(model, camera).clamp(0, 1) for camera in cameras]
-    data = splatmerge.scene_from_tensors(cameras, images) if photos else None
+    data = photographed(model) if photos else None
     splatmerge.merge(
         model, data, **{"keep": 0.7, "iterations": 10, "merge_rounds": 1, "device": "cpu"} | options
     )

@@ -10,7 +10,7 @@ from splatmerge.arguments.optimization import SURFACE_LOSSES
 from splatmerge.arguments.parser import Command
 from splatmerge.arguments.settings import Settings
 from splatmerge.arguments.shipping import DEFAULT_FORMAT
-from splatmerge.arguments.target import TARGET_DEFAULTS, TARGET_LOSS, milestones
+from splatmerge.arguments.target import TARGET_DEFAULTS, milestones, target_loss
 from splatmerge.arguments.train import TRAIN
 from splatmerge.library.models import provenance_of
 from splatmerge.photo_free.own_camera import states_a_camera
@@ -59,7 +59,7 @@ def resolve(
         values |= recorded(command, given, model)
     values |= measured or {}
     if to_size := command is TRAIN and given.keys() & {"target_points", "max_bytes"}:
-        values |= TARGET_DEFAULTS | ({} if _primitive(given, model).flat else TARGET_LOSS)
+        values |= TARGET_DEFAULTS | target_loss(_primitive(given, model).flat)
     if "effort" in given:
         values["iterations"] = with_effort(values["iterations"], given["effort"])
     if to_size:

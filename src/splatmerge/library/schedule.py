@@ -10,7 +10,7 @@ from typing import Any
 
 from splatmerge.arguments.merge import MERGE_DEFAULTS, MERGING_SHARE, with_effort
 from splatmerge.arguments.settings import Settings
-from splatmerge.arguments.target import TARGET_LOSS
+from splatmerge.arguments.target import target_loss
 from splatmerge.merging.schedule import final_counts
 from splatmerge.scene.cameras import Camera, pixel_count
 from splatmerge.scene.gaussians import Gaussians
@@ -51,7 +51,7 @@ def fitted_schedule(
     (count,) = final_counts(options, len(model))
     assert count is not None
     steps = with_effort(steps_for(pixel_count(cameras), count), options.effort)
-    fitted: dict[str, Any] = {"iterations": steps} | ({} if model.primitive.flat else TARGET_LOSS)
+    fitted: dict[str, Any] = {"iterations": steps} | target_loss(model.primitive.flat)
     if options.strategy == "learned":
         share = min(max(LEAST_SHARE, (steps - TUNING_STEPS) / steps), MERGING_SHARE)
         least = HURRIED_ROUNDS if share == LEAST_SHARE else ROUNDS
