@@ -24,7 +24,7 @@ __all__ = ["GaussianModel", "Scene"]
 
 # How the reference reads a scene, where splatmerge has a choice.
 AS_THE_REFERENCE = {"ignore_principal_point": True, "ignore_split_files": True, "masks": "none"}
-OUR_RUNS_ONLY = {"ignore_unlisted_masks": False, "depth_unit": 0.0}
+OUR_RUNS_ONLY = {"ignore_unlisted_masks": False, "depth_unit": 0.0, "scene_transform": ()}
 CPU = torch.device("cpu")
 
 
@@ -118,4 +118,4 @@ def _open(options: ModelOptions) -> Dataset:
 
 
 def _split(dataset: Dataset, options: ModelOptions) -> Split:
-    return Split(dataset.train, dataset.test).with_options(options)
+    return Split(dataset.train, dataset.test).moved(options.scene_transform).with_options(options)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,10 @@ class _HeldScene(Scene):
         if settings.scene.depths:
             raise UserError("depths names a folder of a scene, and a scene made of tensors has none.")
         train, test = (replace(views, device=device) for views in self._views)
-        return Split(train, test)
+        return Split(train, test).moved(settings.scene.scene_transform)
+
+    def gsplat_frames(self, settings: Settings) -> list[np.ndarray]:
+        return []  # they follow from a scene's points
 
 
 def scene_from_tensors(

@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from splatmerge.evaluation.quality import evaluate, kept, psnr, target_bytes, to_floats
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.rendering import BLACK, WHITE
-from splatmerge.scene.cameras import Views, mask_of, pixel_count
+from splatmerge.scene.cameras import Views, camera_extent, mask_of, pixel_count
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.views import centred, sample_views
+from splatmerge.scene.views import Moved, centred, sample_views
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -21,6 +22,7 @@ CHANGE_MARGIN_DB = 0.05  # what a change of setting must gain; less is rounding,
 CENTRED_PIXELS = 0.01  # a principal point this near the middle makes no difference
 FLAT_MARGIN_DB = 2.0  # a model of the scene beats one flat colour by far more than this
 GOOD_DB = 25.0  # enough whatever a flat colour scores, as on nearly empty photos
+NUDGE = 0.005  # of the cameras' extent: a few pixels, which a model that lines up does not bear
 
 SETTINGS = {
     "white_background": ("a black background", "a white background"),
@@ -29,19 +31,24 @@ SETTINGS = {
 }
 
 
+class Mismatch(UserError):
+    """The model does not look like the photos. `finding` is the message without its advice."""
+
+    finding: str
+
+
 def find_settings(
     gaussians: Gaussians,
     train: Views,
     values: Mapping[str, Any],
     fixed: Collection[str],
-    allow_mismatch: bool,
     hint: str = "",
     apply: bool = True,
     unreduced: Callable[[], Views | None] = lambda: None,
 ) -> dict[str, bool]:
     """Try each of SETTINGS that is not `fixed` on a few training views. Returns the `values` to change.
 
-    Raises UserError if even the best does not look like the photos; `hint` is added to that message.
+    Raises Mismatch if even the best does not look like the photos; `hint` is added to that message.
     With `apply` false, a better setting is only warned of, and not returned.
     Smaller photos than a model's own favour antialiasing, so that must also win on any `unreduced` ones.
     """
@@ -68,8 +75,7 @@ def find_settings(
             score, changes = max((trial for trial in trials if "antialiasing" not in trial[1]), key=_merit)
     flat = _flat_psnr(views, _background(start | changes))
     if score < min(flat + FLAT_MARGIN_DB, GOOD_DB):
-        _report_mismatch(score, flat, fixed, allow_mismatch, hint)
-        return {}  # among bad fits the best one means nothing
+        raise _mismatch(score, flat, fixed, hint, moved=bool(values["scene_transform"]))
     if changes:
         found = " and ".join(SETTINGS[name][value] for name, value in changes.items())
         if not apply:
@@ -87,6 +93,25 @@ def find_settings(
         if changes.get("antialiasing"):
             log.info("If LichtFeld or Mip-Splatting trained the model, add --filter_variance 0.1.")
     return changes
+
+
+def lead_over_flat(gaussians: Gaussians, train: Views) -> float:
+    """By how many dB the model beats one flat colour on a few views, over the better background."""
+    views = sample_views(train, TRIAL_VIEWS)
+    return max(evaluate(gaussians, views, shade).psnr - _flat_psnr(views, shade) for shade in (BLACK, WHITE))
+
+
+def lines_up(gaussians: Gaussians, train: Views) -> bool:
+    """Whether the model looks like the photos, and no more so if the cameras are shifted or spread a little.
+
+    Cameras that are nearly right can beat a flat colour too, and would understate the model's quality.
+    """
+    lead, extent = lead_over_flat(gaussians, train), camera_extent(train.cameras)
+    shifts = [np.outer(axis, (0, 0, 0, extent)) for axis in np.eye(3)]
+    nudges = (np.eye(3, 4) + sign * NUDGE * way for way in (*shifts, np.eye(3, 4)) for sign in (1, -1))
+    return lead >= FLAT_MARGIN_DB and all(
+        lead_over_flat(gaussians, Moved.by(nudge, train)) < lead + CHANGE_MARGIN_DB for nudge in nudges
+    )
 
 
 def _merit(trial: tuple[float, dict[str, bool]]) -> float:
@@ -113,23 +138,22 @@ def _flat_psnr(views: Views, background: Colour) -> float:
     return float(torch.stack([psnr(target.mean(1, keepdim=True), target) for target in targets]).nanmean())
 
 
-def _report_mismatch(
-    score: float, flat: float, fixed: Collection[str], allow_mismatch: bool, hint: str
-) -> None:
+def _mismatch(score: float, flat: float, fixed: Collection[str], hint: str, moved: bool) -> Mismatch:
     finding = (
         f"The model does not look like the photos: it scores {score:.1f} dB on training views, where one "
         f"flat colour scores {flat:.1f} dB."
     )
-    if allow_mismatch:
-        log.warning(finding)
-        return
     causes = [
         "-s is another scene, or another reconstruction of this one: each COLMAP run has its own frame",
         "the model was moved, turned or scaled by its trainer (nerfstudio, gsplat), an editor or a converter",
         "the model was cropped, or trained with other masks than this scene's (see --masks)",
     ]
-    if given := [name for name in SETTINGS if name in fixed]:
+    if given := [name for name in SETTINGS if name in fixed] + ["scene_transform"] * moved:
         causes.append(f"the value given for {' or '.join(given)}, by you or by the model's files, is wrong")
     listed = "".join(f"\n  - {cause}" for cause in causes)
     hint = hint or "To merge without photos, on the model's own renders, leave out -s."
-    raise UserError(f"{finding} Likely causes:{listed}\n{hint}\nTo merge all the same, add --allow_mismatch.")
+    error = Mismatch(
+        f"{finding} Likely causes:{listed}\n{hint}\nTo merge all the same, add --allow_mismatch."
+    )
+    error.finding = finding
+    return error

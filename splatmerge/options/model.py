@@ -5,6 +5,18 @@ from dataclasses import dataclass
 from splatmerge.options.option import option
 from splatmerge.utils.errors import UserError
 
+SKEW_TOLERANCE = 1e-4  # room for a matrix that was printed with six digits
+
+
+def _is_similarity(numbers: tuple[float, ...]) -> bool:
+    import numpy as np  # here, so that --help does not wait for it
+
+    if len(numbers) != 12:
+        return False
+    linear = np.reshape(numbers, (3, 4))[:, :3]
+    scale = np.cbrt(np.linalg.det(linear))
+    return scale > 0 and np.allclose(linear @ linear.T / scale**2, np.eye(3), atol=SKEW_TOLERANCE)
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -42,6 +54,11 @@ class ModelOptions:
     ignore_principal_point: bool = option(
         False, "put each camera's principal point in the middle of its image, as the reference code does"
     )
+    scene_transform: tuple[float, ...] = option(
+        (),
+        "the rows of a 3×4 similarity from the scene's coordinates to the model's; gsplat's is found unasked",
+        metavar="X",
+    )
     sh_degree: int = option(
         3,
         "degree of the spherical harmonics; a loaded model keeps its own unless this is given",
@@ -71,6 +88,11 @@ class ModelOptions:
             raise UserError("--resolution must be -1, a divisor (1, 2, 4 or 8) or a width in pixels, not 0.")
         if self.data_device.partition(":")[0] not in ("cuda", "cpu"):
             raise UserError(f"--data_device must be cuda or cpu, not {self.data_device!r}.")
+        if self.scene_transform and not _is_similarity(self.scene_transform):
+            raise UserError(
+                "--scene_transform must be 12 numbers: by rows, a 3×4 matrix that turns, scales evenly and "
+                "shifts, and does not mirror."
+            )
 
     @property
     def background(self) -> tuple[float, float, float]:

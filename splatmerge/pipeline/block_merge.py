@@ -14,7 +14,7 @@ from splatmerge.blocks.figures import agreements, on_photos
 from splatmerge.blocks.planning import STREAMED_LEVELS, shares_of
 from splatmerge.blocks.store import Store
 from splatmerge.blocks.views import on_own_pixels, overview, photos_of
-from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS, find_settings
+from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS
 from splatmerge.evaluation.quality import Quality
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts
@@ -24,13 +24,15 @@ from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.train import MERGE
 from splatmerge.photo_free.teacher import known_cameras
 from splatmerge.photo_free.viewpoints import layout_of
+from splatmerge.pipeline.checking import checked_settings
 from splatmerge.pipeline.job import BlockHost, Job
 from splatmerge.pipeline.models import Input, Model
-from splatmerge.pipeline.preparing import fixed_options, unreduced_views, warn_of_seen_test_views
+from splatmerge.pipeline.preparing import warn_of_seen_test_views
 from splatmerge.pipeline.resolving import fitted_to, resolve, setup_of
 from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.screen_filter import as_fitted, as_trained, log_filter, with_filter
 from splatmerge.pipeline.shipping import Shipped, converted, ship
+from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import decode, encode, to_dataset_frame
 from splatmerge.scene.model_io.pieces import Pieces
@@ -104,6 +106,8 @@ class BlockMerge:
             settings = fitted_to(settings, self.data.split(settings, device).train.cameras, count, self.kind)
         self.settings = settings.with_defaults(host.kept_defaults())
         self.unsettled = set(OPEN_OPTIONS) - settings.given
+        if not settings.chosen.get("scene_transform"):  # an empty one, as in a config.yaml, settles nothing
+            self.unsettled.add("scene_transform")
 
     @property
     def packs_whole(self) -> bool:
@@ -166,23 +170,24 @@ class BlockMerge:
         store.note("plan", plan._asdict() | {"cut": vars(cut)})
 
     def _check_input(self) -> None:
-        """Check the model against its photos; if it is too large to draw, only the block that most see."""
-        blocked, settings, file = self.blocked, self.settings, self.provenance.file
-        photo_counts = sum(camera.in_view(np.array(blocked.plan.centres)) for camera in blocked.known)
+        assert self.data is not None
+        strict = not self.settings.merge_run.allow_mismatch
+        self.settings = checked_settings(self._trial, self.data, self.settings, self.provenance, strict)
+        self._open(self.blocked.store)
+        warn_of_seen_test_views(self.provenance.saw_test_views, self.settings)
+
+    def _trial(self, settings: Settings) -> tuple[Gaussians, Views]:
+        """The model and its photos; if it is too large to draw, only those of the block that most see."""
+        assert self.data is not None
+        blocked = self.blocked
+        views = self.data.split(settings, blocked.device).relative_to(self.sample.origin).train
+        photo_counts = sum(camera.in_view(np.array(blocked.plan.centres)) for camera in views.cameras)
         block = int(np.argmax(photo_counts))
         own, (scene, rows) = blocked.load(INPUT, block), blocked.in_place(INPUT, block)
-        assert self.data is not None
-        views = self.data.split(settings, blocked.device).relative_to(scene.origin).train
-        if not blocked.fits_in_memory:
-            masked = on_own_pixels(photos_of(views, own, TRIAL_VIEWS), scene, rows)
-            views = masked if masked.cameras else views
-        fixed = fixed_options(settings, self.provenance, scene)
-        hint, lenient = file.frame_hint if file else "", settings.merge_run.allow_mismatch
-        larger = partial(unreduced_views, self.data, settings, self.provenance, scene)
-        found = find_settings(scene, views, settings.values, fixed, lenient, hint, unreduced=larger)
-        self.settings = settings.with_defaults(found)
-        self._open(blocked.store)
-        warn_of_seen_test_views(self.provenance.saw_test_views, settings)
+        if blocked.fits_in_memory:
+            return scene, views
+        masked = on_own_pixels(photos_of(views, own, TRIAL_VIEWS), scene, rows)
+        return scene, masked if masked.cameras else views
 
     def level(self, level: int) -> Pieces:
         """The merged blocks, one after another."""

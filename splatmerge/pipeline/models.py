@@ -32,6 +32,7 @@ INHERITED = (
     "antialiasing",
     "ignore_principal_point",
     "train_test_exp",
+    "scene_transform",
     *BEFORE_OPTIONS,
 )
 

@@ -1,17 +1,15 @@
 """Bringing a job's model and its views together: seed points, photos, or renders of the model itself."""
 
-from contextlib import suppress
-from copy import copy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from splatmerge.evaluation.input_check import SETTINGS, find_settings
+from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.options.parser import Command
 from splatmerge.options.recipes import Source
 from splatmerge.options.settings import Settings
 from splatmerge.options.stored import BEFORE_OPTIONS
 from splatmerge.photo_free.teacher import Placed, placed_among, position_rates, teacher_views
+from splatmerge.pipeline.checking import checked_settings, fixed_options
 from splatmerge.pipeline.colours import field_start, recolour
 from splatmerge.pipeline.job import Interrupted, Job
 from splatmerge.pipeline.models import INHERITED, Input, Provenance, load, provenance_of
@@ -21,7 +19,6 @@ from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.screen_filter import (
     as_trained,
     log_filter,
-    records_filter,
     with_filter,
     with_filter_of,
 )
@@ -32,9 +29,9 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import to_dataset_frame
 from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.tidy import tidied
+from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.recipe import initial_gaussians
-from splatmerge.utils.command import warnings_only
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -81,6 +78,8 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
         raise UserError(
             "--fit_field is for a model given as --start_checkpoint. For a new one, give --method."
         )
+    if settings.scene.scene_transform:
+        raise UserError("--scene_transform is for a given model. A new one has the scene's coordinates.")
     device, pipeline = choose_device(settings.pipeline.device), settings.pipeline
     dataset = data.dataset(settings, device)
     xyz, rgb = (values.to(device) for values in dataset.seed_points())
@@ -97,7 +96,7 @@ def from_seed_points(command: Command, given: Values, data: Scene) -> Task:
 
 
 def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, detect: bool = True) -> Task:
-    """`model` in the scene's frame. Settings that nothing records are tried on a few photos.
+    """`model` with the scene's views in its frame. Settings that nothing records are tried on a few photos.
 
     With `detect` the best settings are taken. Otherwise a warning names them.
     """
@@ -111,9 +110,21 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
         whole = replace(file, gaussians=model)
         gaussians = to_dataset_frame(whole, Path(settings.scene.source_path)).gaussians
     gaussians = with_filter(gaussians.copy(device), settings)  # loops work in place
-    split = split.relative_to(gaussians.origin)
+    known = exposures_of(provenance) if settings.scene.train_test_exp else None
+
+    def placed(split: Split) -> Split:
+        split = split.relative_to(gaussians.origin)
+        return with_exposures(split, known, device) if settings.scene.train_test_exp else split
+
+    def trial(tried: Settings) -> tuple[Gaussians, Views]:
+        return task.gaussians, views_of(tried).train
+
+    def views_of(tried: Settings) -> Split:
+        same = tried.scene.scene_transform == settings.scene.scene_transform
+        return split if same else placed(data.split(tried, device))
+
+    split = placed(split)
     if settings.scene.train_test_exp:
-        split = with_exposures(split, known := exposures_of(provenance), device)
         if provenance.saw_test_views:
             provenance = replace(provenance, saw_test_views=provenance.saw_right_halves)
         if not known:
@@ -127,16 +138,11 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
 
     fixed = fixed_options(settings, provenance, gaussians)
     strict = "allow_mismatch" in command.options and not settings.merge_run.allow_mismatch
-    if strict or learns or SETTINGS.keys() - fixed:
+    if strict or learns or settings.scene.scene_transform or SETTINGS.keys() - fixed:
         with task.stopwatch.phase("input check"):
-            hint = file.frame_hint if file else ""
-            larger = partial(unreduced_views, data, settings, provenance, task.gaussians)
-            found = find_settings(
-                task.gaussians, split.train, settings.values, fixed, not strict, hint, detect, larger
-            )
-        task.settings = settings.with_defaults(found)
+            task.settings = checked_settings(trial, data, settings, provenance, strict, detect)
     task.gaussians = with_filter(task.gaussians, task.settings)
-    task.split = split.with_options(task.settings.scene)
+    task.split = views_of(task.settings).with_options(task.settings.scene)
     if learns:
         warn_of_seen_test_views(provenance.saw_test_views, settings)
     return task
@@ -145,27 +151,6 @@ def with_photos(command: Command, given: Values, model: Gaussians, data: Scene, 
 def exposures_of(provenance: Provenance) -> Exposures | None:
     """The photos' exposures that the model was trained with, if any."""
     return provenance.exposures or (read_exposures(provenance.file) if provenance.file else None)
-
-
-def fixed_options(settings: Settings, provenance: Provenance, model: Gaussians) -> frozenset[str]:
-    """The options that no trial on the photos may change."""
-    known = records_filter(model, provenance) or PRIMITIVES[settings.colours.primitive].flat
-    return settings.given | provenance.certain | ({"antialiasing"} if known else set())
-
-
-def unreduced_views(
-    data: Scene, settings: Settings, provenance: Provenance, model: Gaussians
-) -> Views | None:
-    """The training photos at the size that the model records, or else the default; None if that is in use."""
-    options = settings.command.options
-    own = {name: provenance.settings.get(name, options[name].default) for name in ("images", "resolution")}
-    if not Path(settings.scene.source_path, str(own["images"])).is_dir():
-        del own["images"]
-    if all(settings.values[name] == value for name, value in own.items()):
-        return None
-    with suppress(UserError), warnings_only():  # a copy, so that `data` keeps the photos that it has decoded
-        return copy(data).split(settings.changed(**own), model.device).relative_to(model.origin).train
-    return None
 
 
 def without_photos(command: Command, given: Values, model: Gaussians, placed: Placed | None = None) -> Task:
@@ -210,6 +195,7 @@ def warn_of_seen_test_views(seen: bool | None, settings: Settings) -> None:
 def _log_inherited(settings: Settings) -> None:
     options, values = settings.command.options, settings.values
     names = [name for name in INHERITED if name not in BEFORE_OPTIONS]  # a scene says when those matter
-    taken = [f"{n} {values[n]}" for n in names if n not in settings.given and values[n] != options[n].default]
+    changed = [name for name in names if name not in settings.given and values[name] != options[name].default]
+    taken = [name if options[name].many else f"{name} {values[name]}" for name in changed]
     if taken:
         log.info(f"As for the input model: {', '.join(taken)}.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from splatmerge.options.settings import Settings
@@ -58,9 +59,13 @@ class Scene:
         return self._opened[1]
 
     def split(self, settings: Settings, device: torch.device, preload: bool = False) -> Split:
-        """The views in the user's frame. To `preload` finds a broken photo before the slow work."""
+        """The views in the model's frame. To `preload` finds a broken photo before the slow work."""
         dataset = self.dataset(settings, device)
         if preload:
             dataset.train.preload()
             dataset.test.preload()
-        return Split(dataset.train, dataset.test)
+        return Split(dataset.train, dataset.test).moved(settings.scene.scene_transform)
+
+    def gsplat_frames(self, settings: Settings) -> list[np.ndarray]:
+        """As `Dataset.gsplat_frames`."""
+        return self.dataset(settings, choose_device(settings.pipeline.device)).gsplat_frames()

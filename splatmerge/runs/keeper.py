@@ -94,7 +94,7 @@ class FolderKeeper(Journal):
             super().finished(outcome)
         finally:
             if task.unsettled:  # only now, as a resumed run finds these again
-                self._write_config(task, set(task.unsettled) - SETTINGS.keys())
+                self._write_config(task, set(task.unsettled) - {*SETTINGS, "scene_transform"})
             write_text(path / SUMMARY, to_json(summary, indent=1) + "\n")
         (path / BEFORE_VIEWS).unlink(missing_ok=True)
         saved = [f"Saved {path / name}" for name in dict.fromkeys((summary["model"], summary["shipped"]))]

@@ -88,6 +88,13 @@ class Camera:
         pose[:3, 3] += pose[:3, :3] @ origin
         return replace(self, world_to_camera=pose)
 
+    def moved(self, similarity: np.ndarray) -> "Camera":
+        """The camera that has the same view once the world has gone through p → similarity [3,4]·[p,1]."""
+        scale = float(np.cbrt(np.linalg.det(similarity[:, :3])))
+        turn = self.world_to_camera[:3, :3] @ similarity[:, :3].T / scale
+        pose = rigid_pose(turn, similarity @ (*self.centre, 1))
+        return replace(self, world_to_camera=pose, near=scale * self.near)
+
 
 class Views(Protocol):
     """Cameras with the images that a model should reproduce.

@@ -35,6 +35,23 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Moved(Selection):
+    """Views in other coordinates, in which lengths are `scale` times what they were."""
+
+    scale: float
+
+    @classmethod
+    def by(cls, similarity: np.ndarray, views: Views) -> "Moved":
+        """`views` after p → similarity [3,4]·[p,1]."""
+        cameras = [camera.moved(similarity) for camera in views.cameras]
+        return cls(views, range(len(cameras)), cameras, float(np.linalg.norm(similarity[0, :3])))
+
+    def inverse_depth(self, index: int) -> Tensor | None:
+        inverse_depth = super().inverse_depth(index)
+        return None if inverse_depth is None else inverse_depth / self.scale
+
+
+@dataclass(frozen=True)
 class Chain:
     """The views of `first`, and then those of `second`. As in a Selection, `cameras` may be others."""
 
@@ -101,6 +118,13 @@ class Split:
         if self.teacher or not options.ignore_principal_point:  # renders match their cameras exactly
             return self
         return replace(self, train=centred(self.train), test=centred(self.test))
+
+    def moved(self, scene_transform: Sequence[float]) -> "Split":
+        """A scene's views in the coordinates that this option leads to: its own, if the option is empty."""
+        if not scene_transform:
+            return self
+        similarity = np.reshape(scene_transform, (3, 4))
+        return replace(self, train=Moved.by(similarity, self.train), test=Moved.by(similarity, self.test))
 
     def relative_to(self, origin: Origin) -> "Split":
         """The same views, with camera positions that count from `origin`, as a model's means do."""

@@ -36,6 +36,7 @@ from splatmerge.scene.datasets.pixels import (
 from splatmerge.scene.datasets.realitycapture import camera_tables, read_realitycapture
 from splatmerge.scene.datasets.splits import listed_split
 from splatmerge.scene.datasets.transforms import DEFAULT_IMAGES, read_blender, read_nerfstudio
+from splatmerge.scene.gsplat_frames import gsplat_frames
 from splatmerge.scene.json_fields import MAX_MAGNITUDE
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -81,6 +82,11 @@ class Dataset:
         if len(xyz) == 0:
             xyz, rgb = seeds.random_points(*self._seed_cube(), self._seed)
         return torch.from_numpy(xyz), torch.from_numpy(rgb)
+
+    def gsplat_frames(self) -> list[np.ndarray]:
+        """The similarities [3,4] by which gsplat's trainer may have moved the scene. It reads every pose."""
+        poses = np.stack([shot.world_to_camera for shot in self._capture.shots])
+        return gsplat_frames(poses, _scene_points(self._capture))
 
     def _seed_cube(self) -> tuple[np.ndarray, float]:
         cameras = [camera.relative_to(self.origin) for camera in self.train.cameras]
