@@ -21,6 +21,12 @@ settings.load_profile("splatmerge")
 # A shell starts a background job with Ctrl-C ignored, and the tests that send one need it obeyed.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# No test downloads VGG-16, or finds it by chance. Those that want it look in the machine's own cache.
+HUB_CACHE = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub")
+os.environ.setdefault("SPLATMERGE_TEST_HUB", str(Path(HUB_CACHE).expanduser()))
+NOWHERE = str(Path(__file__).with_name("no-cache"))
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=NOWHERE, TORCH_HOME=NOWHERE)
+
 # A worker takes a whole file at a time, and one of these at the end would leave the others idle.
 SLOW_FILES = "kernels blocks sweep_runs resume photo_free shrink surfel_runs field_runs loop viewer packaging"
 

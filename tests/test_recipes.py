@@ -76,7 +76,7 @@ def test_each_primitive_has_one_loss_for_every_run_that_reduces():
 
 
 def test_a_run_stores_the_steps_that_it_was_fitted_and_repeats_them(monkeypatch, tmp_path):
-    monkeypatch.setitem(recipes.WORK, ("cpu", Source.PHOTOS), recipes.Work(100, 200, 1))
+    monkeypatch.setitem(recipes.WORK, ("cpu", Source.PHOTOS), recipes.Work(100, 200, 1, 1))
     scene, out = write_scene(tmp_path / "scene", small_model()), tmp_path / "out"
     flags = ("-s", scene, "--start_checkpoint", write_model(tmp_path / "in", small_model()), "-m", out)
     assert call(train_merge, *flags, "--target_points", 3, "--effort", 0.1) == 0

@@ -56,9 +56,9 @@ def merge(blocked: BlockedScene, block: int) -> Record:
             )
             own: dict[str, Any] = {"random_background": True} | position_rates(model, views)
             own = {name: value for name, value in own.items() if name not in blocked.settings.given}
-            model = _merged(
-                blocked, model, views, count, iterations=steps * math.ceil(len(original) / PATCH_ROWS), **own
-            )
+            patches = math.ceil(len(original) / PATCH_ROWS)
+            own["perceptual_iterations"] = patches * blocked.settings.optimization.perceptual_steps or None
+            model = _merged(blocked, model, views, count, iterations=patches * steps, **own)
         blocked.store.put(f"merged{level}/{block}", model)
     return {}
 

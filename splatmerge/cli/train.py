@@ -120,7 +120,7 @@ def _located(config: Configuration) -> Configuration:
         raise UserError("--resume goes on with a run and --overwrite replaces it. Give only one of them.")
     if values["resume"] and not values["model_path"]:
         raise UserError("--resume needs the run's folder: name it with -m.")
-    paths = {name: values.get(name) for name in ("source_path", "start_checkpoint", "cameras")}
+    paths = {name: values.get(name) for name in ("source_path", "start_checkpoint", "cameras", "vgg_weights")}
     paths["model_path"] = values["model_path"] or f"output/{uuid.uuid4().hex[:10]}"
     found = {name: _absolute(path) for name, path in paths.items() if path}
     if values.get("tag_output"):

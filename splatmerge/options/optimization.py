@@ -118,6 +118,19 @@ class OptimizationOptions:
         "recipe and 0.2 in a merge",
         minimum=0,
     )
+    perceptual: bool = option(
+        False, "keep the grain of gravel, grass and leaves, for some PSNR and time; needs VGG-16's weights"
+    )
+    perceptual_weight: float = option(0.3, "weight of that term of the loss", minimum=0)
+    perceptual_iterations: int | None = option(
+        None,
+        "the last steps, which have that term; the default depends on the device. Packing has it throughout",
+        minimum=1,
+    )
+
+    @property
+    def perceptual_steps(self) -> int:
+        return (self.perceptual_iterations or 0) if self.perceptual else 0
 
     def sh_rest_lr(self, slowdown: float) -> float:
         """With the `slowdown` that holds unless a share is given."""

@@ -26,18 +26,19 @@ class Work(NamedTuple):
     steps: int
     most_steps: int  # for very many pixels for each Gaussian, and for a byte budget
     pack_steps: int
+    perceptual_steps: int  # the last ones, which have the term under --perceptual
     renders: tuple[int, int] | None = None  # the fewest to learn from, and their longer side in pixels
     instant_renders: tuple[int, int] | None = None  # likewise, in a run that only scores and takes no step
 
 
 # This table is all that a device changes. A step costs a CPU some hundred times what it costs a GPU.
 WORK = {
-    ("cuda", Source.PHOTOS): Work(5000, 30_000, 12_000),
-    ("cuda", Source.RENDERS): Work(10_000, 10_000, 3000, (768, 640), (256, 640)),
-    ("cuda", Source.PATCH): Work(1200, 1200, 500, (128, 640), (32, 640)),
-    ("cpu", Source.PHOTOS): Work(2500, 2500, 300),
-    ("cpu", Source.RENDERS): Work(600, 600, 96, (128, 400), (16, 320)),
-    ("cpu", Source.PATCH): Work(1200, 1200, 96, (128, 400), (8, 320)),
+    ("cuda", Source.PHOTOS): Work(5000, 30_000, 12_000, 2500),
+    ("cuda", Source.RENDERS): Work(10_000, 10_000, 3000, 2500, (768, 640), (256, 640)),
+    ("cuda", Source.PATCH): Work(1200, 1200, 500, 600, (128, 640), (32, 640)),
+    ("cpu", Source.PHOTOS): Work(2500, 2500, 300, 150),
+    ("cpu", Source.RENDERS): Work(600, 600, 96, 150, (128, 400), (16, 320)),
+    ("cpu", Source.PATCH): Work(1200, 1200, 96, 100, (128, 400), (8, 320)),
 }
 AMPLE_PIXELS = 200  # for each Gaussian that is kept: up to here, more steps gain nothing on new views
 STEP_EXPONENT = 2 / 3  # beyond that, four times the steps at eight times the pixels
@@ -45,6 +46,8 @@ STEP_UNIT = 100
 TUNING_STEPS = 4000  # after the rounds: in a short run these are worth more than longer rounds
 LEAST_ROUNDS_STEPS = 1000  # that the rounds still get together, if that is within their share
 ROUND_STEPS = 300  # that a round needs to learn its decisions
+PERCEPTUAL_SHARE = 0.5  # of a run's steps, at most, so that the term comes after the rounds
+PERCEPTUAL_PACKING = 2  # steps of packing at most, for each of `perceptual_steps`: the term makes them dear
 
 GROWING_RUN_STEPS = 21_000  # of training to a size, growth included
 GROWTH_SHARE = 1 / 3  # of those steps
@@ -66,13 +69,22 @@ def schedule(
     usual = GROWING_RUN_STEPS if grows else min(max(work.steps, wanted), work.most_steps)
     steps = given.get("iterations", max(1, round(effort * usual)))
     values: dict[str, Any] = {"iterations": steps}
-    values["pack_iterations"] = max(1, round(effort * work.pack_steps)) if steps else 0
+    pack_steps = work.pack_steps
+    if given.get("perceptual"):
+        pack_steps = min(pack_steps, PERCEPTUAL_PACKING * work.perceptual_steps)
+        values["perceptual_iterations"] = perceptual_steps(device, source, steps, effort)
+    values["pack_iterations"] = max(1, round(effort * pack_steps)) if steps else 0
     if renders := work.renders if steps else work.instant_renders:
         values["teacher_views"], values["teacher_size"] = renders
     if grows:
         values |= _growth(steps, given.get("densify_until_iter", round(GROWTH_SHARE * steps)))
     values |= rounds_within(steps - values.get("densify_until_iter", 0), given.get("merge_share"))
     return {name: given.get(name, value) for name, value in values.items()}
+
+
+def perceptual_steps(device: str, source: Source, steps: int, effort: float = 1) -> int:
+    """How many of a run's `steps` have the perceptual term by default."""
+    return max(1, round(min(effort * WORK[device, source].perceptual_steps, PERCEPTUAL_SHARE * steps)))
 
 
 def rounds_within(steps: int, share: float | None = None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from splatmerge.options.parser import Command, group_of
 from splatmerge.options.pipeline import PipelineOptions
 from splatmerge.options.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 from splatmerge.options.shipping import ShippingOptions
+from splatmerge.options.vgg import VggOptions
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings:
     merge_run: MergeRunOptions
     shipping: ShippingOptions
     blocks: BlockOptions
+    vgg: VggOptions
 
     @classmethod
     def of(cls, command: Command, values: Mapping[str, Any], given: Iterable[str] = ()) -> "Settings":

@@ -12,6 +12,7 @@ from splatmerge.options.parser import Command
 from splatmerge.options.pipeline import DeviceOptions, PipelineOptions
 from splatmerge.options.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 from splatmerge.options.shipping import DEFAULT_FORMAT, FORMAT_NAMES, ShippingOptions, TidyOptions
+from splatmerge.options.vgg import VggOptions
 
 TO_SIZE_OPTIONS = ("effort", "merge_rounds", "merge_share")  # of a merge's, those that training to a size has
 NO_EVENTS = {"test_iterations": (), "save_iterations": ()}  # the reference's steps are for its own schedule
@@ -23,10 +24,11 @@ TRAIN = Command(
     "-s DATA -m output/full --eval",
     (
         *(ModelOptions, MergeOptions, ShippingOptions, FieldOptions, RunOptions, MergeRunOptions),
-        *(PipelineOptions, OptimizationOptions),
+        *(PipelineOptions, OptimizationOptions, VggOptions),
     ),
     main="source_path model_path images resolution eval white_background sh_degree target_points max_bytes "
-    "effort export primitive start_checkpoint resume overwrite device antialiasing iterations yaml",
+    "effort perceptual export primitive start_checkpoint resume overwrite device antialiasing "
+    "iterations yaml",
     without=vars(MergeOptions()).keys() - {"target_points", *TO_SIZE_OPTIONS}
     | {"allow_mismatch", "tag_output"},
     scheduled=("merge_rounds", "merge_share"),
@@ -37,10 +39,10 @@ MERGE = Command(
     "-s DATA --start_checkpoint output/full -m output/small --eval --keep 0.1",
     (
         *(ModelOptions, MergeOptions, ShippingOptions, FieldOptions, RunOptions, MergeRunOptions),
-        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions),
+        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions, VggOptions),
     ),
     main="source_path model_path resolution eval keep target_points max_psnr_drop max_bytes effort strategy "
-    "start_checkpoint resume overwrite export cameras blocks device iterations yaml",
+    "perceptual start_checkpoint resume overwrite export cameras blocks device iterations yaml",
     without=("opacity_cull", "scale_cull", "field_from_iter"),
     ignored={
         "opacity_reset_interval": "a merge never resets opacities",
@@ -77,10 +79,10 @@ SHRINK = Command(
     "scan.ply small.sog --max_bytes 2MB",
     (
         *(ShrinkOptions, ShippingOptions, TidyOptions, MergeOptions, ModelOptions),
-        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions),
+        *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions, VggOptions),
     ),
     main="format report overwrite max_bytes box sphere drop_floaters keep target_points min_psnr effort "
-    "source_path sh_degree cameras device iterations",
+    "perceptual source_path sh_degree cameras device iterations",
     without=MERGE.without,
     defaults=MERGE_DEFAULTS,
     scheduled=MERGE.scheduled,

@@ -61,6 +61,10 @@ class FreezingStage(Stage):
     def next_action(self, step: int) -> int:
         return step + self.stride - step % self.stride
 
+    def keeps_grain(self, step: int, steps: int) -> bool:
+        """Always: steps without the term would smooth the grain away, and freeze the shapes that way."""
+        return steps > 0
+
     def rates(self, step: int) -> Rates:
         options, factor = self.options, FIRST_RATE + (LAST_RATE - FIRST_RATE) * step / self.last_step
         return Rates(

@@ -1,14 +1,17 @@
 """The one place where the user's options, the model's records and the recipes meet."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from splatmerge.evaluation.vgg import read_vgg
+from splatmerge.evaluation.vgg_file import fetched_weights
 from splatmerge.options.field import FIELD_SHAPE
 from splatmerge.options.merge import COUNT_OPTIONS, MERGE_DEFAULTS
 from splatmerge.options.optimization import SURFACE_LOSSES
 from splatmerge.options.parser import Command, group_of
-from splatmerge.options.recipes import Source, schedule
+from splatmerge.options.recipes import Source, perceptual_steps, schedule
 from splatmerge.options.run import PhotoFreeOptions
 from splatmerge.options.settings import Settings
 from splatmerge.options.shipping import DEFAULT_FORMAT
@@ -20,6 +23,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES, Primitive
 from splatmerge.training.growth import growth_steps
 from splatmerge.training.loop import Setup
+from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -55,6 +59,9 @@ def resolve(
         values["pack_iterations"] = planned["pack_iterations"]
         if command is MERGE or grows:
             values |= {**MERGE_DEFAULTS, **primitive.reducing, **NO_EVENTS, **planned}
+    if given.get("perceptual") and values["perceptual_iterations"] is None:  # the reference's recipe
+        kind = kind or choose_device(given.get("device", "auto")).type
+        values["perceptual_iterations"] = perceptual_steps(kind, source, (values | given)["iterations"])
     if command is MERGE and given.get("depths"):  # it goes on where training ended
         values["depth_l1_weight_init"] = given.get("depth_l1_weight_final", values["depth_l1_weight_final"])
     if source is not Source.PHOTOS:
@@ -67,6 +74,9 @@ def resolve(
     settings = Settings.of(command, values | given, given)
     if grows:
         _check_target(settings, model)
+    for name in () if settings.optimization.perceptual else ("perceptual_weight", "perceptual_iterations"):
+        if name in settings.values and settings.values[name] != command.options[name].default:
+            log.warning(f"--{name} has no effect without --perceptual.")
     _check_together(settings, photos=source is Source.PHOTOS)
     _check_primitive(settings)
     return settings
@@ -89,7 +99,15 @@ def setup_of(settings: Settings) -> Setup:
     """How the loop draws and steps."""
     pipeline, loss = settings.pipeline, settings.optimization.loss
     own = user_function(loss) if _names_code(settings, "loss") else None
-    return Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, own)
+    setup = Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, own)
+    return replace(setup, perceptual=_perceptual_term(settings))
+
+
+def _perceptual_term(settings: Settings) -> PerceptualTerm | None:
+    if not settings.optimization.perceptual:
+        return None
+    network = read_vgg(fetched_weights(settings.vgg.vgg_weights))
+    return PerceptualTerm(network, settings.optimization.perceptual_weight)
 
 
 def _names_code(settings: Settings, name: str) -> bool:
@@ -151,8 +169,10 @@ def _check_primitive(settings: Settings) -> None:
 
 
 def check_early(command: Command, given: Values, photos: bool) -> None:
-    """Refuse what can be refused before any model or photo is read."""
-    _check_together(Settings.of(command, {**command.default_values, **given}, given), photos)
+    """Refuse what can be refused before any model or photo is read, and fetch what the steps will need."""
+    settings = Settings.of(command, {**command.default_values, **given}, given)
+    _check_together(settings, photos)
+    _perceptual_term(settings)
 
 
 def _check_together(settings: Settings, photos: bool) -> None:

@@ -34,7 +34,7 @@ MAY_CHANGE = NOT_STORED | {
     "checkpoint_minutes",
     "allow_mismatch",
     *("export", "pack_iterations", "sog_version", "spz_version"),
-    "tensorboard",
+    *("tensorboard", "lpips", "vgg_weights"),
 }
 
 

@@ -80,6 +80,7 @@ def fit_field(
         densify_until_iter=0,
         lambda_normal=0,
         lambda_dist=0,
+        perceptual=False,
     )
     loop = start_training(gaussians, views, colours_only, setup)
     loss = finish(loop, "fit field")

@@ -1,6 +1,6 @@
 """Training steps as a plain sequence of kernel launches, with no wait for the GPU.
 
-Autograd runs only through a user's loss.
+Autograd runs only through a user's loss and the perceptual term.
 The host queues a whole run of steps and only then reads the frame's status. If a view overflowed the tile
 lists, that step and all after it have changed nothing; the lists regrow and those steps are queued again.
 Twin: step.py.
@@ -175,6 +175,10 @@ class _Pipeline:
             value, gradient = loss_and_gradient(step.loss, image, target, step.background)
             loss += value
             self.grad_image = gradient.contiguous()
+        if step.perceptual:
+            value, gradient = step.perceptual(image, target, step.background)
+            loss += value
+            self.grad_image += gradient
         if step.mask is not None:
             self.grad_image *= step.mask
         if (exposure := step.camera.exposure) is None:

@@ -111,6 +111,9 @@ class Growth(Stage):
     def sh_degree(self, step: int) -> int:
         return min(int(step / (BAND_SHARE * self.last_step)), self.rows.gaussians.sh_degree)
 
+    def keeps_grain(self, step: int, steps: int) -> bool:
+        return False
+
     def state_dict(self) -> Record:
         return {"seeds": self._seeds, "peak": self._peak}
 

@@ -21,6 +21,7 @@ from splatmerge.scene.views import Surrounded
 from splatmerge.training.exposure import ExposureOptimiser, decayed
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
+from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.training.step import AutogradStepper, Outcome, Step
 from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
@@ -41,6 +42,7 @@ class Setup:
     rasterizer: str = "native"
     autograd: bool = False  # use training/step.py even where the fused step could run
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
+    perceptual: PerceptualTerm | None = None
 
 
 class Task(NamedTuple):
@@ -97,6 +99,10 @@ class Stage(Protocol):
 
     def gathers_stats(self, step: int) -> bool:
         return False
+
+    def keeps_grain(self, step: int, steps: int) -> bool:
+        """Whether the loss of `step` has the perceptual term, in a run that gives it so many `steps`."""
+        return step > self.last_step - steps
 
     def state_dict(self) -> Record:
         raise TypeError(f"{type(self).__name__} cannot be saved part way")
@@ -232,6 +238,7 @@ class Loop:
             depth_weight=depth_weight,
             learn_exposure=partial(learns.update, view, number) if learns else None,
             rms_share=options.rms_share,
+            perceptual=self.setup.perceptual if stage.keeps_grain(number, options.perceptual_steps) else None,
         )
 
     def _checked_loss(self, outcome: Outcome, records: list[Record]) -> float:

@@ -23,6 +23,7 @@ from splatmerge.utils.seeding import generator
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
 # Over this last share of the steps the rates fall to that share of their value, to quiet Adam's noise.
 COOLING_SHARE, COOLED = 0.3, 0.05
+PERCEPTUAL_COOLING = 0.6  # of the perceptual term's steps, at most: it needs some at the full rates
 ROW_LIMIT = 1.1  # rendered rows per input row: merging should fit wherever training the input did
 GREY = (0.5, 0.5, 0.5)  # scores are taken over this when the background is random
 FREE_PAIR_SHARE = 0.1  # candidate pairs per Gaussian, when neither a target nor their number is given
@@ -189,7 +190,8 @@ class MergeStage(Stage):
 
     def rates(self, step: int) -> Rates:
         options, step = self.optimization, step - self.origin
-        factor = min(1.0, COOLED + (1 - COOLED) * (1 - step / self.steps) / COOLING_SHARE)
+        share = min(COOLING_SHARE, PERCEPTUAL_COOLING * options.perceptual_steps / self.steps or 1)
+        factor = min(1.0, COOLED + (1 - COOLED) * (1 - step / self.steps) / share)
         means = position_rate(options, self.extent, step / min(self.steps, options.position_lr_max_steps))
         warm = warmth(step) if self._guessed else 1
         return merge_rates(self.options, options, step, warm * means, warm * factor)

@@ -22,6 +22,7 @@ from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians, harmonics, joined, unpainted
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
+from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.training.user_loss import Loss, loss_and_gradient
 from splatmerge.utils.geometry import covariance_matrices, pack_symmetric, quats_to_matrices, transposed_times
 
@@ -52,6 +53,7 @@ class Step:
     # Takes the gradient [3,4] of the camera's exposure, and optionally whether to use it.
     learn_exposure: Callable[..., None] | None = None
     rms_share: float = 0.0  # of L1's weight, which goes to the root-mean-square error
+    perceptual: PerceptualTerm | None = None  # added to our loss or the user's
 
     @property
     def surface(self) -> SurfaceWeights:
@@ -92,6 +94,11 @@ def _learning_exposure(step: Step) -> Camera:
     leaf = step.camera.exposure.clone().requires_grad_()
     leaf.register_hook(step.learn_exposure)
     return replace(step.camera, exposure=leaf)
+
+
+def _attached(value: Tensor, gradient: Tensor, image: Tensor) -> Tensor:
+    """`value`, as a function of `image` that has this `gradient`."""
+    return value + (gradient * (image - image.detach())).sum()
 
 
 def _leaves(gaussians: Gaussians) -> Gaussians:
@@ -202,8 +209,9 @@ class AutogradStepper:
         if step.loss is None:
             loss = photo_loss(image, target, step.background, step.ssim_weight, step.rms_share)
         else:
-            value, gradient = loss_and_gradient(step.loss, image, target, step.background)
-            loss = value + (gradient * (image - image.detach())).sum()  # adds the gradient alone
+            loss = _attached(*loss_and_gradient(step.loss, image, target, step.background), image)
+        if step.perceptual:
+            loss = loss + _attached(*step.perceptual(image, target, step.background), image)
         if raster.maps and (step.normal_weight or step.distortion_weight):
             loss = loss + surface_loss(raster.maps, step.camera, step.surface, step.mask)
         if step.inverse_depth is not None:
