@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -75,7 +75,9 @@ def find_settings(
             score, changes = max((trial for trial in trials if "antialiasing" not in trial[1]), key=_merit)
     flat = _flat_psnr(views, _background(start | changes))
     if score < min(flat + FLAT_MARGIN_DB, GOOD_DB):
-        raise _mismatch(score, flat, fixed, hint, moved=bool(values["scene_transform"]))
+        raise _mismatch(
+            score, flat, fixed, hint, moved="scene_transform" in fixed and values["scene_transform"]
+        )
     if changes:
         found = " and ".join(SETTINGS[name][value] for name, value in changes.items())
         if not apply:
@@ -95,23 +97,34 @@ def find_settings(
     return changes
 
 
-def lead_over_flat(gaussians: Gaussians, train: Views) -> float:
-    """By how many dB the model beats one flat colour on a few views, over the better background."""
-    views = sample_views(train, TRIAL_VIEWS)
-    return max(evaluate(gaussians, views, shade).psnr - _flat_psnr(views, shade) for shade in (BLACK, WHITE))
+class Fit(NamedTuple):
+    """A model on a few training views, drawn in the way that suits them best."""
 
+    gaussians: Gaussians
+    views: Views
+    background: Colour
+    psnr: float
+    lead: float  # in dB, over one flat colour
 
-def lines_up(gaussians: Gaussians, train: Views) -> bool:
-    """Whether the model looks like the photos, and no more so if the cameras are shifted or spread a little.
+    @classmethod
+    def best(cls, gaussians: Gaussians, train: Views) -> "Fit":
+        views, fits = sample_views(train, TRIAL_VIEWS), []
+        filters = (False,) if gaussians.primitive.flat else (False, True)
+        for background, antialiased in itertools.product((BLACK, WHITE), filters):
+            model = replace(gaussians, antialiased=antialiased)
+            score = evaluate(model, views, background).psnr
+            fits.append(cls(model, views, background, score, score - _flat_psnr(views, background)))
+        return max(fits, key=lambda fit: fit.psnr)
 
-    Cameras that are nearly right can beat a flat colour too, and would understate the model's quality.
-    """
-    lead, extent = lead_over_flat(gaussians, train), camera_extent(train.cameras)
-    shifts = [np.outer(axis, (0, 0, 0, extent)) for axis in np.eye(3)]
-    nudges = (np.eye(3, 4) + sign * NUDGE * way for way in (*shifts, np.eye(3, 4)) for sign in (1, -1))
-    return lead >= FLAT_MARGIN_DB and all(
-        lead_over_flat(gaussians, Moved.by(nudge, train)) < lead + CHANGE_MARGIN_DB for nudge in nudges
-    )
+    def lines_up(self) -> bool:
+        """Whether the model looks like the photos, and no more so with the cameras shifted or spread a bit.
+
+        Cameras that are nearly right can beat a flat colour too, and would understate the model's quality.
+        """
+        shifts = [np.outer(axis, (0, 0, 0, camera_extent(self.views.cameras))) for axis in np.eye(3)]
+        nudges = (np.eye(3, 4) + sign * NUDGE * way for way in (*shifts, np.eye(3, 4)) for sign in (1, -1))
+        scores = (evaluate(self.gaussians, Moved.by(n, self.views), self.background).psnr for n in nudges)
+        return self.lead >= FLAT_MARGIN_DB and all(score < self.psnr + CHANGE_MARGIN_DB for score in scores)
 
 
 def _merit(trial: tuple[float, dict[str, bool]]) -> float:

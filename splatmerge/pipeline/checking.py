@@ -6,7 +6,7 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 
-from splatmerge.evaluation.input_check import Mismatch, find_settings, lead_over_flat, lines_up
+from splatmerge.evaluation.input_check import Fit, Mismatch, find_settings
 from splatmerge.options.settings import Settings
 from splatmerge.pipeline.models import Provenance
 from splatmerge.pipeline.scenes import Scene
@@ -41,11 +41,14 @@ def checked_settings(
         )
 
     try:
+        try:
+            return fitted(settings)
+        except Mismatch:
+            if not (moved := _in_other_frame(trial, data, settings)):
+                raise
+            settings = moved
         return fitted(settings)
     except Mismatch as mismatch:
-        if moved := _in_other_frame(trial, data, settings):
-            with suppress(Mismatch):
-                return fitted(moved)
         if strict:
             raise
         log.warning(mismatch.finding)
@@ -64,11 +67,11 @@ def _in_other_frame(trial: Trial, data: Scene, settings: Settings) -> Settings |
         return None
     frames = [tuple(frame.flatten().tolist()) for frame in data.gsplat_frames(settings)]
     others = [f for f in ((), *frames) if f != settings.scene.scene_transform]
-    candidates = [settings.changed(scene_transform=frame) for frame in others]
-    best = max(candidates, key=lambda candidate: lead_over_flat(*trial(candidate)), default=None)
-    if best is None or not lines_up(*trial(best)):
+    candidates = (settings.changed(scene_transform=frame) for frame in others)
+    found = max(((Fit.best(*trial(c)), c) for c in candidates), key=lambda pair: pair[0].lead, default=None)
+    if found is None or not found[0].lines_up():
         return None
-    if best.scene.scene_transform:
+    if (best := found[1]).scene.scene_transform:
         log.info(
             "The model is in the coordinates that gsplat's trainer gives this scene (normalize_world_space). "
             "The cameras are moved there, so results stay in the model's coordinates."
