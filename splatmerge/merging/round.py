@@ -14,6 +14,7 @@ from splatmerge.merging.decision import FREE, Decisions, Draw
 from splatmerge.merging.merged import MergedGaussians
 from splatmerge.merging.pairs import Pairs
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import CLOSED_FORM, MASK_DROPPED, MASK_KEPT, MASK_MERGED, NO_MASK_MERGED
 from splatmerge.scene.rows import Rows
 from splatmerge.utils.seeding import derive
 
@@ -44,22 +45,30 @@ def merged_rows_of(rows: Rows, merged: Gaussians, greater_parents: Tensor) -> Ro
     return Rows(merged, first, second, rows.last_step[greater_parents], rows.stats[greater_parents])
 
 
-def replace_pairs(rows: Rows, parents: Tensor, merged: Rows, chosen: Tensor) -> None:
+def replace_pairs(rows: Rows, parents: Tensor, merged: Rows, chosen: Tensor, weights: Tensor) -> None:
     """Replace the pairs `parents` [M,2] that `chosen` [K] names by their rows of `merged`.
 
     Each takes its greater parent's place, which keeps neighbours in space near each other in memory.
-    A lone Gaussian is its own lesser parent, and so just goes.
+    A lone Gaussian is its own lesser parent, and so just goes. `weights` [M] are the lesser parents'.
     """
     greater, lesser = parents[chosen].long().unbind(1)
     sources = torch.arange(len(rows), device=parents.device)
     sources[greater], sources[lesser] = len(rows) + chosen, -1
-    rows.rearrange(sources[sources >= 0], merged)
+    if rows.lineage:
+        rows.lineage = rows.lineage.merged(parents[chosen], weights[chosen])
+    rows.rearrange(sources[sources >= 0], merged, parents[:, 0])
 
 
-def replace_all_pairs(rows: Rows, parents: Tensor, merged: Gaussians) -> None:
-    """Replace every pair of `parents` [M,2] by its row of `merged`, with no training in between."""
+def replace_all_pairs(rows: Rows, parents: Tensor, merged: Gaussians, logits: Tensor | None = None) -> None:
+    """Replace every pair of `parents` [M,2] by its row of `merged`, with no training in between.
+
+    `logits` [M] are those of the lesser parents' weights, if the two do not count alike.
+    """
     everything = torch.arange(len(parents), device=parents.device)
-    replace_pairs(rows, parents, merged_rows_of(rows, merged, parents[:, 0]), everything)
+    weights = (torch.zeros_like(merged.opacity_logits) if logits is None else logits).sigmoid()
+    replace_pairs(rows, parents, merged_rows_of(rows, merged, parents[:, 0]), everything, weights)
+    if rows.lineage:
+        rows.lineage = rows.lineage.counting({CLOSED_FORM: int((parents[:, 0] != parents[:, 1]).sum())})
 
 
 def _histogram(values: Tensor) -> list[int]:
@@ -144,8 +153,16 @@ class MergeRound:
             "weight_histogram": _histogram(weights[merged]),
         }
         self.merged.fold_weights()
-        replace_pairs(rows, self.parents, self.merged_rows, chosen)
+        replace_pairs(rows, self.parents, self.merged_rows, chosen, weights)
+        if rows.lineage:
+            rows.lineage = rows.lineage.counting(self._events(len(chosen), len(merged)))
         return record
+
+    def _events(self, chosen: int, merged: int) -> dict[str, int]:
+        """For the run's account. Only decisions that were learned, and had a choice, count as the mask's."""
+        if not self.rules.decision_rate or (self.rules.quota or 0) >= len(self):
+            return {NO_MASK_MERGED: merged}
+        return {MASK_MERGED: merged, MASK_DROPPED: chosen - merged, MASK_KEPT: len(self) - chosen}
 
     def state_dict(self) -> dict[str, Any]:
         return {

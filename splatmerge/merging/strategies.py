@@ -121,7 +121,8 @@ def _merge_cheapest(
     """Merge the first `count` pairs at once. Returns the others, in the rows' new numbering."""
     first = pairs[:count]
     stays = logits.new_ones(len(rows), dtype=torch.bool).index_fill_(0, first.rows[:, 1], False)
-    replace_all_pairs(rows, first.rows, _merger(rows, request)(rows.gaussians, first, logits[:count]).base)
+    merged = _merger(rows, request)(rows.gaussians, first, logits[:count]).base
+    replace_all_pairs(rows, first.rows, merged, logits[:count])
     return Pairs((stays.cumsum(0) - 1)[pairs.rows[count:]], pairs.similarity[count:]), logits[count:]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from splatmerge.evaluation.renders import Renders
 from splatmerge.kernels.kdtree import morton_order
@@ -18,6 +19,7 @@ from splatmerge.packing.quantiser import Quantiser, removal_losses, with_sorted_
 from splatmerge.packing.rounding import MAX_LOGIT
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io.formats import Encoding, Format, find_format
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.save import encode
@@ -79,9 +81,14 @@ class PackJob:
     def size(self, gaussians: Gaussians) -> int:
         return len(self.written(gaussians))
 
+    @staticmethod
+    def working_order(gaussians: Gaussians) -> Tensor:
+        """The model's rows [N] as the copies below hold them."""
+        return morton_order(gaussians.means)
+
     def with_curvature(self, gaussians: Gaussians, views: int) -> tuple[Gaussians, Curvature]:
         """A sorted copy of the model that is ready for rounding and looks the same, and its curvature."""
-        model = with_sorted_axes(gaussians.select(morton_order(gaussians.means)))
+        model = with_sorted_axes(gaussians.select(self.working_order(gaussians)))
         model.opacity_logits.clamp_(-MAX_LOGIT, MAX_LOGIT)
         curvature = measure(model, sample_views(self.views, views), self.setup, self.options)
         thinnest = (THINNEST * curvature.blur).log()
@@ -100,12 +107,17 @@ class PackJob:
 
     def merged(self, gaussians: Gaussians, count: int) -> Gaussians:
         """At most `count` Gaussians, without training."""
-        if count >= len(gaussians):
-            return gaussians
-        rows, background = Rows.fresh(gaussians.copy()), scoring_background(self.options, self.setup)
+        return gaussians if count >= len(gaussians) else self.merged_rows(gaussians, count).gaussians
+
+    def merged_rows(self, gaussians: Gaussians, count: int, lineage: Lineage | None = None) -> Rows:
+        """As `merged`, for fewer than there are, with their `lineage` carried on."""
+        rows, background = (
+            Rows.fresh(gaussians.copy(), 0, lineage),
+            scoring_background(self.options, self.setup),
+        )
         cameras = sample_views(self.views, TRIAL_VIEWS[gaussians.device.type]).cameras
         merge_instantly(rows, len(rows) - count, cameras, background)
-        return rows.gaussians
+        return rows
 
 
 def too_small(max_bytes: int, suffix: str, least: int) -> UserError:

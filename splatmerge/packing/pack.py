@@ -13,8 +13,11 @@ from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.quantiser import Quantiser
 from splatmerge.packing.tuning import GROWTH, POSITION_RATE, tune, tuned_for_chunks
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io.quantise import ready_to_round
+from splatmerge.scene.model_io.row_order import with_sources, written_rows
 from splatmerge.scene.model_io.save import encode
+from splatmerge.scene.rows import lineage_of
 from splatmerge.training.loop import finish
 from splatmerge.training.merge_plan import start_merging
 
@@ -38,44 +41,52 @@ class Packed:
     data: bytes
     count: int
     sh_degree: int
+    lineage: Lineage  # of the file's rows, from those that were packed
 
 
-def _plain(job: PackJob, gaussians: Gaussians) -> Packed:
+def _plain(job: PackJob, gaussians: Gaussians, lineage: Lineage) -> Packed:
     degree = min(gaussians.sh_degree, job.format.max_sh_degree)
-    return Packed(encode(gaussians, job.suffix, **job.format_options), len(gaussians), degree)
+    data = encode(gaussians, job.suffix, **job.format_options)
+    return Packed(data, len(gaussians), degree, lineage.moved(written_rows(gaussians, job.suffix)))
 
 
-def _reduced(job: PackJob, gaussians: Gaussians, max_bytes: int, steps: int) -> Gaussians:
+def _reduced(
+    job: PackJob, gaussians: Gaussians, lineage: Lineage, max_bytes: int, steps: int
+) -> tuple[Gaussians, Lineage]:
     """The model with the count and the bands that the budget calls for."""
     size = plan_for(gaussians, job, max_bytes, job.photos)
     if size == (len(gaussians), gaussians.sh_degree):
-        return gaussians
+        return gaussians, lineage
     options = MergeOptions(
         target_points=size.points, position_lr_by_size=POSITION_RATE, **rounds_within(steps)
     )
     model = gaussians.with_sh_degree(size.sh_degree).copy()
     loop = start_merging(model, job.views, options, replace(job.options, iterations=steps), job.setup)
     finish(loop, "merge")
-    return loop.gaussians
+    return loop.gaussians, lineage.then(lineage_of(loop.plan.stage.rows))
 
 
-def _in_rows(job: PackJob, gaussians: Gaussians, max_bytes: int | None, steps: int) -> Packed:
+def _in_rows(
+    job: PackJob, gaussians: Gaussians, lineage: Lineage, max_bytes: int | None, steps: int
+) -> Packed:
     """For a format with rows of one size."""
     if max_bytes is not None:
         if job.size(gaussians) > MAX_EXCESS * max_bytes:
-            gaussians = _reduced(job, gaussians, max_bytes, steps)
+            gaussians, lineage = _reduced(job, gaussians, lineage, max_bytes, steps)
         while (size := job.size(gaussians)) > max_bytes:
             if len(gaussians) == 1:
                 raise too_small(max_bytes, job.suffix, size)
             count = max(1, len(gaussians) * max_bytes // size)
             if size > MAX_EXCESS * max_bytes:  # the plan does not foresee the rows that fill up chunks
-                gaussians = job.merged(gaussians, count)
+                rows = job.merged_rows(gaussians, count, lineage)
+                gaussians, lineage = rows.gaussians, lineage_of(rows)
             areas = gaussians.log_scales.topk(2, dim=1).values.sum(1) + logsigmoid(gaussians.opacity_logits)
-            gaussians = gaussians.select(areas.topk(min(count, len(areas))).indices.sort().values)
+            kept = areas.topk(min(count, len(areas))).indices.sort().values
+            gaussians, lineage = gaussians.select(kept), lineage.moved(kept)
     if steps and job.suffix == "compressed.ply":  # the only one whose rounding is worth training for
         tuned = tuned_for_chunks(job, gaussians, steps)
         gaussians = tuned if max_bytes is None or job.size(tuned) <= max_bytes else gaussians
-    return _plain(job, gaussians)
+    return _plain(job, gaussians, lineage)
 
 
 def _add_palette(quantiser: Quantiser, size: float, spare: float, balanced: float) -> None:
@@ -118,14 +129,15 @@ def _priced(job: PackJob, gaussians: Gaussians, max_bytes: int | None, steps: in
     return quantiser, quantiser.price / balanced
 
 
-def _coded(job: PackJob, gaussians: Gaussians, max_bytes: int | None, steps: int) -> Packed:
+def _coded(job: PackJob, gaussians: Gaussians, lineage: Lineage, max_bytes: int | None, steps: int) -> Packed:
     # This refuses, or warns of, what the format cannot hold.
     encode(gaussians.with_sh_degree(0), job.suffix, **job.format_options)
     if max_bytes is not None and max_bytes < CROWDED_BYTES * len(gaussians):
-        gaussians = _reduced(job, gaussians, max_bytes, steps)
+        gaussians, lineage = _reduced(job, gaussians, lineage, max_bytes, steps)
     quantiser, strain = _priced(job, gaussians, max_bytes, steps)
     if max_bytes is not None and strain > MAX_STRAIN:
-        quantiser, _ = _priced(job, _reduced(job, gaussians, max_bytes, steps), max_bytes, steps)
+        gaussians, lineage = _reduced(job, gaussians, lineage, max_bytes, steps)
+        quantiser, _ = _priced(job, gaussians, max_bytes, steps)
     tune(job, quantiser, steps, max_bytes and AIM * max_bytes)
     count, data = len(quantiser.gaussians), quantiser.to_bytes()
     while max_bytes is not None and len(data) > max_bytes:
@@ -133,7 +145,8 @@ def _coded(job: PackJob, gaussians: Gaussians, max_bytes: int | None, steps: int
             raise too_small(max_bytes, job.suffix, len(data))
         count = max(1, math.floor(count * max_bytes / len(data)))
         data = quantiser.to_bytes(count)
-    return Packed(data, count, quantiser.sh_degree)
+    rows = job.working_order(gaussians)[quantiser.written_rows(count)]
+    return Packed(data, count, quantiser.sh_degree, lineage.moved(rows))
 
 
 @torch.no_grad()
@@ -144,13 +157,15 @@ def pack(gaussians: Gaussians, job: PackJob, max_bytes: int | None = None, steps
     that is merged first, though briefly: `plan_for` says what to merge it to beforehand. Without `max_bytes`
     the codes are fine enough to cost little quality. `steps` of training make up for the rounding.
     """
-    gaussians = job.storable(gaussians)
+    lineage = Lineage.start(len(gaussians), gaussians.device)
+    gaussians, kept = with_sources(job.storable, gaussians)
+    lineage = lineage.moved(kept)
     if job.suffix not in CONTAINERS:
-        return _in_rows(job, gaussians, max_bytes, steps)
+        return _in_rows(job, gaussians, lineage, max_bytes, steps)
     if (
         max_bytes is not None
         and max_bytes >= ROOMY_BYTES * len(gaussians)
         and job.size(gaussians) <= max_bytes
     ):
-        return _plain(job, gaussians)
-    return _coded(job, gaussians, max_bytes, steps)
+        return _plain(job, gaussians, lineage)
+    return _coded(job, gaussians, lineage, max_bytes, steps)

@@ -108,12 +108,16 @@ class Quantiser:
         self.order = self.container.order(self.coded(), self.tiers)
 
     def to_bytes(self, count: int | None = None) -> bytes:
-        """The file, with only `count` Gaussians if that is given. Those of the last tier go first."""
+        """The file, with only `count` Gaussians if that is given."""
+        return self.container.to_bytes(self.coded().select(self.written_rows(count)))
+
+    def written_rows(self, count: int | None = None) -> Tensor:
+        """The rows of that file, in its order. To leave `count`, those of the last tier go first."""
         order = self.order
         if count is not None:
             ranked = self.removal_losses[order].argsort(descending=True)
             order = order[ranked[self.tiers[order][ranked].argsort(stable=True)][:count].sort().values]
-        return self.container.to_bytes(self.coded().select(order))
+        return order
 
     def fit(self, size: float, tolerance: float, names: Collection[str] = ATTRIBUTES) -> int:
         """Set the price of the named attributes for a file of about `size` bytes, and give its bytes."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import NOWHERE, Lineage
 
 
 @dataclass(eq=False)
@@ -22,9 +23,10 @@ class Rows:
     second: Gaussians  # Adam's second moments
     last_step: Tensor  # [N] int32, the step of each row's latest update
     stats: Tensor  # [N,2] for densification: summed screen gradient norms, and views that saw the row
+    lineage: Lineage | None = None  # how they descend from a run's input, if that is followed
 
     @classmethod
-    def fresh(cls, gaussians: Gaussians, step: int = 0) -> "Rows":
+    def fresh(cls, gaussians: Gaussians, step: int = 0, lineage: Lineage | None = None) -> "Rows":
         """Zero optimiser state for `gaussians` at `step`. They are not copied: training changes them."""
         count, device = len(gaussians), gaussians.device
         for name, value in gaussians.tensors().items():
@@ -35,6 +37,7 @@ class Rows:
             gaussians.map(torch.zeros_like),
             torch.full((count,), step, dtype=torch.int32, device=device),
             torch.zeros(count, 2, device=device),
+            lineage,
         )
 
     def __len__(self) -> int:
@@ -46,14 +49,20 @@ class Rows:
         slots: list[tuple[Any, str]] = [(model, name) for model in models for name in model.tensors()]
         return [*slots, (self, "last_step"), (self, "stats")]
 
-    def rearrange(self, sources: Tensor, appended: "Rows | None" = None) -> None:
+    def rearrange(
+        self, sources: Tensor, appended: "Rows | None" = None, parents: Tensor | None = None
+    ) -> None:
         """Keep the rows `sources` [N'], in that order. Indices from `len(self)` up refer to `appended`.
 
+        `parents` [M] are the rows that those descend from, if they do.
         Tensors are replaced one at a time, so the extra memory is one tensor's, not a whole model's.
         """
         count = len(self)
         places = (sources >= count).nonzero()[:, 0]
         own, new = sources.clamp(max=count - 1), sources[places] - count
+        if self.lineage:
+            descents = torch.full_like(new, NOWHERE) if parents is None else parents[new].to(new)
+            self.lineage = self.lineage.moved(own.index_copy(0, places, descents))
         for (owner, name), (donor, _) in zip(self._slots(), (appended or self)._slots(), strict=True):
             setattr(owner, name, getattr(owner, name).index_select(0, own))
             getattr(owner, name).index_copy_(0, places, getattr(donor, name).index_select(0, new))
@@ -70,3 +79,9 @@ class Rows:
                 value.copy_(history[key][name])
         self.last_step.copy_(history["last_step"])
         self.stats.copy_(history["stats"])
+
+
+def lineage_of(rows: Rows) -> Lineage:
+    """Of rows that have been followed from their start, as those of every new merge are."""
+    assert rows.lineage is not None
+    return rows.lineage

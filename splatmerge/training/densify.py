@@ -51,7 +51,7 @@ def densify(
     children.means += (quats_to_matrices(children.quats) * offsets[:, None]).sum(2)
     children.log_scales -= math.log(SPLIT_SHRINK)
 
-    _replace(rows, split, new, step)
+    _replace(rows, split, new, parents, step)
     rows.stats.zero_()
     return len(chosen)
 
@@ -71,14 +71,14 @@ def split_lengthwise(rows: Rows, chosen: Tensor, step: int, least_opacity: float
     halves.opacity_logits = (
         (HALF_OPACITY * opacities).clamp(min=least_opacity).minimum(opacities).logit(eps=1e-6)
     )
-    _replace(rows, chosen, halves.flattened(), step)
+    _replace(rows, chosen, halves.flattened(), chosen.repeat(2), step)
 
 
-def _replace(rows: Rows, gone: Tensor, new: Gaussians, step: int) -> None:
+def _replace(rows: Rows, gone: Tensor, new: Gaussians, parents: Tensor, step: int) -> None:
     stays = torch.ones(len(rows) + len(new), dtype=torch.bool, device=new.device)
     stays[gone] = False
     order = morton_order(torch.cat((rows.gaussians.means, new.means)))
-    rows.rearrange(order[stays[order]], Rows.fresh(new, step))
+    rows.rearrange(order[stays[order]], Rows.fresh(new, step), parents)
 
 
 def sort_in_space(rows: Rows) -> None:

@@ -16,6 +16,7 @@ from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.scene.cameras import Views, inverse_depth_of, mask_of
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import Surrounded
 from splatmerge.training.exposure import ExposureOptimiser, decayed
@@ -176,6 +177,11 @@ class Loop:
         return self.plan.stage.rows.gaussians
 
     @property
+    def lineage(self) -> Lineage | None:
+        """How `gaussians` descend from those that the loop began with, if it follows them."""
+        return self.plan.stage.rows.lineage
+
+    @property
     def total_steps(self) -> int:
         return self.plan.total_steps
 
@@ -268,6 +274,7 @@ class Loop:
             "step": self.step,
             "done": self.done,
             "rows": self.plan.stage.rows.optimiser_state(),
+            "lineage": self.lineage and self.lineage.state_dict(),
             "plan": self.plan.state_dict(),
             "field": self._field and self._field.state_dict(),
             "exposures": self.exposures and self.exposures.state_dict(),
@@ -277,6 +284,8 @@ class Loop:
         self.step, self.done = state["step"], state["done"]
         if state["rows"]:  # the checkpoint of a finished merge has none
             self.plan.stage.rows.load_optimiser_state(state["rows"])
+        lineage = state.get("lineage")
+        self.plan.stage.rows.lineage = lineage and Lineage.from_state(lineage, self.gaussians.device)
         self.plan.load_state_dict(state["plan"])
         if self._field:
             self._field.load_state_dict(state["field"])

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from splatmerge.evaluation.quality import evaluate
 from splatmerge.merging.schedule import final_counts
 from splatmerge.merging.strategies import learned, strategy_of
@@ -14,6 +12,7 @@ from splatmerge.options.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import sample_views
 from splatmerge.training.growth import Growth
@@ -39,8 +38,13 @@ class MergePlan(Plan):
 
     task: Task
 
+    def _first(self, gaussians: Gaussians, target: int | None) -> None:
+        rows = Rows.fresh(gaussians, 0, Lineage.start(len(gaussians), gaussians.device))
+        self.stage = MergeStage(rows, 0, target, self.task)
+
     def _start(self, gaussians: Gaussians, step: int, target: int | None) -> None:
-        self.stage = MergeStage(Rows.fresh(gaussians, step), step, target, self.task)
+        """A later stage, on the rows with which the current one has ended."""
+        self.stage = MergeStage(Rows.fresh(gaussians, step, self.stage.rows.lineage), step, target, self.task)
 
 
 class Levels(MergePlan):
@@ -49,7 +53,7 @@ class Levels(MergePlan):
     def __init__(self, gaussians: Gaussians, task: Task) -> None:
         self._counts, self._level = final_counts(task.options, len(gaussians)), 0
         self.task = task
-        self._start(gaussians, 0, self._counts[0])
+        self._first(gaussians, self._counts[0])
 
     @property
     def total_steps(self) -> int:
@@ -82,7 +86,7 @@ class QualitySearch(MergePlan):
 
     def __init__(self, gaussians: Gaussians, task: Task, max_drop: float, goal: Goal | None = None) -> None:
         self.task, self._goal = task, goal
-        self._start(gaussians, 0, max(1, len(gaussians) // 2))
+        self._first(gaussians, max(1, len(gaussians) // 2))
         self._floor = goal.least if goal else self._psnr() - max_drop
         if goal is None and self._floor + max_drop > SELF_AGREEMENT:
             raise UserError(
@@ -99,9 +103,10 @@ class QualitySearch(MergePlan):
         views = sample_views(self.task.views, SCORING_VIEWS)
         return evaluate(model, views, setup.background, setup.rasterizer).psnr
 
-    def _copy(self) -> dict[str, dict[str, torch.Tensor]]:
-        model = self.stage.rows.gaussians.copy("cpu")
-        return {"rows": model.tensors(), "field": model.field.state_dict() if model.field else {}}
+    def _copy(self) -> Record:
+        model, lineage = self.stage.rows.gaussians.copy("cpu"), self.stage.rows.lineage
+        field = model.field.state_dict() if model.field else {}
+        return {"rows": model.tensors(), "field": field, "lineage": lineage and lineage.state_dict()}
 
     def _roll_back(self, step: int) -> None:
         model = self.stage.rows.gaussians
@@ -109,7 +114,8 @@ class QualitySearch(MergePlan):
             setattr(model, name, value.to(model.device, copy=True))
         for name, value in model.field.state_dict().items() if model.field else ():
             value.copy_(self._passed["field"][name])
-        self.stage.rows = Rows.fresh(model, step)
+        lineage = self._passed.get("lineage")
+        self.stage.rows = Rows.fresh(model, step, lineage and Lineage.from_state(lineage, model.device))
 
     def after_stage(self, step: int) -> list[Record]:
         psnr, tried = self._psnr(), len(self.stage.rows)

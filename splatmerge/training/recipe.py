@@ -82,7 +82,7 @@ class TrainingStage(Stage):
 
     def act(self, step: int) -> list[Record]:
         if self.field_switch and step == self.field_switch.step and not self.rows.gaussians.field:
-            self.rows = Rows.fresh(self.field_switch.with_field(self.rows.gaussians), step)
+            self.rows = Rows.fresh(self.field_switch.with_field(self.rows.gaussians), step, self.rows.lineage)
             self._origin = step
         options, rows, threshold = self.options, self.rows, self.options.densify_grad_threshold
         if field := rows.gaussians.field:

@@ -4,9 +4,9 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from splatmerge.utils.errors import UserError
@@ -35,6 +35,20 @@ def user_function(given: str | Callable[..., Any]) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"{file} has no function named {name}.")
     return function
+
+
+def functions_beside(name: str) -> list[Callable[..., Any]]:
+    """The function that `name` names, and the others that its file defines."""
+    function, file = user_function(name), Path(absolute_name(name).rpartition(":")[0])
+    module = _module(file, file.stat().st_mtime_ns)
+    defined = (one for one in vars(module).values() if isinstance(one, FunctionType))
+    return [function, *(one for one in defined if one.__module__ == module.__name__)]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """A function of the user's, as a message names it."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)
 
 
 @cache

@@ -1,7 +1,7 @@
 """PlayCanvas's compressed PLY: values as fractions of the bounds of a chunk of neighbours."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -138,14 +138,14 @@ def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray,
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))
 
 
-def _rounded(piece: Gaussians, ranges: quantise.Ranges, subject: Subject, extremes: np.ndarray) -> np.ndarray:
+def _rounded(piece: Gaussians, ranges: quantise.Ranges, keys: np.ndarray) -> np.ndarray:
     """Records with sorting keys. Values that do not depend on a chunk's bounds are quantised already."""
     sh = ranges.sh(piece, np.inf, REST_LIMIT)
     rest = np.floor(128 * (sh[:, 1:] / REST_LIMIT + 1)).clip(0, 255).astype(np.uint8)
     largest, others = quantise.drop_largest(piece.quats.numpy())
     rotation = np.column_stack((largest, np.rint((others / np.sqrt(2) + 0.5) * 1023).clip(0, 1023)))
     return records(
-        key=subject.keys(piece.means.numpy(), extremes),
+        key=keys,
         means=piece.means.numpy(),
         log_scales=ranges.log_scales(piece, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT),
         rgb=0.5 + SH_C0 * sh[:, 0],
@@ -173,13 +173,16 @@ def _chunked(rows: np.ndarray, origin: Origin) -> list[np.ndarray]:
     return [np.hstack((position_bounds, scale_bounds, colour_bounds)), vertices, rows["rest"]]
 
 
+def sort_keys(pieces: Pieces, subject: Subject | None = None) -> Callable[[Gaussians], np.ndarray]:
+    """The function that gives the keys [N] by which a piece's rows are stored."""
+    around, extremes = subject or Subject.of(pieces), pieces.survey.corners.means.numpy()
+    return lambda piece: around.keys(piece.means.numpy(), extremes)
+
+
 def file_order(gaussians: Gaussians) -> np.ndarray:
     """The rows [N] of a model in the order in which `write` stores them."""
     pieces = Pieces.of(gaussians)
-    keys = Subject.of(pieces).keys(
-        pieces.take(slice(None)).means.numpy(), pieces.survey.corners.means.numpy()
-    )
-    return keys.argsort(kind="stable")
+    return sort_keys(pieces)(pieces.take(slice(None))).argsort(kind="stable")
 
 
 def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
@@ -188,7 +191,8 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
     like, corners, subject = pieces.like, pieces.survey.corners, Subject.of(pieces)
     if any(like.origin):
         ranges.float_positions(subject.sample)
-    rows = in_chunks(pieces.in_order(lambda piece: _rounded(piece, ranges, subject, corners.means.numpy())))
+    keys = sort_keys(pieces, subject)
+    rows = in_chunks(pieces.in_order(lambda piece: _rounded(piece, ranges, keys(piece))))
     scratch, parts, count = ScratchFile(), [], 0
     for part in ahead(lambda part: _chunked(part, like.origin), batched(rows, CHUNK * CHUNKS_AT_ONCE)):
         parts.append([scratch.table([table.tobytes()], np.dtype("u1")) for table in part])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from splatmerge.kernels.rasterizer.interface import DILATION
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
@@ -48,6 +50,8 @@ class Format:
     rounds_positions: bool = False  # between bounds, which far Gaussians widen
     max_count: Callable[[int], int] = lambda _: MAX_GAUSSIANS  # at an SH degree
     keeps_surfels: bool = True  # if not, they are written as thin Gaussians
+    # If `write` sorts the rows: for a whole model, the function that gives a piece's keys [N].
+    sort_keys: Callable[[Pieces], Callable[[Gaussians], np.ndarray]] | None = None
 
     @property
     def required_options(self) -> dict[str, Any]:
@@ -108,6 +112,7 @@ _FORMATS = (
         _is_compressed_ply,
         ply.open_file,
         lambda pieces, file, how: compressed_ply.write(pieces, file, how.clip),
+        sort_keys=compressed_ply.sort_keys,
         rounds_positions=True,
     ),
     Format(
@@ -125,6 +130,7 @@ _FORMATS = (
         lambda _, path: path.suffix.lower() == ".splat",
         _as_model(splat.open_pieces),
         lambda pieces, file, how: splat.write(pieces, file, how.clip),
+        sort_keys=lambda _: splat.keys_of,
         keeps_comments=False,
         marks_antialiasing=False,
         max_sh_degree=0,
@@ -146,6 +152,7 @@ _FORMATS = (
         sog_reader.recognises,
         sog_reader.open_file,
         lambda pieces, file, how: sog.write(pieces, file, how.clip, how.sog_version, how.chunk_degree),
+        sort_keys=sog.sort_keys,
         rounds_positions=True,
         max_count=lambda _: sog_writer.MAX_COUNT,
     ),

@@ -42,6 +42,11 @@ def _property_names(sh_degree: int, primitive: Primitive = GAUSSIAN) -> list[str
     return [*POSITION, *NORMAL, *colours, "opacity", *SCALE[: primitive.axes], *ROTATION]
 
 
+def is_own_property(name: str) -> bool:
+    """Whether a column of this name would be taken for one of a Gaussian's own values."""
+    return not ply_columns.standard_names([name]).keys().isdisjoint({*_property_names(3)} - {*NORMAL})
+
+
 def open_file(file: BinaryIO, path: Path) -> LoadedModel:
     """The model in a plain or compressed PLY, with its rows left in the file."""
     header = container.read_header(file)

@@ -36,7 +36,7 @@ def format_of(path: Path) -> str:
     )
 
 
-def _writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: int | None = None) -> Pieces:
+def writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: int | None = None) -> Pieces:
     """The rows made ready for the format. A field, no rows, or over `limit` rows is a UserError."""
     pieces = Pieces.of(gaussians)
     if pieces.like.field is not None:
@@ -63,7 +63,7 @@ def _writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: 
 def encode(gaussians: Gaussians | Pieces, suffix: str, **options: Any) -> bytes:
     """The bytes of a file in the format `suffix`. `options` are those of `Encoding`."""
     entry, file = find_format(suffix), io.BytesIO()
-    pieces = _writable(gaussians, entry, entry.name)
+    pieces = writable(gaussians, entry, entry.name)
     entry.write(pieces, file, Encoding(**options))
     entry.warn_of_losses(pieces.like)
     return file.getvalue()
@@ -84,11 +84,11 @@ def save_gaussians(gaussians: Gaussians | Pieces, path: Path, **options: Any) ->
     how = Encoding(**options)
     if is_streamed(path):
         entry = BY_SUFFIX["sog"]
-        pieces = _writable(gaussians, entry, str(path), MAX_GAUSSIANS)
+        pieces = writable(gaussians, entry, str(path), MAX_GAUSSIANS)
         size = write_as_leaves(pieces, path, how.clip, how.sog_version)
     else:
         entry = BY_SUFFIX[format_of(path)]
-        pieces = _writable(gaussians, entry, str(path))
+        pieces = writable(gaussians, entry, str(path))
         with atomic_write(path) as file:
             entry.write(pieces, file, how)
             size = file.tell()

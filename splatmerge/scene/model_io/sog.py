@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -181,19 +182,25 @@ def _fitted(
     return scales, colours, PaletteFitter(sample, count) if sample.sh_degree else None
 
 
+def sort_keys(pieces: Pieces) -> Callable[[Gaussians], np.ndarray]:
+    """The function that gives the keys [N] by which a piece's rows are stored."""
+    corners = pieces.survey.corners.means.numpy()
+    return lambda piece: quantise.morton_keys(piece.means.numpy(), corners)
+
+
 def to_codes(gaussians: Gaussians | Pieces, clip: bool = False, version: int = 2) -> SogCodes:
     """Quantise a finite model with unit quaternions, in Morton order. Codes take 19 bytes a Gaussian."""
     if version not in MAX_PALETTE:
         raise UserError(f"Cannot write SOG version {version}. Choose 2 or 3.")
     pieces, ranges = Pieces.of(gaussians), quantise.Ranges("SOG", clip)
-    corners = pieces.survey.corners
+    corners, keys = pieces.survey.corners, sort_keys(pieces)
     _, bounds = sog_codes.position_codes(corners)
     scales, colours, fitter = _fitted(pieces, bounds, ranges)
 
     def encode(piece: Gaussians) -> np.ndarray:
         sh = ranges.sh(piece, MAX_SH, MAX_SH)
         return records(
-            key=quantise.morton_keys(piece.means.numpy(), corners.means.numpy()),
+            key=keys(piece),
             positions=sog_codes.position_codes(piece, bounds)[0],
             rotations=sog_codes.rotation_codes(piece.quats.numpy(), version),
             scales=_codes(piece.log_scales.numpy(), scales),

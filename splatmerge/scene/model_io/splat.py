@@ -50,7 +50,7 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
 
 
 def _rounded(gaussians: Gaussians, ranges: quantise.Ranges) -> np.ndarray:
-    """Records of the file's 32-byte rows, with a key that sorts large and opaque Gaussians first."""
+    """Records of the file's 32-byte rows, with their sorting keys."""
     # Renderers clamp colours at black, so raising darker ones to it loses nothing.
     constant = replace(gaussians, sh=gaussians.sh[:, :1].clamp(min=BLACK_DC))
     dc = ranges.sh(constant, -BLACK_DC, 0.0)[:, 0]
@@ -63,5 +63,9 @@ def _rounded(gaussians: Gaussians, ranges: quantise.Ranges) -> np.ndarray:
     rows["scale"] = np.exp(log_scales)
     rows["rgba"] = quantise.to_bytes(255 * np.column_stack((0.5 + SH_C0 * dc, alphas)))
     rows["quat"] = quantise.to_bytes(128 * quats + 128)
-    importance = np.exp(log_scales.sum(axis=1, dtype=np.float64)) * alphas
-    return records(key=-importance, row=rows.view(f"V{_ROW.itemsize}"))
+    return records(key=keys_of(gaussians), row=rows.view(f"V{_ROW.itemsize}"))
+
+
+def keys_of(gaussians: Gaussians) -> np.ndarray:
+    """Keys [N] that sort large and opaque Gaussians first."""
+    return -np.exp(gaussians.log_scales.numpy().sum(axis=1, dtype=np.float64)) * quantise.opacities(gaussians)
