@@ -4,7 +4,7 @@ It states the reference's formulas and constants anew, and so imports nothing fr
 """
 
 from dataclasses import replace
-from math import factorial, pi, sqrt
+from math import exp, factorial, pi, sqrt
 from types import SimpleNamespace
 
 import torch
@@ -53,6 +53,19 @@ def _project(splats, camera):
     return depths, pixels - 0.5, jacobians @ _covariances(splats) @ jacobians.mT
 
 
+def _by_rules(rules, camera, centres, thin, screen, offsets, opacities):
+    """For a viewer: the Gaussians that it keeps [N], their falloffs [N,H,W] and what multiplies those [N]."""
+    size = centres.new_tensor([camera.width, camera.height])
+    kept = ((2 * (centres + 0.5) / size - 1).abs() <= rules.margin).all(1)
+    kept &= torch.linalg.eigvalsh(thin)[:, 1] >= rules.min_variance
+    radius = min(rules.max_radius, size.min().item()) if rules.radius_within_image else rules.max_radius
+    variances, axes = torch.linalg.eigh(screen)
+    along = torch.einsum("nhwi,nij->nhwj", offsets, axes)
+    squares = (along**2 / variances.clamp_max(radius**2 / rules.cutoff)[:, None, None]).sum(-1)
+    drop = exp(-rules.cutoff / 2) if rules.lowered else 0
+    return kept, ((-squares / 2).exp() - drop) * (squares <= rules.cutoff), opacities / (1 - drop)
+
+
 def _layers(splats, camera, settings):
     """In row order: α [N,H,W] with its gate, opacities, colours and radii; then the rows by depth."""
     depths, centres, thin = _project(splats, camera)
@@ -62,11 +75,13 @@ def _layers(splats, camera, settings):
     opacities = splats.opacities
     if settings.antialiased:
         opacities = opacities * (thin.det() / screen.det()).clamp_min(2.5e-5).sqrt()
-    colours = splats.colours
+    colours, rules = splats.colours, getattr(settings, "rules", None)
     if colours is None:
         sh = splats.sh[:, : (settings.sh_degree + 1) ** 2]
         eye = torch.tensor(camera.world_to_camera).inverse()[:3, 3]
-        colours = (0.5 + (_harmonics(splats.means - eye, sh.shape[1])[..., None] * sh).sum(1)).clamp_min(0)
+        terms = _harmonics(splats.means - eye, sh.shape[1])[..., None] * sh
+        base = (0.5 + terms[:, 0]).clamp(0, 1) if rules and rules.clamps_base else 0.5 + terms[:, 0]
+        colours = (base + terms[:, 1:].sum(1)).clamp(0, rules.max_colour if rules else None)
 
     middle = (screen[:, 0, 0] + screen[:, 1, 1]) / 2
     radii = (3 * (middle + (middle**2 - screen.det()).clamp_min(0.1).sqrt()).sqrt()).ceil()
@@ -79,8 +94,17 @@ def _layers(splats, camera, settings):
     reached = ((first <= tiles) & (tiles < end)).all(-1) & (depths > 0.2)[:, None, None]
 
     offsets = pixels - centres[:, None, None]
-    power = -0.5 * torch.einsum("nhwi,nij,nhwj->nhw", offsets, screen.inverse(), offsets)
-    alphas = opacities[:, None, None] * power.exp()
+    if rules:
+        kept, falloffs, opacities = _by_rules(rules, camera, centres, thin, screen, offsets, opacities)
+        reached = reached & kept[:, None, None]
+        depths = (
+            (splats.means - splats.means.new_tensor(camera.centre)).norm(dim=1)
+            if rules.by_distance
+            else depths
+        )
+    else:
+        falloffs = (-0.5 * torch.einsum("nhwi,nij,nhwj->nhw", offsets, screen.inverse(), offsets)).exp()
+    alphas = opacities[:, None, None] * falloffs
     alphas = alphas * (reached & (alphas >= 1 / 255))
     gates = 1 if splats.gates is None else splats.gates[:, None, None]
     # The cap changes the value but no gradient, not even the gate's.

@@ -256,9 +256,11 @@ def test_every_kernel_compiles_for_every_architecture(architectures):
     SPLATMERGE_EVERY_REVISION=1 takes the rest too. The user's cache spares files that have not changed.
     """
     firsts = {known // 10: known for known in reversed(architectures)}.values()
+    modules = project_modules()[1]
+    for_viewers = ("blend.cu", "project.cu", "rows.cu")
     jobs = [
         (each, f"sm_{known}")
-        for each in project_modules()[1]
+        for each in (*modules, *(one.variant(VIEWER=True) for one in modules if one.path.name in for_viewers))
         for known in architectures
         if known in firsts or f" {known}0" in each.source.text or os.environ.get("SPLATMERGE_EVERY_REVISION")
     ]

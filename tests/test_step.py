@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from splatmerge.kernels.adam import EPSILON, Rates, adam_update
+from splatmerge.kernels.rasterizer.interface import Rules
+from splatmerge.rendering.viewers import VIEWERS
+from splatmerge.scene.gaussians import Look
 from splatmerge.scene.primitives import SURFEL
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
@@ -81,6 +84,26 @@ def test_fused_round_equals_autograd_round(kernel_device, views, rules):
     assert relative_error(actual.merged.weights.cpu() - weights, expected.merged.weights - weights) < 0.03
     for column in range(4):
         assert relative_error(actual.decisions.state[:, column], expected.decisions.state[:, column]) < 0.01
+
+
+@pytest.mark.parametrize(("stored", "pairs"), [(3, 120), (1, 0)])
+def test_fused_steps_by_viewers_rules_equal_autograd_steps(kernel_device, views, stored, pairs):
+    strict = Look(0.1, True, Rules(6.0, True, True, 0.2, 0.9, 5.0, False, 0.9, True))
+    looks = (strict, VIEWERS["babylon"].look, None, VIEWERS["spark"].look, strict)
+    start, sides = model(stored), []
+    start.sh[:, 0] *= 3  # many colours are clamped
+    for device, stepper in ((kernel_device, FusedStepper(kernel_device)), ("cpu", AutogradStepper())):
+        rows, steps = Rows.fresh(start.copy(device)), steps_over(views.to(device))
+        merge = some_round(rows, pairs, 40) if pairs else None
+        outcome = stepper.run(rows, merge, range(1, 6), lambda n, s=steps: replace(s(n), look=looks[n - 1]))
+        sides.append((outcome.losses, rows, merge))
+    (losses, fused, actual), (wanted, plain, expected) = sides
+    assert losses == pytest.approx(wanted, rel=1e-3)
+    assert_rows_agree(fused, plain, start)
+    if pairs:
+        assert relative_error(actual.merged_rows.first.sh, expected.merged_rows.first.sh) < 5e-3
+        assert relative_error(actual.merged.weights[:, 1], expected.merged.weights[:, 1]) < 5e-3
+        assert relative_error(actual.decisions.state[:, 1], expected.decisions.state[:, 1]) < 0.01
 
 
 @pytest.mark.parametrize("pairs", [0, 60])

@@ -20,6 +20,8 @@ def rasterize_inria(splats: Splats, camera: Pinhole, settings: Settings) -> Rast
     """Render one view. The package reports no alpha, so `Raster.alpha` is None."""
     if splats.gates is not None:
         raise UserError(f"diff-gaussian-rasterization has no gates, which learned merging needs: {_OWN}.")
+    if settings.rules:
+        raise UserError(f"diff-gaussian-rasterization cannot draw as a viewer does: {_OWN}.")
     if settings.dilation != DILATION:
         raise UserError(
             f"The model was trained for a screen filter of {settings.dilation} px², and that of "

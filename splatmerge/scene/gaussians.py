@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as field_
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from splatmerge.kernels.rasterizer.interface import DILATION, Colour, Settings, Splats, SurfelStyle
+from splatmerge.kernels.rasterizer.interface import DILATION, Colour, Rules, Settings, Splats, SurfelStyle
 from splatmerge.kernels.rasterizer.interface import SH_C0 as SH_C0
 from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.colour_field import ColourField
@@ -21,6 +22,14 @@ MAX_SH_DEGREE = 3
 MIP_VARIANCE = 0.1  # px²: the screen filter of Mip-Splatting, and of Brush and LichtFeld in their mip mode
 THIN = 0.01  # the thickness of a Gaussian that stands for a surfel, as a share of its width
 _AXIS_SHIFTS = ((1, 0, 0, 0), (0.5, 0.5, 0.5, 0.5), (0.5, -0.5, -0.5, -0.5))  # turns to axes xyz, yzx and zxy
+
+
+class Look(NamedTuple):
+    """How a viewer draws 3D Gaussians, whatever they were trained for."""
+
+    variance: float  # px², of its screen filter
+    antialiased: bool  # it lowers opacities to make up for that filter
+    rules: Rules
 
 
 @dataclass(eq=False)
@@ -42,6 +51,7 @@ class Gaussians:
     # A PLY's other columns, such as normals, as each row's bytes [N,B]. Only a conversion carries them.
     columns: Tensor | None = field_(default=None, kw_only=True)
     column_types: tuple[tuple[str, str], ...] = field_(default=(), kw_only=True)  # names and NumPy codes
+    look: Look | None = field_(default=None, kw_only=True)  # to draw it as a viewer does; no file holds this
 
     def __post_init__(self) -> None:
         n = len(self.means)
@@ -77,8 +87,12 @@ class Gaussians:
         """The variance in px² that rendering adds to each projected covariance."""
         return self.filter_variance if self.antialiased else DILATION
 
-    def settings(self, background: Colour = (0.0, 0.0, 0.0), sh_degree: int = MAX_SH_DEGREE) -> Settings:
-        """The rasteriser's settings for this model, with the screen filter that it was trained for."""
+    def settings(
+        self, background: Colour = (0.0, 0.0, 0.0), sh_degree: int = MAX_SH_DEGREE, look: Look | None = None
+    ) -> Settings:
+        """The rasteriser's settings for this model: by a `look` or its own, or else as it was trained."""
+        if look := look or self.look:
+            return Settings(background, look.antialiased, sh_degree, look.variance, rules=look.rules)
         style = ((self.field and self.field.style) or SurfelStyle()) if self.primitive.flat else None
         return Settings(background, self.antialiased, sh_degree, self.dilation, style)
 

@@ -27,6 +27,7 @@ from splatmerge.kernels.fused_step import (
     row_kernels,
 )
 from splatmerge.kernels.loader.arguments import check_aligned
+from splatmerge.kernels.loader.module import Call
 from splatmerge.kernels.rasterizer.frame import MIN_CAPACITY, VIEW, blocks, pack_pointers, pack_view
 from splatmerge.kernels.rasterizer.interface import Maps
 from splatmerge.kernels.rasterizer.surfel_frame import new_frame
@@ -60,18 +61,26 @@ class _Group:
         has_features = merged is not None and merged.feature_gaps is not None
         self.grad_weights = pipeline.masses.new_zeros(len(rows)) if has_features else None
         kind, frame = "rows" if merged is None else "merged", pipeline.frame
-        kernels = frame.kernels(row_kernels)
         shared = (ROW_THREADS, frame.packed, bytes(VIEW.size), self._pack())
-        self.project = kernels.bind(
-            f"project_{kind}", blocks(len(rows), ROW_THREADS), *shared, pipeline.gates, frame.status
+        projecting = (
+            f"project_{kind}",
+            blocks(len(rows), ROW_THREADS),
+            *shared,
+            pipeline.gates,
+            frame.status,
         )
         leading = (f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared)
         sums = (pipeline.moments, pipeline.masses, None, None)
-        self.update = kernels.bind(*leading, bytes(_UPDATE.size), *sums)
-        # Bound on demand, so that it is compiled only if a step has depths.
-        self.depth_update = cache(
-            lambda: kernels.variant(DEPTHS=True).bind(*leading, bytes(_DEPTH_UPDATE.size), *sums)
-        )
+
+        # Bound on demand, so that a variant is compiled only if a step has a viewer's rules, or depths.
+        def project(viewer: bool) -> Call:
+            return frame.kernels(row_kernels, viewer).bind(*projecting)
+
+        def update(viewer: bool, depths: bool) -> Call:
+            kernels = frame.kernels(row_kernels, viewer).variant(DEPTHS=depths)
+            return kernels.bind(*leading, bytes((_DEPTH_UPDATE if depths else _UPDATE).size), *sums)
+
+        self.project, self.update = cache(project), cache(update)
 
     def _pack(self) -> bytes:
         """The bytes of the kernels' Rows struct."""
@@ -132,19 +141,20 @@ class _Pipeline:
             self.image, self.grad_image = (loss.new_zeros(3, camera.height, camera.width) for _ in range(2))
             if frame.surfels:
                 self.maps = loss.new_zeros(2, Maps.PLANES, camera.height, camera.width).unbind()
-        view = pack_view(camera, model.settings(step.background, step.sh_degree), model.sh.shape[1])
+        settings = step.settings(model)
+        view, viewer = pack_view(camera, settings, model.sh.shape[1]), settings.rules is not None
 
         if merge:
             draw = _DRAW.pack(len(merge), len(model), *merge.draw(step.number))
             self.sample(draw=draw)
         for group in self.groups:
-            group.project(view=view)
+            group.project(viewer)(view=view)
             if self.field:
                 self.field.shade(frame, group.rows, group.offset, camera, group.merged)
         if self.still:
             blind = replace(camera, near=math.inf)
-            self.still.project(view=pack_view(blind, model.settings(), 0) if step.alone else view)
-        frame.build_lists(camera, step.background)
+            self.still.project(viewer)(view=pack_view(blind, settings, 0) if step.alone else view)
+        frame.build_lists(camera, step.background, settings.rules)
         frame.blend(self.image, self.maps[0] if self.maps else None)
         grad_exposure = self._differentiate(step, loss)
         surface = self._differentiate_shape(step, loss)
@@ -161,8 +171,7 @@ class _Pipeline:
             update = _DEPTH_UPDATE.pack(update, self.grad_depths.data_ptr())
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
-            launch = group.depth_update() if depths else group.update
-            launch(view=view, update=update, loss=loss, stats=stats)
+            group.update(viewer, depths)(view=view, update=update, loss=loss, stats=stats)
 
     def _differentiate(self, step: Step, loss: Tensor) -> Tensor | None:
         """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""

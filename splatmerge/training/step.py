@@ -19,7 +19,7 @@ from splatmerge.kernels.rasterizer.interface import Colour, Maps, Raster, Settin
 from splatmerge.merging.round import MergeRound
 from splatmerge.rendering import BLACK, draw, draw_with_field
 from splatmerge.scene.cameras import Camera
-from splatmerge.scene.gaussians import Gaussians, harmonics, joined, unpainted
+from splatmerge.scene.gaussians import Gaussians, Look, harmonics, joined, unpainted
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.perceptual import PerceptualTerm
@@ -54,6 +54,14 @@ class Step:
     learn_exposure: Callable[..., None] | None = None
     rms_share: float = 0.0  # of L1's weight, which goes to the root-mean-square error
     perceptual: PerceptualTerm | None = None  # added to our loss or the user's
+    look: Look | None = None  # draw as a viewer does, and not with the model's own filter
+
+    def settings(self, model: Gaussians) -> Settings:
+        """How `model` is drawn. A loss on depth takes its depths from the order, so that must be by depth."""
+        look = self.look
+        if look and self.inverse_depth is not None:
+            look = look._replace(rules=look.rules._replace(by_distance=False))
+        return model.settings(self.background, self.sh_degree, look)
 
     @property
     def surface(self) -> SurfaceWeights:
@@ -130,7 +138,13 @@ def _grad(leaf: Tensor) -> Tensor:
 
 
 def move_along_axes(
-    rows: Rows, grad: Tensor, gaps: Tensor, camera: Camera, rates: Rates, beta2: float
+    rows: Rows,
+    grad: Tensor,
+    gaps: Tensor,
+    camera: Camera,
+    rates: Rates,
+    beta2: float,
+    look: Look | None = None,
 ) -> None:
     """Adam for positions along each Gaussian's own axes, for `grad` [N,3] and `adam_update`'s `gaps` [N].
 
@@ -142,7 +156,7 @@ def move_along_axes(
     local_grad = transposed_times(axes, grad)
     adam_update(move, rows.first.means, rows.second.means, local_grad, gaps, 1.0, beta2=beta2)
     pixels = (model.means - model.means.new_tensor(camera.centre)).norm(dim=1, keepdim=True) / camera.fx
-    widths = ((2 * model.log_scales).exp() + model.dilation * pixels.square()).sqrt()
+    widths = ((2 * model.log_scales).exp() + model.settings(look=look).dilation * pixels.square()).sqrt()
     move *= rates.means + rates.means_by_size * widths
     model.means += transposed_times(axes.mT, move).where(gaps[:, None] > 0, 0)
 
@@ -158,7 +172,7 @@ def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int
     for name, grad in grads.items():
         value, first, second = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
         if name == "means" and step.rates.means_by_size > 0:  # this comes before the axes change
-            move_along_axes(rows, grad, gaps, step.camera, step.rates, step.beta2)
+            move_along_axes(rows, grad, gaps, step.camera, step.rates, step.beta2, step.look)
             continue
         rate = step.rates.sh_rest if name == "sh" else getattr(step.rates, name)
         leading_rate = step.rates.sh_dc if name == "sh" else None
@@ -203,7 +217,7 @@ class AutogradStepper:
 
         If the model has a colour field, that colours the splats, from their `features` [N,F] if it takes any.
         """
-        settings = model.settings(step.background, step.sh_degree)
+        settings = step.settings(model)
         raster = draw_with_field(splats, model.field, features, step.camera, settings, self.rasterizer)
         image, target = without_masked(_learning_exposure(step).exposed(raster.image), step.target, step.mask)
         if step.loss is None:

@@ -2,7 +2,7 @@
 // No dense gradient exists, and rows that the view did not touch cost four bytes.
 #include "adam/adam.cuh"
 #include "fused_step/merged.cuh"
-#include "rasterizer/harmonics.cuh"
+#include "rasterizer/colour.cuh"
 #include "rasterizer/primitive.cuh"
 
 struct Values { float *means, *log_scales, *quats, *opacity_logits, *sh; };
@@ -52,6 +52,13 @@ struct Gaussian {
     }
 
     INLINE Projected<MERGED> project(const View& view) const { return {view, mean, axes, merged.core}; }
+
+    // The constant coefficients of its harmonics.
+    INLINE Vec3 base(const Rows& rows, int row) const {
+        const long long first = (long long)row * rows.sh_stored;
+        const Vec3 own = load3(rows.value.sh, first);
+        return MERGED ? own + merged.change * load3(rows.sh_gaps, first) : own;
+    }
 };
 
 template <bool MERGED>
@@ -62,7 +69,8 @@ INLINE void project_any(const Frame& frame, const View& view, const Rows& rows, 
     emit(frame, view, rows.frame_offset + row, g.project(view), g.opacity, gates, [&] {
         const Shading shading(g.mean - view.centre, rows.sh_stored, view.sh_active);
         const Vec3 sum = shading.sum(rows.value.sh, row);
-        return sh_colour(MERGED ? sum + g.merged.change * shading.sum(rows.sh_gaps, row) : sum);
+        return shown_colour(view, MERGED ? sum + g.merged.change * shading.sum(rows.sh_gaps, row) : sum,
+                            [&] { return g.base(rows, row); });
     });
 }
 
@@ -81,7 +89,11 @@ struct ColourJob {
     float basis[MAX_BASIS];
     float colour[3];
     Adam adam;
-    int row, padding;  // 25 words in all: odd, so that lanes write to different banks
+    int row, clamped;  // 25 words in all: odd, so that lanes write to different banks
+
+    INLINE float gradient(int element) const {
+        return VIEWER && element < 3 && (clamped >> element & 1) ? 0.f : basis[element / 3] * colour[element % 3];
+    }
 };
 
 // Eleven values and their moments, loaded together so that the loads overlap.
@@ -138,11 +150,15 @@ INLINE bool update_geometry(const View& view, const Rows& rows, const Update& up
                             float mass, float4 paint, float2* stats, ColourJob& job) {
     const Gaussian<MERGED> g(rows, row);
     const int last_step = rows.last_step[row];
-    const Vec3 grad_colour = sh_colour_backward(paint, {sums.r, sums.g, sums.b});
+    const Vec3 grad_colour = shown_colour_backward(view, paint, {sums.r, sums.g, sums.b});
     const Shading shading(g.mean - view.centre, rows.sh_stored, view.sh_active);
     float grad_basis[MAX_BASIS] = {};
     shading.backward(rows.value.sh, row, 1.f, grad_colour, grad_basis);
     float grad_weight = MERGED ? shading.backward(rows.sh_gaps, row, g.merged.change, grad_colour, grad_basis) : 0.f;
+    const int clamped = clamped_channels(view, [&] { return g.base(rows, row); });
+    if (VIEWER) job.clamped = clamped;
+    if (MERGED && clamped)
+        grad_weight -= SH_0 * dot(only(clamped, grad_colour), load3(rows.sh_gaps, (long long)row * rows.sh_stored));
     if (MERGED && rows.grad_weights) grad_weight += rows.grad_weights[row];
     const Vec3 through_colour = sh_offset_gradient(shading.direction, shading.inverse_distance, grad_basis);
 #pragma unroll
@@ -204,7 +220,7 @@ INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, c
             const int e = item % (3 * active);
             const long long at = (long long)job.row * 3 * rows.sh_stored + e;
             job.adam.update(rows.value.sh[at], rows.first.sh[at], rows.second.sh[at],
-                            job.basis[e / 3] * job.colour[e % 3], e < 3 ? rates.sh_dc : rates.sh_rest);
+                            job.gradient(e), e < 3 ? rates.sh_dc : rates.sh_rest);
         }
         return;
     }
@@ -226,7 +242,7 @@ INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, c
             if (at[i] < 0) continue;
             const int item = base + i * THREADS, e = item % QUADS * 4;
             const ColourJob& job = jobs[item / QUADS];
-            const auto grad = [&](int element) { return job.basis[element / 3] * job.colour[element % 3]; };
+            const auto grad = [&](int element) { return job.gradient(element); };
             const float rate = e == 0 ? rates.sh_dc : rates.sh_rest;
             update4(job.adam, value[i], first[i], second[i], make_float4(grad(e), grad(e + 1), grad(e + 2), grad(e + 3)),
                     make_float4(rate, rate, rate, rates.sh_rest));

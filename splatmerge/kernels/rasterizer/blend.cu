@@ -7,6 +7,9 @@ constexpr float NOTHING = -1e30f;  // the log-opacity of a batch's padding
 struct Quadratics {
     float4 lows[32];   // coefficients of 1, x, y, x²
     float2 highs[32];  // of xy, y²
+#if VIEWER
+    float opacities[32];
+#endif
 
     INLINE Place load(const Frame& frame, int lane, int row, float origin_x, float origin_y) {
         float4 low = make_float4(NOTHING, 0.f, 0.f, 0.f);
@@ -24,16 +27,25 @@ struct Quadratics {
             high = make_float2(-LOG2_E * e.b, -0.5f * LOG2_E * e.c);
         }
         lows[lane] = low, highs[lane] = high;
+#if VIEWER
+        opacities[lane] = place.opacity;
+#endif
         return place;
     }
 };
 
-INLINE float strength_at(const Walk<Quadratics>& walk, int slot) {
+INLINE float strength_at(const Walk<Quadratics>& walk, const Canvas& canvas, int slot) {
     const float4 low = walk.batch.shapes.lows[slot];
     const float2 high = walk.batch.shapes.highs[slot];
     const float x = walk.x, y = walk.y;
     const float per_x = __fmaf_rn(high.x, y, __fmaf_rn(low.w, x, low.y)), per_y = __fmaf_rn(high.y, y, low.z);
-    return exp2f(__fmaf_rn(per_x, x, __fmaf_rn(per_y, y, low.x)));
+    const float strength = exp2f(__fmaf_rn(per_x, x, __fmaf_rn(per_y, y, low.x)));
+#if VIEWER
+    const float opacity = walk.batch.shapes.opacities[slot];
+    return strength >= __fmul_rn(opacity, canvas.edge) ? __fmaf_rn(-opacity, canvas.drop, strength) : 0.f;
+#else
+    return strength;
+#endif
 }
 
 extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
@@ -44,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
     walk.for_each_group(frame, lists, [&](int first) {
 #pragma unroll
         for (int i = 0; i < GROUP; ++i) {
-            const Contribution c = walk.blend(first + i, strength_at(walk, first + i));
+            const Contribution c = walk.blend(first + i, strength_at(walk, canvas, first + i));
             colour = colour + c.weight * c.colour;
         }
     });
@@ -60,6 +72,11 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
     __shared__ Batch<Quadratics> batches[WARPS];
     __shared__ Transposer transposers[WARPS];
     __shared__ float4 pixel_grads[WARPS][32];
+#if VIEWER
+    // What a lowered falloff lost, times ∂L/∂α. It counts in the moments, as it does not move, but not in the mass.
+    __shared__ float all_drops[WARPS][GROUP][33];
+    auto& drops = all_drops[threadIdx.x / 32];
+#endif
     Walk<Quadratics> walk(batches, lists, canvas);
     Transposer& transposer = transposers[threadIdx.x / 32];
     float4* grads = pixel_grads[threadIdx.x / 32];
@@ -71,11 +88,17 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
     walk.for_each_group(frame, lists, [&](int first) {
 #pragma unroll
         for (int i = 0; i < GROUP; ++i) {
-            const Contribution c = walk.blend(first + i, strength_at(walk, first + i));
+            const Contribution c = walk.blend(first + i, strength_at(walk, canvas, first + i));
             const float shown = dot(c.colour, grad);
             behind -= c.weight * shown;
             const float grad_alpha = c.transmittance * shown - __fdividef(behind, 1.f - c.alpha);
+#if VIEWER
+            const float drop = c.strength > 0.f ? walk.batch.shapes.opacities[first + i] * canvas.drop : 0.f;
+            drops[i][walk.lane] = drop * grad_alpha;
+            transposer[i][walk.lane] = make_float2((c.strength + drop) * grad_alpha, c.weight);
+#else
             transposer[i][walk.lane] = make_float2(c.strength * grad_alpha, c.weight);
+#endif
         }
         __syncwarp();
 
@@ -93,6 +116,9 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
                 const float2 value = transposer[own][pixel];
                 const float4 g = grads[pixel];
                 const float x = column - 0.5f * (PATCH_WIDTH - 1);
+#if VIEWER
+                mass -= drops[own][pixel];
+#endif
                 h += value.x, hx += x * value.x, hxx += x * x * value.x;
                 sums.r += value.y * g.x, sums.g += value.y * g.y, sums.b += value.y * g.z;
             }
@@ -118,5 +144,5 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
 extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_scores(
     Frame frame, TileLists lists, Canvas canvas, const float* image, float* scores, const bool* mask) {
     add_scores<Quadratics>(frame, lists, canvas, image, scores, mask,
-                           [](const Walk<Quadratics>& walk, int slot) { return strength_at(walk, slot); });
+                           [&](const Walk<Quadratics>& walk, int slot) { return strength_at(walk, canvas, slot); });
 }

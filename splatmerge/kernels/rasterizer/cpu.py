@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splatmerge.kernels.rasterizer import cpu_blend
 from splatmerge.kernels.rasterizer.cpu_project import onto_screen, project
-from splatmerge.kernels.rasterizer.interface import Colour, Pinhole, Raster, Settings, Splats
+from splatmerge.kernels.rasterizer.interface import Colour, Pinhole, Raster, Rules, Settings, Splats
 from splatmerge.kernels.rasterizer.projection import Projection
 
 
@@ -17,7 +17,8 @@ def rasterize(splats: Splats, camera: Pinhole, settings: Settings) -> Raster:
     projection = project(splats, camera, settings)
     table = _table(projection, splats.gates)
     probe = None if splats.screen_probe is None else splats.screen_probe.index_select(0, projection.rows)
-    image, alpha = _Blend.apply(table, probe, _bins(table, projection, camera), settings.background)
+    bins = _bins(table, projection, camera, settings.rules)
+    image, alpha = _Blend.apply(table, probe, bins, settings.background)
     return Raster(image, alpha, projection.radii)
 
 
@@ -28,7 +29,7 @@ def add_scores(
     """Add this view's sensitivity and removal error to `scores` [N,2]."""
     projection = project(replace(splats, gates=None), camera, settings)
     table = _table(projection, None)
-    bins = _bins(table, projection, camera)
+    bins = _bins(table, projection, camera, settings.rules)
     image, _ = cpu_blend.blend(table.numpy(), bins, settings.background)
     kept = None if mask is None else mask.contiguous().numpy()
     scores[projection.rows] += torch.from_numpy(cpu_blend.scores(table.numpy(), bins, image, kept))
@@ -37,7 +38,7 @@ def add_scores(
 @torch.no_grad()
 def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
     """The rows [V] that reach the image, in row order."""
-    return torch.from_numpy(onto_screen(splats, camera, settings.dilation).radii).nonzero()[:, 0]
+    return torch.from_numpy(onto_screen(splats, camera, settings).radii).nonzero()[:, 0]
 
 
 def _table(projection: Projection, gates: Tensor | None) -> Tensor:
@@ -48,9 +49,9 @@ def _table(projection: Projection, gates: Tensor | None) -> Tensor:
     return torch.cat(columns, dim=1).float()
 
 
-def _bins(table: Tensor, projection: Projection, camera: Pinhole) -> cpu_blend.Bins:
+def _bins(table: Tensor, projection: Projection, camera: Pinhole, rules: Rules | None) -> cpu_blend.Bins:
     tiles = projection.tiles.numpy()
-    return cpu_blend.bin_gaussians(table.detach().numpy(), tiles, camera.width, camera.height)
+    return cpu_blend.bin_gaussians(table.detach().numpy(), tiles, camera.width, camera.height, rules)
 
 
 class _Blend(torch.autograd.Function):

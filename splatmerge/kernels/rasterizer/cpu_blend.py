@@ -14,7 +14,14 @@ import numpy as np
 import torch
 
 from splatmerge.kernels.rasterizer.cpu_compile import compiled
-from splatmerge.kernels.rasterizer.interface import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE, TILE, Colour
+from splatmerge.kernels.rasterizer.interface import (
+    MAX_ALPHA,
+    MIN_ALPHA,
+    MIN_TRANSMITTANCE,
+    TILE,
+    Colour,
+    Rules,
+)
 
 # Columns of the float32 table [M,10] that describes the Gaussians, nearest first. See Projection.
 U, V, A, B, C, OPACITY, GATE, RED, GREEN, BLUE = range(10)
@@ -42,14 +49,22 @@ class Bins(NamedTuple):
     starts: np.ndarray  # [tiles + 1] int64: where each tile's entries begin
     gaussians: np.ndarray  # [E] int32 rows of the table
     spans: np.ndarray  # [E,2] uint8: the first pixel row touched in the tile, and one past the last
-    reach: np.ndarray  # [M] float32: the squared whitened distance at which α falls to MIN_ALPHA
+    reach: (
+        np.ndarray
+    )  # [M] float32: the squared whitened distance at which α falls to MIN_ALPHA, or is cut off
+    drop: np.float32 | None  # taken from every falloff. The kernels are compiled apart for None
 
 
-def bin_gaussians(table: np.ndarray, tiles: np.ndarray, width: int, height: int) -> Bins:
+def bin_gaussians(
+    table: np.ndarray, tiles: np.ndarray, width: int, height: int, rules: Rules | None = None
+) -> Bins:
     """Sort the Gaussians into tiles, each within its rectangle of `tiles` [M,4]."""
     reach = 2 * np.log(np.maximum(table[:, OPACITY] / _f32(MIN_ALPHA), _f32(0.5)))
+    drop = _f32(rules.drop) if rules and rules.lowered else None
+    if rules:
+        reach = np.minimum(-2 * np.log(np.exp(reach / -2) + _f32(rules.drop)), _f32(rules.cutoff))
     starts, gaussians, spans = _bin(table, tiles, reach, -(-width // TILE), -(-height // TILE))
-    return Bins(width, height, starts, gaussians, spans, reach)
+    return Bins(width, height, starts, gaussians, spans, reach, drop)
 
 
 def blend(table: np.ndarray, bins: Bins, background: Colour) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +187,7 @@ def _read_entry(entry: int, table: np.ndarray, bins: Bins) -> tuple:
     shape = table[i, U], table[i, V], table[i, A], table[i, B], table[i, C], table[i, OPACITY], table[i, GATE]
     colour = table[i, RED], table[i, GREEN], table[i, BLUE]
     first, end = np.uint64(bins.spans[entry, 0] * TILE), np.uint64(bins.spans[entry, 1] * TILE)
-    return (*shape, bins.reach[i]), colour, first, end
+    return (*shape, bins.reach[i], bins.drop), colour, first, end
 
 
 @_inline
@@ -188,18 +203,33 @@ def _falloff(squared_distance: np.float32) -> np.float32:
 
 
 @_inline
+def _lowered(falloff: np.float32, drop: np.float32 | None) -> np.float32:
+    if drop is None:
+        return falloff
+    return falloff - drop
+
+
+@_inline
+def _with_drop(h: np.float32, falloff: np.float32, slope: np.float32, drop: np.float32 | None) -> np.float32:
+    """h = falloff · slope as if nothing were lowered, which is what moves with the Gaussian's shape."""
+    if drop is None:
+        return h
+    return h + (drop if falloff > _ZERO else _ZERO) * slope
+
+
+@_inline
 def _step(shape: tuple, x: np.float32, y: np.float32, before: np.float32) -> tuple:
     """One Gaussian at one pixel whose transmittance is `before`.
 
-    Returns the falloff and α, both 0 unless it is blended; the transmittance after; and the offset from the
-    centre, plain and whitened.
+    Returns the lowered falloff and α, both 0 unless it is blended; the transmittance after; and the offset
+    from the centre, plain and whitened.
     """
-    u, v, a, b, c, opacity, gate, reach = shape
+    u, v, a, b, c, opacity, gate, reach, drop = shape
     dx, dy = x - u, y - v
     wx, wy = a * dx, b * dx + c * dy
     squared_distance = wx * wx + wy * wy
     inside = (squared_distance <= reach) & (before > _ZERO)
-    falloff = _falloff(squared_distance if inside else _ZERO)
+    falloff = _lowered(_falloff(squared_distance if inside else _ZERO), drop)
     alpha = gate * min(opacity * falloff, _f32(MAX_ALPHA))
     after = before * (_ONE - alpha)
     blended = inside & (after >= _f32(MIN_TRANSMITTANCE))
@@ -264,6 +294,7 @@ def _gradients(
             if _tile_has_stopped(entry, work):
                 break
             shape, (red, green, blue), first, end = _read_entry(entry, table, bins)
+            _, _, a, b, c, opacity, gate, _, drop = shape
             total = by_wx = by_wy = by_a = by_b = by_c = d_red = d_green = d_blue = _ZERO
             for p in range(first, end):
                 before = work[_T, p]
@@ -274,14 +305,15 @@ def _gradients(
                 d_blue += weight * work[_B, p]
                 own = red * work[_R, p] + green * work[_G, p] + blue * work[_B, p]
                 work[_BEHIND, p] -= weight * own
-                h = falloff * (before * own - work[_BEHIND, p] / (_ONE - alpha))  # falloff · ∂L/∂α
+                slope = before * own - work[_BEHIND, p] / (_ONE - alpha)  # ∂L/∂α
+                h = falloff * slope
                 total += h
+                h = _with_drop(h, falloff, slope, drop)
                 by_wx += h * wx
                 by_wy += h * wy
                 by_a += h * wx * dx
                 by_b += h * wy * dx
                 by_c += h * wy * dy
-            _, _, a, b, c, opacity, gate, _ = shape
             peak = gate * opacity
             out[entry, U], out[entry, V] = peak * (a * by_wx + b * by_wy), peak * c * by_wy
             out[entry, A], out[entry, B], out[entry, C] = -peak * by_a, -peak * by_b, -peak * by_c

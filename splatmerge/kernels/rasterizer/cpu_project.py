@@ -13,6 +13,7 @@ from splatmerge.kernels.rasterizer.interface import (
     MIN_COMPENSATION,
     TILE,
     Pinhole,
+    Rules,
     Settings,
     Splats,
 )
@@ -36,22 +37,42 @@ class _Screen(NamedTuple):
     """All N rows on the screen. Only `radii` is written for those out of view."""
 
     radii: np.ndarray  # [N] int32, 0 if out of view
-    depths: np.ndarray  # [N] float32
+    depths: np.ndarray  # [N] float32; distances, if the rules sort by them
     tiles: np.ndarray  # [N,4] int32
     shapes: np.ndarray  # [N,6] float32: the centre, the whitening, and antialiasing's factor on the opacity
+
+
+class _Limits(NamedTuple):
+    """What a viewer's `Rules` ask of the projection. The defaults are the reference's."""
+
+    by_distance: bool = False
+    min_variance: float = 0.0
+    max_variance: float = math.inf
+    margin: float = math.inf
+
+    @classmethod
+    def of(cls, rules: Rules | None, camera: Pinhole) -> "_Limits":
+        if rules is None:
+            return cls()
+        return cls(
+            rules.by_distance, float(rules.min_variance), rules.max_variance(camera), float(rules.margin)
+        )
 
 
 def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """As `projection.project`, but faster. PyTorch sees only visible rows, and only for their gradients."""
     splats = splats.up_to_degree(settings.sh_degree)
-    screen = onto_screen(splats, camera, settings.dilation)
+    screen = onto_screen(splats, camera, settings)
     rows, radii = _nearest_first(screen), torch.from_numpy(screen.radii)
     tiles = torch.from_numpy(screen.tiles).index_select(0, rows)
     if torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in vars(splats).values()):
         return project_rows(splats, camera, settings, rows, tiles, radii)
     centres, whitening, factors = torch.from_numpy(screen.shapes).index_select(0, rows).split((2, 3, 1), 1)
     opacities = splats.opacities.index_select(0, rows) * (factors[:, 0] if settings.antialiased else 1)
-    return Projection(rows, centres, whitening, opacities, colours_of(splats, camera, rows), tiles, radii)
+    if settings.rules:
+        opacities = opacities / (1 - settings.rules.drop)
+    colours = colours_of(splats, camera, rows, settings.rules)
+    return Projection(rows, centres, whitening, opacities, colours, tiles, radii)
 
 
 def _nearest_first(screen: _Screen) -> Tensor:
@@ -62,7 +83,7 @@ def _nearest_first(screen: _Screen) -> Tensor:
 
 
 @torch.no_grad()
-def onto_screen(splats: Splats, camera: Pinhole, dilation: float) -> _Screen:
+def onto_screen(splats: Splats, camera: Pinhole, settings: Settings) -> _Screen:
     """Project all rows, without gradients."""
     count = len(splats.means)
     others = torch.zeros(count)  # one NaN or infinity makes this sum non-finite
@@ -81,8 +102,8 @@ def onto_screen(splats: Splats, camera: Pinhole, dilation: float) -> _Screen:
     )
     lenses = np.array(((camera.width, camera.fx, camera.cx), (camera.height, camera.fy, camera.cy)), float)
     pose = np.array(camera.world_to_camera, np.float32, order="C")
-    near = float(camera.near)
-    _project(means, scales, quats, covariances, others.numpy(), pose, lenses, float(dilation), near, screen)
+    view = pose, lenses, float(settings.dilation), float(camera.near), _Limits.of(settings.rules, camera)
+    _project(means, scales, quats, covariances, others.numpy(), *view, screen)
     return screen
 
 
@@ -145,6 +166,19 @@ def _tile_span(centre: float, radius: float, size: float) -> tuple[float, float]
     return min(max(first, 0.0), grid), min(max(end, 0.0), grid)
 
 
+@_inline
+def _within(centre: float, size: float, margin: float) -> bool:
+    return abs(centre + 0.5 - size / 2) <= margin * size / 2
+
+
+@_inline
+def _shrunk(xx: float, xy: float, determinant: float, large: float, most: float) -> Vector:
+    """xx, xy and the determinant of a covariance whose larger variance, `large`, is cut to `most`."""
+    small = min(determinant / large, most)
+    gain = (most - small) / (large - small)
+    return small + gain * (xx - small), gain * xy, most * small
+
+
 @_kernel
 def _project(
     means: np.ndarray,
@@ -156,6 +190,7 @@ def _project(
     lenses: np.ndarray,
     dilation: float,
     near: float,
+    limits: _Limits,
     screen: _Screen,
 ) -> None:
     radii, depths, tiles, shapes = screen
@@ -163,8 +198,11 @@ def _project(
         z = _coordinate(pose, 2, means, i)
         if not z > np.float32(near):
             continue
-        u, du = _image_axis(pose, lenses, 0, _coordinate(pose, 0, means, i) / z, z)
-        v, dv = _image_axis(pose, lenses, 1, _coordinate(pose, 1, means, i) / z, z)
+        x, y = _coordinate(pose, 0, means, i), _coordinate(pose, 1, means, i)
+        u, du = _image_axis(pose, lenses, 0, x / z, z)
+        v, dv = _image_axis(pose, lenses, 1, y / z, z)
+        if not (_within(u, lenses[0, 0], limits.margin) and _within(v, lenses[1, 0], limits.margin)):
+            continue
         if len(covariances):  # rounding can leave a flat covariance slightly indefinite
             xx, yy = max(_bilinear(covariances, i, du, du), 0.0), max(_bilinear(covariances, i, dv, dv), 0.0)
             xy = _bilinear(covariances, i, du, dv)
@@ -182,12 +220,15 @@ def _project(
         radius = min(np.ceil(3 * math.sqrt(variance)), MAX_RADIUS)
         left, right = _tile_span(u, radius, lenses[0, 0])
         top, bottom = _tile_span(v, radius, lenses[1, 0])
-        if not (left < right and top < bottom):
+        longest = (xx + yy) / 2 + math.sqrt(discriminant)
+        if not (left < right and top < bottom and longest >= limits.min_variance):
             continue
-        radii[i], depths[i] = radius, z
+        radii[i], depths[i] = radius, math.sqrt(x * x + y * y + z * z) if limits.by_distance else z
         tiles[i, 0], tiles[i, 1], tiles[i, 2], tiles[i, 3] = left, top, right, bottom
+        shapes[i, 5] = math.sqrt(max(undilated / determinant, MIN_COMPENSATION))
         xx += dilation
+        if longest + dilation > limits.max_variance:
+            xx, xy, determinant = _shrunk(xx, xy, determinant, longest + dilation, limits.max_variance)
         c = math.sqrt(xx / determinant)
         shapes[i, 0], shapes[i, 1], shapes[i, 2] = u, v, 1 / math.sqrt(xx)
         shapes[i, 3], shapes[i, 4] = -c * xy / xx, c
-        shapes[i, 5] = math.sqrt(max(undilated / determinant, MIN_COMPENSATION))

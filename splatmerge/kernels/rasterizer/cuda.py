@@ -51,9 +51,13 @@ def _sh_stored(inputs: Inputs) -> int:
     return 0 if sh is None else sh.shape[1]
 
 
-def _project(frame: Frame, inputs: Inputs, view: bytes) -> None:
+def _project(frame: Frame, inputs: Inputs, camera: Pinhole, settings: Settings) -> None:
+    view, kernels = (
+        pack_view(camera, settings, _sh_stored(inputs)),
+        frame.kernels(_kernels, bool(settings.rules)),
+    )
     arguments = (frame.packed, view, pack_pointers(*inputs), inputs[0], frame.rows, _sh_stored(inputs))
-    frame.kernels(_kernels).launch("project", blocks(frame.rows, THREADS), THREADS, *arguments)
+    kernels.launch("project", blocks(frame.rows, THREADS), THREADS, *arguments)
 
 
 def _take_frame(means: Tensor, settings: Settings) -> Frame:
@@ -72,10 +76,10 @@ def _draw(
     """Draw a view, and again if the lists were too short. Returns the image, and its alpha or `Maps.sums`."""
     means = inputs[0]
     assert means is not None
-    frame, view = _take_frame(means, settings), pack_view(camera, settings, _sh_stored(inputs))
+    frame = _take_frame(means, settings)
     while True:
-        _project(frame, inputs, view)
-        frame.build_lists(camera, settings.background)
+        _project(frame, inputs, camera, settings)
+        frame.build_lists(camera, settings.background, settings.rules)
         image = means.new_empty(texture.lookup.channels if texture else 3, camera.height, camera.width)
         if isinstance(frame, SurfelFrame):
             frame.blend(image, cover := means.new_empty(Maps.PLANES, *image.shape[1:]), texture)
@@ -98,6 +102,7 @@ class _Rasterize(torch.autograd.Function):
         inputs = tensors[2:]
         ctx.frame, image, cover = _draw(inputs, camera, settings, texture)
         ctx.view, ctx.texture = pack_view(camera, settings, _sh_stored(inputs)), texture
+        ctx.kernels = ctx.frame.kernels(_kernels, bool(settings.rules))
         ctx.save_for_backward(image, cover, *tensors)
         radii = ctx.frame.radii.clone()
         ctx.mark_non_differentiable(radii, *([] if settings.surfels else [cover]))
@@ -114,7 +119,7 @@ class _Rasterize(torch.autograd.Function):
         frame.blend_backward(image, grad_image.contiguous(), moments, masses, *surface)
         pointers = (pack_pointers(*inputs), pack_pointers(*grads[2:]))
         arguments = (frame.packed, ctx.view, *pointers, moments, masses, frame.rows, _sh_stored(inputs))
-        frame.kernels(_kernels).launch("project_backward", blocks(frame.rows, THREADS), THREADS, *arguments)
+        ctx.kernels.launch("project_backward", blocks(frame.rows, THREADS), THREADS, *arguments)
         return None, None, None, *grads
 
 
@@ -149,7 +154,7 @@ def add_scores(
 @torch.no_grad()
 def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
     frame, inputs = _take_frame(splats.means, settings), _prepared(splats)
-    _project(frame, inputs, pack_view(camera, settings, _sh_stored(inputs)))
+    _project(frame, inputs, camera, settings)
     frame.status.zero_()  # forgets the large rectangles, which no binning will consume
     rows = frame.radii.nonzero()[:, 0]
     spare_frames[frame.device] = frame

@@ -2,6 +2,12 @@
 #pragma once
 #include "rasterizer/linalg.cuh"
 
+// A viewer's Rules (interface.py). Only files that are compiled with VIEWER read them.
+struct Rules {
+    float cutoff, drop, min_variance, max_variance, margin, max_colour;
+    int by_distance, clamps_base;
+};
+
 struct View {
     Vec3 right, down, forward;  // rows of the world-to-camera rotation
     Vec3 shift, centre;
@@ -12,6 +18,7 @@ struct View {
     float cutoff;  // this and the next two are a SurfelStyle
     int centre_depth;
     float sharpening;
+    Rules rules;
 
     INLINE Vec3 to_camera(Vec3 v) const { return {dot(right, v), dot(down, v), dot(forward, v)}; }
     INLINE Vec3 to_world(Vec3 v) const { return v.x * right + v.y * down + v.z * forward; }
@@ -29,8 +36,8 @@ struct Status {
 // A projected Gaussian. Its falloff at offset (x, y) is exp(−q/2), q = a·x² + 2b·xy + c·y².
 struct __align__(16) Ellipse {
     float x, y, a, b;
-    float c, opacity, depth;
-    float reach;  // the q beyond which α < MIN_ALPHA
+    float c, opacity, depth;  // or its distance, if a viewer sorts by that
+    float reach;  // the q beyond which α < MIN_ALPHA, or a viewer cuts it off
 };
 
 // A projected surfel, as discs.py describes it. Its Ellipse only encloses it, for the tile lists.

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from splatmerge.kernels.loader import Module
+from splatmerge.kernels.loader.module import Call
 from splatmerge.kernels.rasterizer import interface
-from splatmerge.kernels.rasterizer.interface import TILE, Colour, Pinhole, Settings, SurfelStyle
+from splatmerge.kernels.rasterizer.interface import TILE, Colour, Pinhole, Rules, Settings, SurfelStyle
 from splatmerge.utils.errors import UserError
 
 CHUNK = 2048  # list entries that one block sorts: eight to a thread, 18 KB of shared memory
@@ -28,9 +30,9 @@ _CONVENTIONS = (
     *("MIN_ALPHA", "MAX_ALPHA", "MIN_TRANSMITTANCE"),
     *("FILTER_SHARPNESS", "MAX_DEPTH_RATIO"),
 )
-DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS} | {"SURFELS": False}
+DEFINES = {name: getattr(interface, name) for name in _CONVENTIONS} | {"SURFELS": False, "VIEWER": False}
 
-VIEW, _CANVAS = struct.Struct("21f4ifif"), struct.Struct("3i3f")
+VIEW, _CANVAS = struct.Struct("21f4ifif6f2i"), struct.Struct("3i5f")
 _DEPTH, _RED = 6, 5  # the places of those floats in an Ellipse and in Moments
 
 _binning = Module(
@@ -57,7 +59,22 @@ def pack_view(camera: Pinhole, settings: Settings, sh_stored: int) -> bytes:
         *(camera.fx, camera.fy, camera.cx, camera.cy, settings.dilation, camera.near),
         *(camera.width, camera.height, settings.antialiased, min(sh_stored, (settings.sh_degree + 1) ** 2)),
         *(settings.surfels or (0, 0, 0)),
+        *(_rule_values(settings.rules, camera) if settings.rules else (0,) * 8),
     )
+
+
+def _rule_values(rules: Rules, camera: Pinhole) -> tuple[float, ...]:
+    """The fields of the kernels' Rules struct."""
+    limits = rules.min_variance, rules.max_variance(camera), rules.margin, rules.max_colour
+    return rules.cutoff, rules.drop, *limits, rules.by_distance, rules.clamps_base
+
+
+class _Blending(NamedTuple):
+    """The bound launches of blend.cu."""
+
+    forward: Call
+    backward: Call
+    scores: Call
 
 
 class Status(NamedTuple):
@@ -92,9 +109,9 @@ class Frame:
         )
         self._allocate_lists(capacity)
 
-    def kernels(self, module: Module) -> Module:
-        """A file that includes primitive.cuh, compiled for this frame's primitive."""
-        return module.variant(SURFELS=self.surfels is not None)
+    def kernels(self, module: Module, viewer: bool = False) -> Module:
+        """A file that includes primitive.cuh, compiled for this frame's primitive, and for any `Rules`."""
+        return module.variant(SURFELS=self.surfels is not None, VIEWER=viewer)
 
     def _ints(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self.device)
@@ -145,15 +162,33 @@ class Frame:
     def _bind_blending(self, *leading: int | bytes) -> None:
         # The canvas and the images change with every view; `paints` only holds their places.
         blending: tuple = (*leading, bytes(_CANVAS.size))
-        self._forward = _blend.bind("blend_forward", *blending, self.paints, None)
-        self._backward = _blend.bind("blend_backward", *blending, self.paints, None, None, None)
-        self._scores = _blend.bind("blend_scores", *blending, self.paints, None, None)
+        paints = self.paints
 
-    def build_lists(self, camera: Pinhole, background: Colour) -> None:
-        """Sort the projected Gaussians into their tiles."""
+        @cache
+        def bound(viewer: bool) -> _Blending:
+            module = _blend.variant(VIEWER=viewer)
+            return _Blending(
+                module.bind("blend_forward", *blending, paints, None),
+                module.bind("blend_backward", *blending, paints, None, None, None),
+                module.bind("blend_scores", *blending, paints, None, None),
+            )
+
+        self._bound = bound
+
+    @property
+    def _blending(self) -> _Blending:
+        return self._bound(self._rules is not None)
+
+    def _pack_canvas(self, background: Colour) -> bytes:
+        falloff = (self._rules.edge, self._rules.drop) if self._rules else (0, 0)
+        return _CANVAS.pack(*self._size, self._columns, *background, *falloff)
+
+    def build_lists(self, camera: Pinhole, background: Colour, rules: Rules | None = None) -> None:
+        """Sort the Gaussians into their tiles. They must have been projected by the same `rules`."""
         if self._size != (camera.width, camera.height):
             self._bind(camera.width, camera.height)
-        self._canvas = _CANVAS.pack(camera.width, camera.height, self._columns, *background)
+        self._rules = rules
+        self._canvas = self._pack_canvas(background)
         for call in self._list_calls:
             call()
 
@@ -161,11 +196,11 @@ class Frame:
 
     def blend(self, image: Tensor, alpha: Tensor | None) -> None:
         """Write `image` [3,H,W] and `alpha` [H,W]."""
-        self._forward(canvas=self._canvas, image=image, alpha=pack_pointers(alpha))
+        self._blending.forward(canvas=self._canvas, image=image, alpha=pack_pointers(alpha))
 
     def blend_backward(self, image: Tensor, grad_image: Tensor, moments: Tensor, masses: Tensor) -> None:
         """Add each Gaussian's sums over pixels to `moments` [N,SUMS] and `masses` [N]."""
-        self._backward(
+        self._blending.backward(
             canvas=self._canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
         )
 
@@ -176,18 +211,21 @@ class Frame:
 
         It borrows the red channel, so this must come before the colours' `blend_backward`. Writes the
         gradient by each z to `grad_depths` [N], where only the rows that the view touches make sense.
+        The view must be sorted by depth.
         """
         width, height = self._size
-        canvas, red = _CANVAS.pack(width, height, self._columns, 0, 0, 0), self.paints[:, 0].clone()
+        canvas, red = self._pack_canvas((0, 0, 0)), self.paints[:, 0].clone()
         inverses = self._ellipses.view(torch.float32).view(self.rows, -1)[:, _DEPTH].reciprocal()
         image, grad_image = red.new_zeros(2, 3, height, width).unbind()
         self.paints[:, 0] = inverses
-        self._forward(canvas=canvas, image=image, alpha=pack_pointers(None))
+        self._blending.forward(canvas=canvas, image=image, alpha=pack_pointers(None))
         grad_image[0] = gradient_of(image[0])
-        self._backward(canvas=canvas, image=image, grad_image=grad_image, moments=moments, masses=masses)
+        self._blending.backward(
+            canvas=canvas, image=image, grad_image=grad_image, moments=moments, masses=masses
+        )
         torch.mul(moments[:, _RED], inverses.square_().neg_(), out=grad_depths)
         self.paints[:, 0], moments[:, _RED] = red, 0
 
     def add_scores(self, image: Tensor, scores: Tensor, mask: Tensor | None = None) -> None:
         """Add the view's scores, over the pixels that the bool `mask` [H,W] keeps, to `scores` [N,2]."""
-        self._scores(canvas=self._canvas, image=image, scores=scores, mask=pack_pointers(mask))
+        self._blending.scores(canvas=self._canvas, image=image, scores=scores, mask=pack_pointers(mask))

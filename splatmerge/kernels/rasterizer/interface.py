@@ -1,5 +1,6 @@
 """What every rasteriser back end takes and returns. N = Gaussians, K = SH coefficients, H×W = image."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
@@ -112,6 +113,35 @@ class SurfelStyle(NamedTuple):
     sharpening: float = 0.0  # β, which makes a falloff G into (1 + β)·G / (1 + β·G)
 
 
+class Rules(NamedTuple):
+    """Where a viewer of 3D Gaussians differs from the reference, besides its screen filter."""
+
+    cutoff: float = 8.0  # the squared number of standard deviations beyond which nothing is drawn
+    lowered: bool = False  # the falloff G becomes (G − g) / (1 − g), with g its value at the cut-off
+    by_distance: bool = False  # the order is that of distance from the camera, not of depth
+    min_variance: float = 0.0  # px², before the filter; a Gaussian that is narrower both ways is skipped
+    margin: float = math.inf  # so is one whose centre is over this many half-images from the middle
+    max_radius: float = math.inf  # px; an axis whose cut-off lies further out is shrunk
+    radius_within_image: bool = False  # and so is one that is longer than the image's shorter side
+    max_colour: float = math.inf  # this and the next act on colours from harmonics
+    clamps_base: bool = False  # the constant term's colour is held within 0 and 1 before the others are added
+
+    @property
+    def edge(self) -> float:
+        """The falloff at the cut-off."""
+        return math.exp(-self.cutoff / 2)
+
+    @property
+    def drop(self) -> float:
+        """What is taken from every falloff."""
+        return self.edge * self.lowered
+
+    def max_variance(self, camera: Pinhole) -> float:
+        """In px², along either axis, after the filter."""
+        side = min(camera.width, camera.height) if self.radius_within_image else math.inf
+        return min(self.max_radius, side) ** 2 / self.cutoff
+
+
 @dataclass(frozen=True)
 class Texture:
     """C values for surfels to blend in place of colours: a hash grid's, plus each surfel's own.
@@ -146,6 +176,11 @@ class Settings:
     dilation: float = DILATION  # px², above 0
     # Draw each row as a disc on its first two axes, in place of the two screen filters above.
     surfels: SurfelStyle | None = None
+    rules: Rules | None = None  # of a viewer, in place of the reference's
+
+    def __post_init__(self) -> None:
+        if self.surfels and self.rules:
+            raise ValueError("a viewer's rules are for 3D Gaussians, not surfels")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 // Projection of activated Gaussians or surfels, with dense gradients for autograd.
-#include "rasterizer/harmonics.cuh"
+#include "rasterizer/colour.cuh"
 #include "rasterizer/primitive.cuh"
 
 // The fields of Splats, or their gradients; absent ones are null.
@@ -31,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(128) project(
     const Projected<true> projection(view, mean, shape.axes, shape.core);
     emit(frame, view, row, projection, splats.opacities[row], splats.gates, [&] {
         if (splats.colours) return load3(splats.colours, row);
-        return sh_colour(Shading(mean - view.centre, sh_stored, view.sh_active).sum(splats.sh, row));
+        const Vec3 sum = Shading(mean - view.centre, sh_stored, view.sh_active).sum(splats.sh, row);
+        return shown_colour(view, sum, [&] { return load3(splats.sh, (long long)row * sh_stored); });
     });
 }
 
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(128) project_backward(
     if (splats.colours) {
         store3(grads.colours, row, {sums.r, sums.g, sums.b});
     } else {
-        const Vec3 grad_colour = sh_colour_backward(paint, {sums.r, sums.g, sums.b});
+        const Vec3 grad_colour = shown_colour_backward(view, paint, {sums.r, sums.g, sums.b});
         const Shading shading(mean - view.centre, sh_stored, view.sh_active);
         float grad_basis[MAX_BASIS] = {};
         shading.backward(splats.sh, row, 1.f, grad_colour, grad_basis);
@@ -59,6 +60,8 @@ extern "C" __global__ void __launch_bounds__(128) project_backward(
 #pragma unroll
         for (int k = 0; k < MAX_BASIS; ++k)
             if (k < view.sh_active) store3(grads.sh, (long long)row * sh_stored + k, shading.basis[k] * grad_colour);
+        if (const int clamped = clamped_channels(view, [&] { return load3(splats.sh, (long long)row * sh_stored); }))
+            store3(grads.sh, (long long)row * sh_stored, SH_0 * only(~clamped, grad_colour));
     }
     if (splats.covariances) {
         const Sym3 g = grad.core;  // a packed off-diagonal value stands for two entries

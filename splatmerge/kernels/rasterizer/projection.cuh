@@ -2,6 +2,35 @@
 #pragma once
 #include "rasterizer/bounds.cuh"
 
+// A screen covariance as it is drawn: dilated, and shrunk if a viewer limits its size.
+struct Footprint {
+    float xx, xy, yy, det;
+
+    INLINE float largest() const { return 0.5f * (xx + yy) + sqrtf(0.25f * (xx - yy) * (xx - yy) + xy * xy); }
+
+    // With no variance above `most` along either of its axes.
+    INLINE Footprint shrunk(float most) const {
+        const float large = largest();
+        if (!(large > most)) return *this;
+        const float small = fminf(det / large, most), gain = (most - small) / (large - small);
+        return {small + gain * (xx - small), gain * xy, small + gain * (yy - small), most * small};
+    }
+
+    // Turns the gradient of `shrunk` into this one's. The long axis can only turn; the short one is free.
+    INLINE void shrunk_backward(float most, float& gxx, float& gxy, float& gyy) const {
+        const float large = largest();
+        if (!(large > most)) return;
+        const float small = fminf(det / large, most), inverse = 1.f / (large - small), gain = (most - small) * inverse;
+        const float pxx = (xx - small) * inverse, pxy = xy * inverse, pyy = (yy - small) * inverse;  // onto the long axis
+        const float along = gxx * pxx + 2.f * gxy * pxy + gyy * pyy;
+        const float across = (1.f - gain) * (gxx + gyy - along), both = gain * along + across;
+        const bool free = small < most;
+        gxx = free ? gain * gxx + across - both * pxx : 0.f;
+        gxy = free ? gain * gxy - both * pxy : 0.f;
+        gyy = free ? gain * gyy + across - both * pyy : 0.f;
+    }
+};
+
 // The 3D covariance is axes·core·axesᵀ. Without HAS_CORE the core is the identity.
 template <bool HAS_CORE>
 struct Projection {
@@ -34,21 +63,40 @@ struct Projection {
         return clamp(slope, (middle - half) / focal, (middle + half) / focal);
     }
 
+    INLINE Footprint dilated(const View& view) const { return {xx + view.dilation, xy, yy + view.dilation, dilated_det}; }
+    INLINE Footprint drawn(const View& view) const {
+        return VIEWER ? dilated(view).shrunk(view.rules.max_variance) : dilated(view);
+    }
+
     INLINE Ellipse ellipse(const View& view, float opacity) const {
         if (view.antialiased) opacity *= sqrtf(fmaxf(MIN_COMPENSATION, det / dilated_det));
-        const float inverse = 1.f / dilated_det;
+        const Rules& rules = view.rules;
+        if (VIEWER) opacity /= 1.f - rules.drop;
+        const float reach = VIEWER ? fminf(-2.f * logf(MIN_ALPHA / opacity + rules.drop), rules.cutoff)
+                                   : 2.f * logf(opacity / MIN_ALPHA);
+        const Footprint f = drawn(view);
+        const float inverse = 1.f / f.det;
         return {view.fx * point.x / point.z + view.cx - 0.5f, view.fy * point.y / point.z + view.cy - 0.5f,
-                (yy + view.dilation) * inverse, -xy * inverse, (xx + view.dilation) * inverse,
-                opacity, point.z, 2.f * logf(opacity / MIN_ALPHA) + REACH_SLACK};
+                f.yy * inverse, -f.xy * inverse, f.xx * inverse,
+                opacity, VIEWER && rules.by_distance ? sqrtf(dot(point, point)) : point.z, reach + REACH_SLACK};
+    }
+
+    // Whether a viewer leaves it out, for being too small or too far outside the image.
+    INLINE bool skipped(const View& view, const Ellipse& e) const {
+        const float wide = 0.5f * view.width, high = 0.5f * view.height, margin = view.rules.margin;
+        return Footprint{xx, xy, yy, det}.largest() < view.rules.min_variance ||
+               fabsf(e.x + 0.5f - wide) > margin * wide || fabsf(e.y + 0.5f - high) > margin * high;
     }
 
     INLINE int bounds(const View& view, const Ellipse& e, TileRect& rect) const {
         if (!(point.z > view.near && dilated_det > 0.f && isfinite(e.x + e.y + e.opacity + e.depth + dilated_det)))
             return 0;
+        if (VIEWER && skipped(view, e)) return 0;
         const float half_gap = 0.5f * (xx - yy);
         const float largest =
             0.5f * (xx + yy) + view.dilation + sqrtf(fmaxf(0.1f, half_gap * half_gap + xy * xy));
-        const float2 variances = make_float2(xx + view.dilation, yy + view.dilation);
+        const Footprint f = drawn(view);
+        const float2 variances = make_float2(f.xx, f.yy);
         return square_bounds(view, make_float2(e.x, e.y), 3.f * sqrtf(largest), e, variances, rect);
     }
 
@@ -57,8 +105,9 @@ struct Projection {
     INLINE ProjectionGradient backward(const View& view, const Mat3& axes, const Moments& sums, float mass,
                                        float gate) const {
         ProjectionGradient grad;
-        const float inverse = 1.f / dilated_det;
-        const float a = (yy + view.dilation) * inverse, b = -xy * inverse, c = (xx + view.dilation) * inverse;
+        const Footprint f = drawn(view), whole = dilated(view);
+        const float drawn_inverse = 1.f / f.det, inverse = 1.f / whole.det;
+        const float a = f.yy * drawn_inverse, b = -f.xy * drawn_inverse, c = f.xx * drawn_inverse;
         grad.log_opacity = gate * mass;
         grad.centre = make_float2(gate * (a * sums.x + b * sums.y), gate * (b * sums.x + c * sums.y));
 
@@ -66,10 +115,11 @@ struct Projection {
         const float u0 = a * sums.xx + b * sums.xy, u1 = a * sums.xy + b * sums.yy;
         const float v0 = b * sums.xx + c * sums.xy, v1 = b * sums.xy + c * sums.yy;
         float gxx = gate * (u0 * a + u1 * b), gxy = gate * (u0 * b + u1 * c), gyy = gate * (v0 * b + v1 * c);
+        if (VIEWER) whole.shrunk_backward(view.rules.max_variance, gxx, gxy, gyy);
         if (view.antialiased && det * inverse > MIN_COMPENSATION) {
-            gxx += grad.log_opacity * (yy / det - a);
-            gxy += grad.log_opacity * (-xy / det - b);
-            gyy += grad.log_opacity * (xx / det - c);
+            gxx += grad.log_opacity * (yy / det - whole.yy * inverse);
+            gxy += grad.log_opacity * (-xy / det + whole.xy * inverse);
+            gyy += grad.log_opacity * (xx / det - whole.xx * inverse);
         }
         if (HAS_CORE) grad.core = add_scaled(outer(m0, 0.5f * gxx * m0 + gxy * m1), 0.5f * gyy, outer(m1, m1));
 

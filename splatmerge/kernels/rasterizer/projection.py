@@ -1,6 +1,6 @@
 """Projection and spherical harmonics in plain PyTorch, for any device and float type."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from splatmerge.kernels.rasterizer.interface import (
     SH_C0,
     TILE,
     Pinhole,
+    Rules,
     Settings,
     Splats,
 )
@@ -18,6 +19,7 @@ from splatmerge.utils.geometry import quats_to_matrices, unpack_symmetric
 
 MIN_DISCRIMINANT = 0.1  # px⁴; the reference's floor under the root that gives the larger eigenvalue
 MAX_RADIUS = 2**30  # px; a radius must fit an int32
+MAX_BASE = 0.5 / SH_C0  # the constant coefficient of white
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Projection:
     rows: Tensor  # [M] int64, into the splats
     centres: Tensor  # [M,2] with pixels at whole numbers
     whitening: Tensor  # [M,3] a, b, c
-    opacities: Tensor  # [M] after antialiasing
+    opacities: Tensor  # [M] after antialiasing, and raised to make up for a lowered falloff
     colours: Tensor  # [M,3]
     tiles: Tensor  # [M,4] int32: first column and row, then one past the last
     radii: Tensor  # [N] int32, 0 for the rows left out
@@ -54,7 +56,7 @@ class _Ellipses:
 def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """Project `splats` differentiably. Rows out of view, or with a non-finite value, get zero gradient."""
     splats = splats.up_to_degree(settings.sh_degree)
-    return project_rows(splats, camera, settings, *cull(splats, camera, settings.dilation))
+    return project_rows(splats, camera, settings, *cull(splats, camera, settings))
 
 
 def project_rows(
@@ -68,18 +70,48 @@ def project_rows(
     if settings.antialiased:
         ratio = ellipses.undilated_determinant / ellipses.determinant
         opacities = opacities * ratio.clamp_min(MIN_COMPENSATION).sqrt()
+    if rules := settings.rules:
+        opacities, ellipses = opacities / (1 - rules.drop), _shrunk(ellipses, rules.max_variance(camera))
     c = (ellipses.xx / ellipses.determinant).sqrt()
     whitening = torch.stack((ellipses.xx.rsqrt(), -c * ellipses.xy / ellipses.xx, c), dim=-1)
     centres = torch.stack((ellipses.u, ellipses.v), dim=-1)
-    return Projection(rows, centres, whitening, opacities, colours_of(seen, camera), tiles, radii)
+    return Projection(
+        rows, centres, whitening, opacities, colours_of(seen, camera, rules=rules), tiles, radii
+    )
 
 
-def sh_colours(sh: Tensor, directions: Tensor) -> Tensor:
+def _shrunk(ellipses: _Ellipses, most: float) -> _Ellipses:
+    """The ellipses with no variance above `most` along either of their axes."""
+    xx, xy, yy, determinant = ellipses.xx, ellipses.xy, ellipses.yy, ellipses.determinant
+    rows = ((xx + yy) / 2 + torch.hypot((xx - yy) / 2, xy) > most).nonzero()[:, 0]
+    if not len(rows):
+        return ellipses
+    spread = (
+        (((xx[rows] - yy[rows]) / 2).square() + xy[rows].square())
+        .clamp_min(torch.finfo(xx.dtype).tiny)
+        .sqrt()
+    )
+    small = (determinant[rows] / ((xx[rows] + yy[rows]) / 2 + spread)).clamp_max(most)
+    gain = ((most - small) / (2 * spread).where(small < most, 1)).clamp_max(1)
+    return replace(
+        ellipses,
+        xx=xx.index_copy(0, rows, small + gain * (xx[rows] - small)),
+        xy=xy.index_copy(0, rows, gain * xy[rows]),
+        yy=yy.index_copy(0, rows, small + gain * (yy[rows] - small)),
+        determinant=determinant.index_copy(0, rows, most * small),
+    )
+
+
+def sh_colours(sh: Tensor, directions: Tensor, rules: Rules | None = None) -> Tensor:
     """Colours [N,3] of coefficients [N,K,3], looking along `directions` [N,3] of any non-zero length."""
     if sh.shape[1] == 1:
-        return (0.5 + SH_C0 * sh[:, 0]).clamp_min(0)
-    basis = sh_basis(torch.nn.functional.normalize(directions, dim=-1), sh.shape[1])
-    return (0.5 + torch.einsum("nk,nkc->nc", basis, sh)).clamp_min(0)
+        colours = 0.5 + SH_C0 * sh[:, 0]
+    else:
+        basis = sh_basis(torch.nn.functional.normalize(directions, dim=-1), sh.shape[1])
+        colours = 0.5 + torch.einsum("nk,nkc->nc", basis, sh)
+    if rules and rules.clamps_base:
+        colours = colours - SH_C0 * torch.nn.functional.softshrink(sh[:, 0], MAX_BASE)
+    return colours.clamp(0, rules.max_colour if rules else None)
 
 
 def sh_basis(directions: Tensor, count: int) -> Tensor:
@@ -110,23 +142,33 @@ def sh_basis(directions: Tensor, count: int) -> Tensor:
     return torch.stack(terms, dim=-1)
 
 
-def colours_of(splats: Splats, camera: Pinhole, rows: Tensor | slice = slice(None)) -> Tensor:
+def colours_of(
+    splats: Splats, camera: Pinhole, rows: Tensor | slice = slice(None), rules: Rules | None = None
+) -> Tensor:
     """The colours [M,3] that `camera` sees on `rows` [M]."""
     if splats.colours is not None:
         return splats.colours[rows]
     assert splats.sh is not None
-    return sh_colours(splats.sh[rows], splats.means[rows] - splats.means.new_tensor(camera.centre))
+    return sh_colours(splats.sh[rows], splats.means[rows] - splats.means.new_tensor(camera.centre), rules)
 
 
 @torch.no_grad()
-def cull(splats: Splats, camera: Pinhole, dilation: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows [M] that reach the image in depth order, their tile rectangles [M,4], and all radii [N]."""
-    ellipses = _ellipses(splats, camera, dilation)
+def cull(splats: Splats, camera: Pinhole, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows [M] that reach the image, nearest first, their tile rectangles [M,4], and all radii [N]."""
+    ellipses = _ellipses(splats, camera, settings.dilation)
     discriminant = ((ellipses.xx - ellipses.yy) / 2).square() + ellipses.xy.square()
     variance = (ellipses.xx + ellipses.yy) / 2 + discriminant.clamp_min(MIN_DISCRIMINANT).sqrt()
     radii = (3 * variance.sqrt()).ceil().clamp_max(MAX_RADIUS)
     centres, total = torch.stack((ellipses.u, ellipses.v)), variance + ellipses.determinant
-    return cull_squares(splats, camera, centres, radii, ellipses.depth, total)
+    depths = ellipses.depth
+    if rules := settings.rules:
+        longest = (ellipses.xx + ellipses.yy) / 2 + discriminant.sqrt() - settings.dilation
+        halves = centres.new_tensor([[camera.width / 2], [camera.height / 2]])
+        kept = ((centres + 0.5 - halves).abs() <= rules.margin * halves).all(0) & (depths > camera.near)
+        if rules.by_distance:
+            depths = in_camera_frame(splats.means, centres.new_tensor(camera.world_to_camera)).norm(dim=0)
+        depths = depths.where(kept & (longest.clamp_min(0) >= rules.min_variance), 0)
+    return cull_squares(splats, camera, centres, radii, depths, total)
 
 
 def cull_squares(

@@ -10,7 +10,7 @@ from splatmerge.kernels.hashgrid.layout import HASH_PRIMES
 from splatmerge.kernels.hashgrid.nest import MAX_LEVELS, NestLookup
 from splatmerge.kernels.loader import Module
 from splatmerge.kernels.rasterizer.frame import BLEND_THREADS, DEFINES, Frame, pack_pointers, pack_view
-from splatmerge.kernels.rasterizer.interface import Colour, Pinhole, Settings, SurfelStyle, Texture
+from splatmerge.kernels.rasterizer.interface import Colour, Pinhole, Rules, Settings, SurfelStyle, Texture
 
 _blend = Module(
     Path(__file__).with_name("surfel_blend.cu"),
@@ -41,7 +41,7 @@ class SurfelFrame(Frame):
     def _bind_blending(self, *leading: int | bytes) -> None:
         self._leading, self._medians = leading, self._ints(self._size[0] * self._size[1])
 
-    def build_lists(self, camera: Pinhole, background: Colour) -> None:
+    def build_lists(self, camera: Pinhole, background: Colour, rules: Rules | None = None) -> None:
         super().build_lists(camera, background)
         self._view = pack_view(camera, Settings(surfels=self.surfels), 0)
 

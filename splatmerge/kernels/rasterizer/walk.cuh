@@ -16,6 +16,7 @@ constexpr float TOUCHED = 1e-30f;  // stands in for a mass of exactly zero, whic
 struct Canvas {
     int width, height, columns;
     Vec3 background;
+    float edge, drop;  // of a viewer: the falloff at its cut-off, and what it takes from every falloff
 };
 
 // A batch of 32. Shapes has load(frame, lane, row, origin_x, origin_y), which returns the row's Place.
