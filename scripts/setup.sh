@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Create .venv and install this checkout into it. Does nothing when it is up to date.
 #
-#   scripts/setup.sh [EXTRA...]    extras: lpips tensorboard viewer slurm dev
+#   scripts/setup.sh [EXTRA...]    extras: tensorboard viewer slurm dev
 #
 # It installs the torch that this machine's NVIDIA driver runs. On Windows, run it in Git Bash.
 # PYTHON names the interpreter for a new .venv. TORCH is the pip requirement for another torch; a torch that
@@ -72,8 +72,8 @@ install_torch() {
 
 extras=$(IFS=,; echo "$*")
 for extra in "$@"; do
-    [[ $extra =~ ^(lpips|tensorboard|viewer|slurm|dev)$ ]] ||
-        fail "There is no extra named '$extra'. Choose from lpips, tensorboard, viewer, slurm and dev."
+    [[ $extra =~ ^(tensorboard|viewer|slurm|dev)$ ]] ||
+        fail "There is no extra named '$extra'. Choose from tensorboard, viewer, slurm and dev."
 done
 
 # One stamp per set of extras. It holds the folder too, since the install points into the checkout.
@@ -87,7 +87,7 @@ fi
 is_recent "$bin/python" || fail ".venv has a Python older than 3.11. Delete .venv and run this again."
 "$bin/python" -m pip show --quiet torch 2>/dev/null || install_torch
 read -r version cuda <<<"$(torch_build)"
-beside=("torch==$version")  # or the lpips extra's torchvision would replace it
+beside=("torch==$version")  # so that no other package replaces it
 if [[ $cuda ]]; then
     beside+=("cuda-bindings==$cuda.*")
 elif [[ ,$extras, == *,dev,* && $OSTYPE == linux* ]]; then

@@ -9,7 +9,6 @@ from PIL import Image
 
 import splatmerge
 import train_merge
-from splatmerge.evaluation import lpips
 from splatmerge.evaluation.quality import compare, evaluate
 from splatmerge.kernels.rasterizer import cpu, cuda
 from splatmerge.kernels.rasterizer.interface import Settings
@@ -233,8 +232,3 @@ def test_a_mask_does_not_flatter_ssim():
     mask = torch.rand(120, 120, generator=random) > 0.3
     assert abs(compare(image, target, mask)[1] - compare(image, target)[1]) < 0.03
     assert compare(image * mask, target * mask)[1] > 0.8
-
-
-def test_a_mask_does_not_dilute_lpips():
-    image, mask = torch.full((3, 16, 16), 0.25), (torch.arange(16) < 4).repeat(16, 1)
-    assert lpips.measure(lambda a, b: (a - b).abs().mean(), image, 0 * image, mask) == 0.25

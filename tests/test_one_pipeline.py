@@ -23,9 +23,9 @@ WATCHING = ("--save_iterations", 3, "--test_iterations", 4, "--checkpoint_iterat
 def little_work(monkeypatch):
     """So that no test has to name the steps, which are among the things that must agree."""
     monkeypatch.setattr(recipes, "STEP_UNIT", 1)
-    monkeypatch.setitem(recipes.WORK, ("cpu", Source.PHOTOS), Work(8, 12, 3))
+    monkeypatch.setitem(recipes.WORK, ("cpu", Source.PHOTOS), Work(8, 12, 3, 1))
     for source in (Source.RENDERS, Source.PATCH):
-        monkeypatch.setitem(recipes.WORK, ("cpu", source), Work(12, 12, 3, (4, 32), (2, 32)))
+        monkeypatch.setitem(recipes.WORK, ("cpu", source), Work(12, 12, 3, 1, (4, 32), (2, 32)))
     monkeypatch.setattr(phases, "SCORED_VIEWS", 2)
     monkeypatch.setattr("splatmerge.blocks.views.OVERVIEW_VIEWS", 4)
 

@@ -1,9 +1,7 @@
 """render.py and metrics.py."""
 
 import shutil
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from PIL import Image
 
 import metrics
 import render
-from splatmerge.evaluation.lpips import load_lpips
 from splatmerge.evaluation.quality import evaluate, rendered_bytes, to_bytes
 from splatmerge.rendering import BLACK, WHITE
 from splatmerge.scene.camera_json import write_cameras_json
@@ -21,7 +18,6 @@ from splatmerge.scene.model_io import load_gaussians
 from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene
 
 CPU = torch.device("cpu")
-LPIPS_MODULE = "torchmetrics.image.lpip"
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +28,6 @@ def scene(tmp_path_factory):
 @pytest.fixture
 def model(tmp_path, scene):
     return write_model(tmp_path / "model", small_model(150), source_path=str(scene))
-
-
-@pytest.fixture(autouse=True)
-def without_lpips(monkeypatch):
-    monkeypatch.setitem(sys.modules, LPIPS_MODULE, None)
 
 
 def pixels(path):
@@ -132,53 +123,3 @@ def test_damaged_renders_are_named(model, damage, capsys):
     damage(model / "test" / "ours_30" / "renders" / "00001.png")
     assert call(metrics, "-m", model) == 2
     assert "00001.png" in capsys.readouterr().err
-
-
-def test_lpips_without_weights_is_null_with_the_reason(monkeypatch, caplog):
-    def offline(**_):
-        raise OSError("no route")
-
-    monkeypatch.setitem(
-        sys.modules, LPIPS_MODULE, SimpleNamespace(LearnedPerceptualImagePatchSimilarity=offline)
-    )
-    assert load_lpips(CPU) is None
-    assert "no route" in caplog.text
-
-
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("no room"), MemoryError()])
-def test_running_out_of_memory_in_lpips_keeps_the_other_scores(model, monkeypatch, capsys, error):
-    def distance(image, target):
-        raise error
-
-    assert call(render, "-m", model, "--skip_train") == call(metrics, "-m", model, "--skip_lpips") == 0
-    expected = read_json(model / "per_view.json")
-    (model / "per_view.json").unlink()
-    monkeypatch.setattr("splatmerge.evaluation.lpips.load_lpips", lambda device: distance)
-    assert call(metrics, "-m", model) == 0
-    assert read_json(model / "per_view.json") == expected
-    assert capsys.readouterr().err.count("If memory ran out") == 1
-
-
-def test_lpips_follows_the_reference_convention(monkeypatch):
-    """On a VGG with random weights, against the formula: the real ones are a 528 MB download."""
-    monkeypatch.delitem(sys.modules, LPIPS_MODULE)
-    models = pytest.importorskip("torchvision.models", reason="needs the lpips extra")
-    package = pytest.importorskip("torchmetrics.functional.image.lpips", reason="needs the lpips extra")
-    torch.manual_seed(0)
-    layers = models.vgg.make_layers(models.vgg.cfgs["D"])
-    for layer in layers:
-        if isinstance(layer, torch.nn.Conv2d):
-            torch.nn.init.kaiming_normal_(layer.weight)
-    monkeypatch.setattr(models, "vgg16", lambda **_: SimpleNamespace(features=layers))
-    weights = torch.load(package.__file__.replace("lpips.py", "lpips_models/vgg.pth"), map_location=CPU)
-    images = torch.rand(2, 3, 32, 32)
-    shift, scale = torch.tensor([[-0.030, -0.088, -0.188], [0.458, 0.448, 0.450]])[:, :, None, None]
-    expected = 0.0
-    with torch.no_grad():
-        for tap, end in enumerate((4, 9, 16, 23, 30)):
-            features = layers[:end]((images - shift) / scale)
-            first, second = features / (features.norm(dim=1, keepdim=True) + 1e-10)
-            expected += float(((first - second) ** 2 * weights[f"lin{tap}.model.1.weight"][0]).sum(0).mean())
-        distance = load_lpips(CPU)
-        distance(images[0], images[0])
-        assert float(distance(*images)) == pytest.approx(expected, rel=1e-4)

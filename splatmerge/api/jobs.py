@@ -21,6 +21,7 @@ from splatmerge.options.parser import Command
 from splatmerge.options.settings import Settings
 from splatmerge.options.shipping import DEFAULT_FORMAT
 from splatmerge.options.train import MERGE, TRAIN
+from splatmerge.options.vgg import VggOptions
 from splatmerge.options.viewing import RENDER
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import INHERITED, Model, Provenance, provenance_of
@@ -28,7 +29,7 @@ from splatmerge.pipeline.preparing import with_photos, without_photos
 from splatmerge.pipeline.resolving import Values
 from splatmerge.pipeline.run import run
 from splatmerge.pipeline.scenes import Scene
-from splatmerge.pipeline.scoring import quality
+from splatmerge.pipeline.scoring import job_lpips, lpips_of, quality
 from splatmerge.pipeline.screen_filter import drawn_beside
 from splatmerge.pipeline.task import Task
 from splatmerge.rendering import BLACK, WHITE
@@ -130,16 +131,21 @@ def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quali
     """PSNR, SSIM and L1 on the scene's test views, or if it has none on an eighth of its training views.
 
     With a model for `data`, they are the agreement with it, on the views that a merge of it is scored on.
+    LPIPS is measured on a GPU, or with `lpips=True`.
     """
+    vgg = checked_keywords(MERGE, {name: options.pop(name, None) for name in vars(VggOptions())}, "evaluate")
     with torch.no_grad():
         if isinstance(data, Gaussians):
             task = without_photos(MERGE, _given(MERGE, options, data, None), data)
             drawn = drawn_beside(checked(model), provenance_of(model), task.gaussians, task.settings)
-            return quality(drawn.to(task.gaussians.device), task.split, task.settings)
-        only = {*SCENE_KEYWORDS, "antialiasing", "filter_variance", "rasterizer"}
-        given = _given(RENDER, checked_keywords(RENDER, options, "evaluate", only), model, data)
-        task = with_photos(RENDER, given, model, data)
-        return quality(task.gaussians, task.split, task.settings)
+        else:
+            only = {*SCENE_KEYWORDS, "antialiasing", "filter_variance", "rasterizer"}
+            given = _given(RENDER, checked_keywords(RENDER, options, "evaluate", only), model, data)
+            task = with_photos(RENDER, given, model, data)
+            drawn = task.gaussians
+        device, settings = task.gaussians.device, replace(task.settings, vgg=VggOptions(**vgg))
+        scored = (drawn.to(device), task.split, settings)
+        return replace(quality(*scored), lpips=lpips_of(*scored, job_lpips(task.split, settings, device)))
 
 
 def render(model: Gaussians, camera: Camera, background: Colour | None = None) -> Tensor:

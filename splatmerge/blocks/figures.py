@@ -1,6 +1,7 @@
 """The figures of a scene in blocks: of the whole, and of each block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
@@ -9,23 +10,40 @@ from splatmerge.blocks.layers import renders, whole_layers
 from splatmerge.blocks.store import Record
 from splatmerge.blocks.views import cameras_for_level, close_views
 from splatmerge.evaluation.agreement import Reference
+from splatmerge.evaluation.lpips import Lpips
 from splatmerge.evaluation.quality import Quality, quality_of
 from splatmerge.photo_free.teacher import scoring_cameras
+from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.subject import subject_of
 from splatmerge.scene.views import sample_views
 
 
-def on_photos(blocked: BlockedScene, kinds: Sequence[str]) -> list[Quality]:
+def _with_lpips(
+    found: Quality, blocked: BlockedScene, kind: str, views: Views, lpips: Lpips | None
+) -> Quality:
+    background = blocked.setup.background
+    distance = (
+        lpips.mean(renders(blocked, kind, views.cameras, background), views, background) if lpips else None
+    )
+    return replace(found, lpips=distance)
+
+
+def _on_views(blocked: BlockedScene, kind: str, views: Views, lpips: Lpips | None) -> Quality:
+    background = blocked.setup.background
+    found = quality_of(renders(blocked, kind, views.cameras, background), views, background)
+    return _with_lpips(found, blocked, kind, views, lpips)
+
+
+def on_photos(blocked: BlockedScene, kinds: Sequence[str], lpips: Lpips | None) -> list[Quality]:
     """Of the whole input, and then of the whole of each of the `kinds`, on the scored photos."""
     assert blocked.photos is not None
-    views, background = blocked.photos.scored, blocked.setup.background
-    return [
-        quality_of(renders(blocked, k, views.cameras, background), views, background) for k in (INPUT, *kinds)
-    ]
+    return [_on_views(blocked, kind, blocked.photos.scored, lpips) for kind in (INPUT, *kinds)]
 
 
-def agreements(blocked: BlockedScene, kinds: Sequence[str], model: Gaussians) -> tuple[list[Quality], int]:
+def agreements(
+    blocked: BlockedScene, kinds: Sequence[str], model: Gaussians, lpips: Lpips | None
+) -> tuple[list[Quality], int]:
     """Like `on_photos`, against the input; and the number of views, which are those of a merge whole.
 
     `model` is the input, or as large a sample of it as can be held. The `kinds` are its levels in order.
@@ -41,9 +59,10 @@ def agreements(blocked: BlockedScene, kinds: Sequence[str], model: Gaussians) ->
         if blocked.streamed and level:
             smaller = cameras_for_level(blocked, cameras, level, shipped_count(blocked, level))
             views = Reference(partial(whole_layers, blocked, INPUT), subject, smaller)
-        found.append(views.agreement(partial(whole_layers, blocked, kind), background))
+        agreement = views.agreement(partial(whole_layers, blocked, kind), background)
+        found.append(_with_lpips(agreement, blocked, kind, views.counted, lpips))
     one = sample_views(finest.counted, 1)  # the input differs from its own renders by rounding alone
-    before = quality_of(renders(blocked, INPUT, one.cameras, background), one, background)
+    before = _on_views(blocked, INPUT, one, lpips)
     return [before, *found], len(finest.counted.cameras)
 
 

@@ -1,25 +1,29 @@
 """splatmerge compare: models scored against the first of them, or against photos."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from splatmerge.evaluation.agreement import Reference, layers_of
-from splatmerge.evaluation.quality import Quality
+from splatmerge.evaluation.lpips import lpips_for
+from splatmerge.evaluation.quality import Quality, rendered_bytes
 from splatmerge.options.parser import Configuration
 from splatmerge.options.scoring import CompareOptions
+from splatmerge.options.vgg import VggOptions
 from splatmerge.pipeline.models import Model, load
 from splatmerge.pipeline.preparing import exposures_of, warn_of_seen_test_views, with_photos
 from splatmerge.pipeline.resolving import resolve
 from splatmerge.pipeline.scenes import Scene
-from splatmerge.pipeline.scoring import quality
+from splatmerge.pipeline.scoring import lpips_of, quality
 from splatmerge.pipeline.screen_filter import as_trained, drawn_beside, has_own_filter
 from splatmerge.rendering import BLACK, WHITE
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.camera_placement import DISTANCES, orbit
 from splatmerge.scene.model_io.origin import user_positions
-from splatmerge.utils.command import set_quiet
+from splatmerge.utils.command import set_quiet, warnings_only
 from splatmerge.utils.json_text import to_json
 
 
@@ -30,8 +34,12 @@ def compare(config: Configuration) -> None:
     if config.values["json"]:
         print(to_json(rows, indent=1))
         return
-    print(f"PSNR in dB / SSIM against {'the photos' if photos else 'the input, by view and background'}")
-    columns = "".join(f"{name:>16}" for name in rows[0]["scores"])
+    measured = all(score["lpips"] is not None for row in rows for score in row["scores"].values())
+    basis = "the photos" if photos else "the input, by view and background"
+    hint = "" if measured or photos or config.values["lpips"] is not None else "; --lpips adds LPIPS"
+    print(f"PSNR in dB / SSIM{' / LPIPS' * measured} against {basis}{hint}")
+    cell = "{psnr:>8.2f} / {ssim:.3f}" + " / {lpips:.3f}" * measured
+    columns = "".join(name.rjust(len(cell.format_map(score))) for name, score in rows[0]["scores"].items())
     key, label = ("unexposed_psnr", "no exposures") if photos else ("subject_psnr", "subject alone")
     further = [
         min((s[key] for s in row["scores"].values() if s[key] is not None), default=None) for row in rows
@@ -39,7 +47,7 @@ def compare(config: Configuration) -> None:
     columns += f"{label:>15}" * (further[0] is not None)
     print(f"{'Gaussians':>10}{columns}{'bytes':>15}  model")
     for row, psnr in zip(rows, further, strict=True):
-        cells = "".join("{psnr:>8.2f} / {ssim:.3f}".format_map(score) for score in row["scores"].values())
+        cells = "".join(cell.format_map(score) for score in row["scores"].values())
         cells += "" if psnr is None else f"{psnr:>15.2f}"
         print(f"{row['points']:>10,}{cells}{row['bytes']:>15,}  {row['model']}")
 
@@ -54,6 +62,7 @@ def _against_photos(config: Configuration) -> Iterator[dict[str, Any]]:
     """The first model is drawn as a merge would, and the others by any marks. All see the same photos."""
     options, scene, exposures = config[CompareOptions], Scene(), None
     given = {name: value for name, value in config.chosen.items() if name != "sh_degree"}
+    vgg, lpips = replace(config[VggOptions], lpips=config.values["lpips"] is not False), None  # on a CPU too
     for index, path in enumerate((options.input, *options.models)):
         model = load(path, device="cpu", yaml=config.nest_yaml)
         if exposures and not exposures_of(model.provenance):  # a shipped file holds none
@@ -67,8 +76,10 @@ def _against_photos(config: Configuration) -> Iterator[dict[str, Any]]:
         if index == 0:
             warn_of_seen_test_views(task.provenance.saw_test_views, task.settings)
             exposures = task.split.exposures
+            lpips = lpips_for(vgg, task.gaussians.device, test_photos=True)
         given |= {name: task.settings.values[name] for name in ("images", "resolution", "train_test_exp")}
-        score = quality(task.gaussians, task.split, task.settings)
+        scored = (task.gaussians, task.split, task.settings)
+        score = replace(quality(*scored), lpips=lpips_of(*scored, lpips))
         yield _row(path, model, {f"{task.split.scored_name} views": score})
 
 
@@ -84,12 +95,18 @@ def _against_input(config: Configuration) -> Iterator[dict[str, Any]]:
         axis = "xyz".index(options.axis)
         cameras = {name: orbit(first, axis, options.views, options.size, d) for name, d in DISTANCES.items()}
     views = {name: Reference.of(first, own) for name, own in cameras.items()}
+    vgg, rasterizer = config[VggOptions], config.values["rasterizer"]
+    with nullcontext() if vgg.lpips else warnings_only():  # the table's heading says how to ask for it
+        lpips = lpips_for(vgg, first.device, test_photos=False)
     for path in options.models:
         model = load(path, device=device, yaml=config.nest_yaml)
         drawn = drawn_beside(model.rebased(first.origin), model.provenance, first, settings)
-        scores = {
-            f"{name}, {shade}": own.agreement(layers_of(drawn, config.values["rasterizer"]), background)
-            for name, own in views.items()
-            for shade, background in (("black", BLACK), ("white", WHITE))
-        }
+        scores = {}
+        for (name, own), (shade, background) in product(views.items(), (("black", BLACK), ("white", WHITE))):
+            score = own.agreement(layers_of(drawn, rasterizer), background)
+            renders = (
+                rendered_bytes(camera, drawn, background, rasterizer) for camera in own.counted.cameras
+            )
+            distance = lpips.mean(renders, own.counted, background) if lpips else None
+            scores[f"{name}, {shade}"] = replace(score, lpips=distance)
         yield _row(path, model, scores)

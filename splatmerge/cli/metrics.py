@@ -1,6 +1,5 @@
 """metrics.py: scoring the images under MODEL/test, into the reference's results.json and per_view.json."""
 
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -23,7 +22,6 @@ from splatmerge.utils.progress import progress_bar
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
-Distance = Callable[[Tensor, Tensor], Tensor]
 PerView = dict[str, dict[str, float | None]]  # metric, then image name
 
 
@@ -38,7 +36,7 @@ def score_models(config: Configuration) -> None:
             methods[model] = _find_images(model)
         except UserError as error:
             problems.append(str(error))
-    distance = lpips.load_lpips(device) if methods and not options.skip_lpips else None
+    distance = lpips.load_lpips(options.vgg_weights) if methods and not options.skip_lpips else None
     for model, images in methods.items():
         try:
             _write_results(model, {m.name: _score(m, names, distance, device) for m, names in images.items()})
@@ -75,16 +73,14 @@ def _image_names(folder: Path) -> set[str]:
 
 
 @torch.no_grad()
-def _score(method: Path, names: list[str], distance: Distance | None, device: torch.device) -> PerView:
+def _score(method: Path, names: list[str], distance: lpips.Lpips | None, device: torch.device) -> PerView:
     scores: PerView = {"SSIM": {}, "PSNR": {}, "LPIPS": {}}
     with progress_bar(method.name, len(names), unit="view") as bar:
         for name in names:
             image, target, mask = _read_view(method, name, device)
             if not is_blank(mask):
                 scores["PSNR"][name], scores["SSIM"][name], _ = compare(image, target, mask).tolist()
-                scores["LPIPS"][name] = lpips.measure(distance, image, target, mask) if distance else None
-                if scores["LPIPS"][name] is None:
-                    distance = None  # the mean is null now, whatever the other views score
+                scores["LPIPS"][name] = distance(image, target, mask) if distance else None
             bar.update()
     if not scores["PSNR"]:
         raise UserError(f"{method}: {ALL_MASKED}")

@@ -63,6 +63,10 @@ def _run(jobs: Sequence[Job], config: Configuration, output: Path) -> int | None
         run = partial(run_on_slurm, jobs, make_executor(output, config[SlurmOptions], options.device))
     else:
         run = partial(run_locally, jobs, local_slots(options))
+    if not options.skip_lpips:
+        from splatmerge.evaluation.lpips import load_lpips  # here, as it imports torch
+
+        load_lpips(options.vgg_weights)  # the download, or its failure, comes once: the jobs may be offline
     for job in jobs:
         job.write_orders()
     with deferred_stop() as stop:

@@ -32,6 +32,7 @@ class Quality:
     subject_psnr: float | None = None  # against a model: without its sky and the empty background
     unexposed_psnr: float | None = None  # under learned exposures: without them, as a viewer draws the model
     low_psnr: float | None = None  # against a model: the mean of the worst twentieth of the views
+    lpips: float | None = None  # if it was measured
 
 
 def to_bytes(image: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from splatmerge.options.model import ModelOptions
 from splatmerge.options.option import option
 from splatmerge.options.parser import Command
 from splatmerge.options.pipeline import DeviceOptions, PipelineOptions
+from splatmerge.options.vgg import WEIGHTS_HELP, VggOptions
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ COMPARE = Command(
     "compare",
     "Score models against the first one, on an orbit that no reducer is given; with -s, against photos.",
     "scan.ply small.sog",
-    (CompareOptions, ModelOptions, PipelineOptions),
+    (CompareOptions, ModelOptions, PipelineOptions, VggOptions),
     defaults={"eval": True},
     ignored={"model_path": "the models are given by position", "sh_degree": "each model keeps its own"},
-    main="cameras axis views size json source_path resolution device",
+    main="cameras axis views size json lpips source_path resolution device",
     without=("seed",),
 )
 
@@ -63,7 +64,8 @@ class MetricsOptions:
         short="-m",
         metavar="DIR",
     )
-    skip_lpips: bool = option(False, "leave LPIPS null; it is slow on a CPU and downloads 528 MB once")
+    skip_lpips: bool = option(False, "leave LPIPS null; it is slow on a CPU and downloads 553 MB once")
+    vgg_weights: str | None = option(None, WEIGHTS_HELP, metavar="FILE")
 
 
 METRICS = Command(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from splatmerge.options.option import option
 from splatmerge.options.parser import Command
+from splatmerge.options.vgg import WEIGHTS_HELP
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class SweepOptions:
     device: str = option("auto", "auto takes the GPUs if there are any", choices=("auto", "cpu", "cuda"))
     gpus: tuple[int, ...] = option((), "the local GPUs to use, one run on each; by default all", minimum=0)
     skip_lpips: bool = option(False, "leave LPIPS out of the results")
+    vgg_weights: str | None = option(None, WEIGHTS_HELP, metavar="FILE")
     dry_run: bool = option(False, "print the commands of the unfinished runs, and change nothing")
     slurm: bool = option(False, "submit the runs as Slurm job arrays, and wait for them")
 

@@ -12,6 +12,6 @@ class VggOptions:
     """LPIPS, and the network that it shares with --perceptual."""
 
     lpips: bool | None = option(
-        None, "measure LPIPS; by default on a GPU and with --perceptual, as a view takes a CPU seconds"
+        None, "measure LPIPS; by default a CPU does so only with --perceptual, or to compare with photos"
     )
     vgg_weights: str | None = option(None, WEIGHTS_HELP, metavar="FILE")

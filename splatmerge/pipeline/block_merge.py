@@ -15,6 +15,7 @@ from splatmerge.blocks.planning import STREAMED_LEVELS, shares_of
 from splatmerge.blocks.store import Store
 from splatmerge.blocks.views import on_own_pixels, overview, photos_of
 from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS
+from splatmerge.evaluation.lpips import Lpips
 from splatmerge.evaluation.quality import Quality
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts
@@ -239,11 +240,13 @@ class BlockMerge:
             store.put(f"shipped{level}/{block}", decoded.rebased(self.sample.origin))
         return chunks
 
-    def score(self) -> tuple[list[Quality], int]:
+    def score(self, lpips: Lpips | None) -> tuple[list[Quality], int]:
         """The whole input's quality and each level's, once all are read back; and the number of views."""
         self._phase("score")
         blocked, kinds = self.blocked, [f"shipped{level}" for level in self.levels]
         with self.stopwatch.phase("score"):
             if blocked.photos:
-                return on_photos(blocked, kinds), len(blocked.photos.scored.cameras)
-            return agreements(blocked, kinds, self.pieces.sample(blocked_scene.HELD_ROWS).to(blocked.device))
+                return on_photos(blocked, kinds, lpips), len(blocked.photos.scored.cameras)
+            return agreements(
+                blocked, kinds, self.pieces.sample(blocked_scene.HELD_ROWS).to(blocked.device), lpips
+            )

@@ -15,6 +15,7 @@ from splatmerge.options.train import MERGE
 from splatmerge.pipeline.block_merge import KEPT_SAMPLE, BlockMerge
 from splatmerge.pipeline.job import Job, Output
 from splatmerge.pipeline.models import Input
+from splatmerge.pipeline.scoring import job_lpips
 from splatmerge.pipeline.task import Drawing, History, Level, Observer, Outcome, Task, level_iteration
 from splatmerge.scene.model_io import open_model, save_gaussians
 from splatmerge.scene.model_io.pieces import Pieces
@@ -77,6 +78,8 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
         history = History(input_saw_test_views=source.provenance.saw_test_views)
         task = Task(merge.settings, merge.sample, merge.split(merge.sample), source.provenance, history)
         task.unsettled, task.stopwatch = merge.unsettled, merge.stopwatch
+        with task.stopwatch.paused():
+            task.lpips = job_lpips(merge.blocked.photos, merge.settings, merge.blocked.device)
         for observer in observers:
             observer.loaded(task, _drawing(merge.blocked, INPUT))
         for observer in observers:
@@ -158,7 +161,7 @@ def _stream(merge: BlockMerge, target: Path) -> tuple[list[Level], int]:
 
 def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed_size: int | None) -> Outcome:
     """Score every level. The result is the last, or of a streamed SOG the finest with the bytes of all."""
-    (before, *qualities), view_count = merge.score()
+    (before, *qualities), view_count = merge.score(task.lpips)
     blocked, history = merge.blocked, task.history
     history.before = {"points": sum(blocked.plan.sizes), "bytes": task.provenance.size} | asdict(before)
     for number, level in enumerate(levels):

@@ -13,8 +13,9 @@ from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import Input
 from splatmerge.pipeline.preparing import prepare, prepare_resumed
 from splatmerge.pipeline.resolving import check_early
+from splatmerge.pipeline.scoring import job_lpips
 from splatmerge.pipeline.starting import look_at_input, start
-from splatmerge.pipeline.task import Observer, Outcome
+from splatmerge.pipeline.task import Observer, Outcome, Task
 from splatmerge.pipeline.warm_up import warming_up
 from splatmerge.pipeline.whole import complete
 from splatmerge.scene.model_io import open_model
@@ -29,6 +30,7 @@ def run(job: Job, observers: Sequence[Observer] = ()) -> Outcome:
     check_early(job.command, job.given, photos=job.scene is not None)
     if job.resumes:
         task = prepare_resumed(job, job.resumes)
+        _add_lpips(task)
     else:
         with ExitStack() as stack:
             source = stack.enter_context(_opened(job))
@@ -36,10 +38,16 @@ def run(job: Job, observers: Sequence[Observer] = ()) -> Outcome:
                 return merge_in_blocks(job, source, observers)
             stack.enter_context(warming_up(choose_device(job.given.get("device", "auto"))))
             task = prepare(job, source)
+            _add_lpips(task)
             look_at_input(job, task, source, observers)
         del source
     start(job, task)
     return complete(task, job.output, observers)
+
+
+def _add_lpips(task: Task) -> None:
+    with task.stopwatch.paused():  # a run's seconds do not depend on whether it is measured
+        task.lpips = job_lpips(task.split, task.settings, task.gaussians.device)
 
 
 @contextmanager

@@ -3,13 +3,16 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from splatmerge.evaluation.agreement import Reference, layers_of
+from splatmerge.evaluation.lpips import Lpips, lpips_for
 from splatmerge.evaluation.quality import Quality, evaluate, rendered_bytes
 from splatmerge.evaluation.surface import SurfaceChange, surface_change, surface_sample
 from splatmerge.options.settings import Settings
 from splatmerge.pipeline.task import Drawing
+from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.views import Split, unexposed
@@ -27,6 +30,26 @@ def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
     return replace(found, unexposed_psnr=evaluate(model, unexposed(views), background, rasterizer).psnr)
 
 
+def job_lpips(split: Split | None, settings: Settings, device: torch.device) -> Lpips | None:
+    """LPIPS, if a job with these views measures it."""
+    test_photos = split is not None and split.scored_name == "test"
+    return lpips_for(settings.vgg, device, test_photos, settings.optimization.perceptual)
+
+
+def lpips_of(gaussians: Gaussians, split: Split, settings: Settings, lpips: Lpips | None) -> float | None:
+    """On the views that `quality` is taken on."""
+    if lpips is None:
+        return None
+    background, rasterizer = settings.scene.background, settings.pipeline.rasterizer
+    model, views = gaussians.rebased(split.origin), _counted(split)
+    renders = (rendered_bytes(camera, model, background, rasterizer) for camera in views.cameras)
+    return lpips.mean(renders, views, background)
+
+
+def _counted(split: Split) -> Views:
+    return split.scored.counted if isinstance(split.scored, Reference) else split.scored
+
+
 def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings) -> float:
     """What `min_psnr` is held against: the lower of the PSNR and the subject's, on a search's own views."""
     assert split.trials is not None
@@ -36,8 +59,7 @@ def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings) -> float:
 
 def scored_count(split: Split) -> int:
     """The number of views that `quality` is taken on."""
-    views = split.scored
-    return len((views.counted if isinstance(views, Reference) else views).cameras)
+    return len(_counted(split).cameras)
 
 
 def seen_share(split: Split) -> float | None:

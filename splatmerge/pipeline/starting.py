@@ -14,7 +14,7 @@ from splatmerge.pipeline.colours import as_configured, field_switch, recolour
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import Input
 from splatmerge.pipeline.resolving import fitted_to, setup_of
-from splatmerge.pipeline.scoring import drawing, figures_of, surface_before
+from splatmerge.pipeline.scoring import drawing, figures_of, lpips_of, surface_before
 from splatmerge.pipeline.screen_filter import as_trained, with_filter_of
 from splatmerge.pipeline.shipping import goal_for, pack_job
 from splatmerge.pipeline.task import Observer, Task
@@ -42,6 +42,8 @@ def look_at_input(job: Job, task: Task, source: Input | None, observers: Sequenc
         model = with_filter_of(model, as_trained(source.pieces.like, source.provenance, settings))
     with task.stopwatch.phase("evaluation"):
         history.before = figures_of(model, task.input_split, settings, task.provenance.size)
+    with task.stopwatch.paused():
+        history.before["lpips"] = lpips_of(model, task.input_split, settings, task.lpips)
     if source and job.tidy != TidyOptions():
         history.before["points"] = source.pieces.survey.count
     for observer in observers:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from splatmerge.evaluation.lpips import Lpips
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.options.settings import Settings
 from splatmerge.pipeline.models import Provenance
@@ -45,6 +46,7 @@ class Task:
     loop: Loop | None = None  # a merge in blocks has none, as each block has its own
     unsettled: Collection[str] = ()  # options whose values each block finds for itself
     recoloured: bool = False  # the colour model is the one that the settings ask for
+    lpips: Lpips | None = None  # if the input and the results are measured by it
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.gaussians.device, self.history.phase_seconds)

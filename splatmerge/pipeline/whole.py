@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from splatmerge.pipeline.job import Output
-from splatmerge.pipeline.scoring import drawing, figures_of, surface_after
+from splatmerge.pipeline.scoring import drawing, figures_of, lpips_of, surface_after
 from splatmerge.pipeline.screen_filter import as_fitted
 from splatmerge.pipeline.shipping import ship
 from splatmerge.pipeline.task import Level, Observer, Outcome, Task, level_iteration
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import load_model
 from splatmerge.training.colour_model import bake_and_compare
-from splatmerge.training.loop import Loop, Progress
+from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -70,11 +70,11 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
         if path:
             file = load_model(path)
             level.gaussians = file.gaussians.rebased(task.split.origin).to(model.device)
-            level.figures = figures_of(level.gaussians, task.split, task.settings, file.size)
+            level.figures = _figures(task, level.gaussians, file.size)
             name = output.name(file.path)
             level.files = {"model": name, "saved": level.figures, "exports": {}, "shipped": name}
         elif not suffixes:
-            level.figures = figures_of(model, task.split, task.settings, 0)
+            level.figures = _figures(task, model, 0)
     if model.field is not None and suffixes:
         model = _baked(task, model, level)
     for suffix in dict.fromkeys(suffixes):
@@ -89,6 +89,11 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
     return level
 
 
+def _figures(task: Task, model: Gaussians, size: int) -> Record:
+    scored = (model, task.split, task.settings)
+    return figures_of(*scored, size) | {"lpips": lpips_of(*scored, task.lpips)}
+
+
 def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: Output, level: Level) -> None:
     with task.stopwatch.phase("packing"):
         shipped = ship(model, suffix, task.split, task.settings)
@@ -98,7 +103,7 @@ def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: O
             with atomic_write(path) as file:
                 file.write(shipped.data)
     with task.stopwatch.paused():
-        figures = figures_of(shipped.gaussians, task.split, task.settings, len(shipped.data))
+        figures = _figures(task, shipped.gaussians, len(shipped.data))
     name = output.name(paths[-1]) if paths else None
     if level.packed is None:
         level.gaussians, level.figures, level.packed = shipped.gaussians, figures, (suffix, shipped.data)

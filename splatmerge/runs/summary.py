@@ -35,6 +35,7 @@ _ROWS = (
     ("Worst 5%", "low_psnr", "{:.2f} dB"),
     ("Worst view", "worst_psnr", "{:.2f} dB"),
     ("SSIM", "ssim", "{:.4f}"),
+    ("LPIPS", "lpips", "{:.4f}"),
 )
 
 
@@ -137,7 +138,7 @@ def _block_notes(summary: Mapping[str, Any]) -> Iterator[str]:
 def _change(key: str, before: float, after: float) -> str:
     if key.endswith("psnr"):
         return f"{after - before:+.2f} dB"
-    if key == "ssim":
+    if key in ("ssim", "lpips"):
         return f"{after - before:+.4f}"
     if not before or not after:
         return ""

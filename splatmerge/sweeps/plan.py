@@ -22,7 +22,8 @@ from splatmerge.workers.orders import ORDERS
 
 MERGING = "merge."  # before the name of a merge's option, in a job's records
 INPUTS, BASELINES = "inputs", "baselines"
-NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet")  # on a run's result
+# These have none on a run's result.
+NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet", "lpips", "vgg_weights")
 # A merge inherits these from its input, and a baseline must share them.
 PHOTOS = ("images", "resolution", *BEFORE_OPTIONS)
 AS_TRAINED = ("antialiasing", "ignore_principal_point")  # a baseline has its own
@@ -131,7 +132,9 @@ class _ScenePlan:
     def _values(self, model: Path) -> Values:
         source = absolute(self.scene.source_path, self.options.data)
         device = {} if self.options.device == "auto" else {"device": self.options.device}
-        return {"source_path": source, "model_path": model, "eval": True} | device | self.scene.options
+        vgg: Values = {"lpips": False} if self.options.skip_lpips else {}
+        vgg |= {"vgg_weights": absolute(self.options.vgg_weights)} if self.options.vgg_weights else {}
+        return {"source_path": source, "model_path": model, "eval": True} | device | vgg | self.scene.options
 
     def _defaults(self, command: Command, folder: Path) -> Defaults:
         given = self._values(folder).keys() | {"device"}
@@ -161,10 +164,11 @@ class _ScenePlan:
     def _scoring(self, values: Values, folder: Path) -> dict[str, list[str]]:
         elsewhere = {} if values["model_path"] == folder else {"output_dir": folder}
         device = ["--device", values["device"]] if "device" in values else []
+        weights = ["--vgg_weights", str(values["vgg_weights"])] if values.get("vgg_weights") else []
         as_given = {"detect_settings": True, "sh_degree": None}  # as a merge scores its input
         return {
             "render": flags(RENDER, values | elsewhere | as_given | {"skip_train": True}),
-            "metrics": ["-m", str(folder), *device, *["--skip_lpips"] * self.options.skip_lpips],
+            "metrics": ["-m", str(folder), *device, *weights, *["--skip_lpips"] * self.options.skip_lpips],
         }
 
     def input_job(self) -> Job:

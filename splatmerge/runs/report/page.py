@@ -30,6 +30,7 @@ _QUALITIES = (
     ("PSNR of the subject alone", "subject_psnr", ".2f"),
     ("PSNR without exposures, as in a viewer", "unexposed_psnr", ".2f"),
     ("SSIM", "ssim", ".4f"),
+    ("LPIPS (lower is better)", "lpips", ".4f"),
     ("Worst view's PSNR", "worst_psnr", ".2f"),
 )
 
