@@ -10,11 +10,13 @@ from splatmerge.pipeline.scenes import Scene
 from splatmerge.scene.cameras import Camera, Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
+from splatmerge.training.user_densify import DensifyRequest
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.progress import Status
 
 __all__ = [
     "Camera",
+    "DensifyRequest",
     "Gaussians",
     "Model",
     "Quality",

@@ -123,30 +123,47 @@ def _ranked(rows: Tensor, similarity_of: Similarity, scores: Tensor, cost: Cost 
 
 
 def cheapest_pairs(
-    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, cost: Cost = _cost
+    gaussians: Gaussians,
+    colours: Tensor,
+    scores: Tensor,
+    pixel: float,
+    neighbours: int,
+    cost: Cost | None = None,
 ) -> Pairs:
     """N // 2 pairs of near neighbours. The default cost is the lesser of `scores` [N], less if alike."""
     a, b = _neighbour_edges(gaussians.means, neighbours)
-    similarity_of = Similarity(gaussians, colours, pixel)
+    similarity_of, cost = Similarity(gaussians, colours, pixel), cost or _cost
     return _ranked(
         match(a, b, cost(scores, a, b, similarity_of(a, b)), len(gaussians)), similarity_of, scores, cost
     )
 
 
 def most_similar_pairs(
-    gaussians: Gaussians, colours: Tensor, scores: Tensor, pixel: float, neighbours: int, share: float
+    gaussians: Gaussians,
+    colours: Tensor,
+    scores: Tensor,
+    pixel: float,
+    neighbours: int,
+    share: float,
+    cost: Cost | None = None,
 ) -> Pairs:
     """Every Gaussian, paired or alone. Only the most similar `share` of all neighbours may pair.
 
     In a pair only the lesser Gaussian can go, so without lone ones a floater could outlast every round.
+    A `cost` matches them in place of their similarity, and ranks the pairs. Lone ones keep their ranks.
     """
     a, b = _neighbour_edges(gaussians.means, neighbours)
     similarity_of = Similarity(gaussians, colours, pixel)
     similarity, edges = similarity_of(a, b).sort(descending=True, stable=True)
     allowed = math.ceil(share * len(edges))
     a, b = a[edges[:allowed]], b[edges[:allowed]]
-    matched, alone = _match_greedily(a, b, 1 - similarity[:allowed], len(gaussians))
-    return _ranked(torch.cat((matched, alone[:, None].expand(-1, 2))), similarity_of, scores)
+    costs = cost(scores, a, b, similarity[:allowed]) if cost else 1 - similarity[:allowed]
+    matched, alone = _match_greedily(a, b, costs, len(gaussians))
+    pairs = _ranked(torch.cat((matched, alone[:, None].expand(-1, 2))), similarity_of, scores)
+    if cost:
+        own, paired = _ranked(matched, similarity_of, scores, cost), ~pairs.alone
+        pairs.rows[paired], pairs.similarity[paired] = own.rows, own.similarity
+    return pairs
 
 
 def random_pairs(means: Tensor, neighbours: int, generator: torch.Generator) -> Tensor:

@@ -27,6 +27,7 @@ from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
 from splatmerge.merging.round import Merger, MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, custom_scores, mean_colours, pixel_size, score
+from splatmerge.merging.user_cost import cost_on
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.train import MERGE
 from splatmerge.scene.cameras import Camera, Views, mask_of
@@ -97,14 +98,16 @@ def _candidates(rows: Rows, request: Request, count: int, lone: bool = False) ->
     With `lone`, single Gaussians too, unless the views are guessed: dropping one could then open a surface.
     """
     model, cameras, scores = rows.gaussians, request.cameras, _scores(rows, request)
-    options = request.options
+    options, cost = request.options, cost_on(request.options.pair_cost, model)
     if request.guessed:
         pixel = viewed_pixel(model, cameras)
         pairs = gentle_pairs(model, cameras, scores, pixel, options.merge_neighbours)[:count]
         return pairs, covering_logits(model, pairs, scores, pixel)
     pixel = pixel_size(model.means, cameras)
     given = (model, mean_colours(model, cameras), scores, pixel, options.merge_neighbours)
-    pairs = (most_similar_pairs(*given, options.pairing_share) if lone else cheapest_pairs(*given))[:count]
+    pairs = (
+        most_similar_pairs(*given, options.pairing_share, cost) if lone else cheapest_pairs(*given, cost)
+    )[:count]
     return pairs, starting_logits(pairs, scores)
 
 

@@ -112,6 +112,18 @@ class MergeOptions:
         minimum=0,
         maximum=1,
     )
+    pair_cost: str = option(
+        "default",
+        "what matches and ranks the pairs: our cost, or a function of yours",
+        choices=("default",),
+        code=True,
+    )
+    trace_pairs: int = option(
+        0,
+        "record the weights and decisions of this many pairs over each learned round, and plot them",
+        minimum=0,
+        maximum=10_000,
+    )
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, str) and isinstance(self.keep, Iterable):

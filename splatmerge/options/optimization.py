@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from splatmerge.options.option import option
+from splatmerge.options.params import Params
 
 SURFACE_LOSSES = ("lambda_normal", "lambda_dist", "depth_ratio")  # a merge takes them over from its input
 MAX_RELATIVE_SCALE = 0.1  # the reference's
@@ -126,6 +127,17 @@ class OptimizationOptions:
         None,
         "the last steps, which have that term; the default depends on the device. Packing has it throughout",
         minimum=1,
+    )
+    densify: str = option(
+        "default",
+        "the recipe's rule for adding and dropping Gaussians, or a function of yours",
+        choices=("default",),
+        code=True,
+    )
+    params: Params = option(
+        Params(),
+        "a value for those of your functions that declare the keyword NAME; it may be repeated",
+        metavar="NAME=VALUE",
     )
 
     @property

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from splatmerge.options.params import Params
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.user_code import is_function_name
 
@@ -31,8 +32,8 @@ KIND_NAMES = {
 def option(default: Any, help: str, **details: Any) -> Any:
     """A dataclass field that becomes the flag `--<field name>` and the YAML key `<field name>`.
 
-    The field's type is bool, int, float, str or Path, `X | None`, or `tuple[X, ...]` for one or more values.
-    `X | tuple[X, ...]` is a number, of which several may be given; one alone stays a plain X.
+    The field's type is bool, int, float, str, Path or Params, `X | None`, or `tuple[X, ...]` for one or more
+    values. `X | tuple[X, ...]` is a number, of which several may be given; one alone stays a plain X.
     The `details` are the fields of `Option` that have defaults.
     """
     return field(default=default, metadata={"help": help, **details})
@@ -62,7 +63,8 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return f"--{self.name}"
+        """Params are given one to a flag, which is therefore in the singular."""
+        return f"--{self.name.removesuffix('s') if self.kind is Params else self.name}"
 
     @property
     def opposite_flag(self) -> str:
@@ -74,6 +76,8 @@ class Option:
         where = f"{self.name} in {source}" if source else self.flag
         if value is None and self.optional:
             return None
+        if self.kind is Params:
+            return Params.of(value, where)
         if self.several and isinstance(
             items := value.split() if isinstance(value, str) else value, list | tuple
         ):

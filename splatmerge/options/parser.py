@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from splatmerge.options.option import Bytes, Option, as_typed, options_of
+from splatmerge.options.params import Params
 from splatmerge.options.stored import Hints, is_nest_yaml, read_options
 from splatmerge.utils.command import run_command, set_quiet
 from splatmerge.utils.errors import UserError
@@ -80,6 +81,8 @@ class Command:
         nest_yaml = Path(file) if file and is_nest_yaml(Path(file)) else None
         given = {} if file is None or nest_yaml else self._read_yaml(Path(file))
         self.refuse_stored_code(given, flags, file)
+        if "params" in flags:  # a flag overrides only the one that it names
+            flags["params"] = given.get("params", Params()).words() + flags["params"]
         given |= {name: options[name].convert(value) for name, value in flags.items()}
         return Configuration(self, self.default_values | given, frozenset(given), nest_yaml)
 
@@ -230,6 +233,8 @@ def _add_flag(section: argparse._ArgumentGroup, option: Option, shown: bool) -> 
         section.add_argument(
             option.opposite_flag, dest=option.name, action="store_false", help=argparse.SUPPRESS
         )
+    elif option.kind is Params:
+        section.add_argument(*flags, dest=option.name, action="append", metavar=option.metavar, help=text)
     else:
         section.add_argument(
             *flags,

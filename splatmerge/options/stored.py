@@ -137,6 +137,8 @@ def read_stored(folder: Path) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
     return str(value) if isinstance(value, Path) else value
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from splatmerge.evaluation.vgg import read_vgg
 from splatmerge.evaluation.vgg_file import fetched_weights
 from splatmerge.options.field import FIELD_SHAPE
+from splatmerge.options.functions import check_functions, functions_in
 from splatmerge.options.merge import COUNT_OPTIONS, MERGE_DEFAULTS
 from splatmerge.options.optimization import SURFACE_LOSSES
 from splatmerge.options.parser import Command, group_of
@@ -27,7 +28,6 @@ from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
-from splatmerge.utils.user_code import user_function
 
 Values = Mapping[str, Any]
 
@@ -97,9 +97,9 @@ def _primitive(given: Values, model: Gaussians | None) -> Primitive:
 
 def setup_of(settings: Settings) -> Setup:
     """How the loop draws and steps."""
-    pipeline, loss = settings.pipeline, settings.optimization.loss
-    own = user_function(loss) if _names_code(settings, "loss") else None
-    setup = Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, own)
+    pipeline, options = settings.pipeline, settings.optimization
+    own: dict[str, Any] = functions_in(options, options.params)
+    setup = Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, **own)
     return replace(setup, perceptual=_perceptual_term(settings))
 
 
@@ -108,10 +108,6 @@ def _perceptual_term(settings: Settings) -> PerceptualTerm | None:
         return None
     network = read_vgg(fetched_weights(settings.vgg.vgg_weights))
     return PerceptualTerm(network, settings.optimization.perceptual_weight)
-
-
-def _names_code(settings: Settings, name: str) -> bool:
-    return name in settings.values and settings.command.options[name].names_code(settings.values[name])
 
 
 def recorded(command: Command, given: Values, model: Gaussians) -> dict[str, Any]:
@@ -196,9 +192,7 @@ def _check_together(settings: Settings, photos: bool) -> None:
                 f"--{name} goes with --target_points or --max_bytes. For the recipe, give --iterations."
             )
     _check_budget(settings)
-    for name, value in settings.values.items():
-        if _names_code(settings, name):
-            user_function(value)
+    check_functions(settings.values)
 
 
 def _check_target(settings: Settings, model: Gaussians | None) -> None:

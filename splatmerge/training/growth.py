@@ -21,6 +21,7 @@ from splatmerge.scene.rows import Rows
 from splatmerge.training.densify import prune_useless, split_lengthwise
 from splatmerge.training.loop import Record, Stage, Task
 from splatmerge.training.merge_stage import merge_rates, scoring_background
+from splatmerge.training.user_densify import densify_by
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import derive
 
@@ -88,9 +89,18 @@ class Growth(Stage):
         if step not in self._steps:
             return []
         rows, left = self.rows, 1 - (self._steps.index(step) + 1) / len(self._steps)
+        wanted = round(self._peak * math.pow(self._seeds / self._peak, left**FRONT_LOADING))
+        if rule := self.setup.densify:
+            room = max(0, wanted - len(rows))
+            added = densify_by(rule, rows, step, room, self.views, self.optimization, self.setup.seed)
+        else:
+            added = self._split_to(wanted, step)
+        return [{"kind": "densify", "step": step, "added": added, "count": len(rows)}]
+
+    def _split_to(self, wanted: int, step: int) -> int:
+        rows = self.rows
         prune_useless(rows, None, self.optimization.opacity_cull)
         before = len(rows)
-        wanted = round(self._peak * math.pow(self._seeds / self._peak, left**FRONT_LOADING))
         random = np.random.default_rng(derive(self.setup.seed, "blame", step))
         background = scoring_background(self.optimization, self.setup)
         while len(rows) < wanted:  # a pass can at best double the count
@@ -98,7 +108,10 @@ class Growth(Stage):
             scores = error_scores(rows.gaussians, self.views, indices, background)
             worst = scores.argsort(descending=True, stable=True)[: wanted - len(rows)]
             split_lengthwise(rows, worst, step, CULL_MARGIN * self.optimization.opacity_cull)
-        return [{"kind": "densify", "step": step, "added": len(rows) - before, "count": len(rows)}]
+        return len(rows) - before
+
+    def gathers_stats(self, step: int) -> bool:
+        return self.setup.densify is not None
 
     def next_action(self, step: int) -> int:
         return next((later for later in self._steps if later > step), self.last_step)

@@ -24,6 +24,7 @@ from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.training.step import AutogradStepper, Outcome, Step
+from splatmerge.training.user_densify import Densify
 from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.progress import progress_bar
@@ -44,6 +45,7 @@ class Setup:
     autograd: bool = False  # use training/step.py even where the fused step could run
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
     perceptual: PerceptualTerm | None = None
+    densify: Densify | None = None  # the user's, in place of each stage's own rule
 
 
 class Task(NamedTuple):

@@ -19,6 +19,7 @@ from splatmerge.training.growth import Growth
 from splatmerge.training.loop import Loop, Plan, Record, Setup, Task
 from splatmerge.training.merge_stage import MergeStage
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.log import log
 
 SCORING_VIEWS = 64  # enough to tell a tenth of a dB between two models on the same views
 FINEST_RATIO = 1.2  # the search stops once a count that passed is this close to one that failed
@@ -167,6 +168,9 @@ class ToSize(MergePlan):
             return []
         model = self.stage.rows.gaussians
         size = self._choose(model)
+        if size.points > len(model):
+            log.warning(f"The model has grown to only {len(model):,} of the {size.points:,} Gaussians.")
+            size = size._replace(points=len(model))
         self._start(model.with_sh_degree(size.sh_degree), step, size.points)
         return [{"kind": "grown", "step": step, "count": len(model)} | size._asdict()]
 

@@ -7,6 +7,8 @@ from splatmerge.merging.instant import unframed_share
 from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import RoundSlot, plan_rounds
 from splatmerge.merging.strategies import MERGING, STRATEGIES, Request, strategy_of
+from splatmerge.merging.trace import trace, traced_steps
+from splatmerge.options.functions import with_functions
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.scene.cameras import camera_extent
@@ -16,6 +18,7 @@ from splatmerge.training.damping import damp, next_damping, warmth
 from splatmerge.training.densify import densify, sort_in_space
 from splatmerge.training.field_step import field_rate
 from splatmerge.training.loop import Record, Setup, Stage, Task, position_rate
+from splatmerge.training.user_densify import densify_by
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.geometry import quats_to_matrices, transposed_times
 from splatmerge.utils.seeding import generator
@@ -67,7 +70,8 @@ class MergeStage(Stage):
 
     def __init__(self, rows: Rows, origin: int, target: int | None, task: Task) -> None:
         self.rows = rows
-        self.views, self.options, self.optimization, self.setup = task
+        self.views, options, self.optimization, self.setup = task
+        self.options = with_functions(options, self.optimization.params)
         self.extent, self.steps = camera_extent(self.views.cameras), self.optimization.iterations
         self.strategy = strategy_of(self.options, self.steps)
         reduces_renders = target != len(rows) and are_renders(self.views)
@@ -83,7 +87,7 @@ class MergeStage(Stage):
         self.slots = [slot.after(origin) for slot in plan_rounds(self.options, self.steps, count, target)]
 
     def act(self, step: int) -> list[Record]:
-        records = []
+        records = self._traces(step)
         if step == self.origin:
             sort_in_space(self.rows)
         if self.round is not None and step == self.round.rules.last_step:
@@ -96,6 +100,7 @@ class MergeStage(Stage):
             self._begin(self.slots[self._begun - 1])
             if self.round is None:
                 records.append(self._close(step, {}))
+            records += self._traces(step)
         if self._guessed and step > self.origin and step == self._next_damping(step - 1):
             for rows in self._all_rows():
                 damp(rows, step)
@@ -103,6 +108,15 @@ class MergeStage(Stage):
 
     def end(self) -> list[Record]:
         return self.act(self.last_step)
+
+    def _traced_steps(self) -> list[int]:
+        return traced_steps(self.round.rules) if self.round and self.options.trace_pairs else []
+
+    def _traces(self, step: int) -> list[Record]:
+        if self.round is None or step not in self._traced_steps():
+            return []
+        record = {"kind": "pairs", "round": self._begun, "step": step}
+        return [record | trace(self.round, step, self.options.trace_pairs)]
 
     def _all_rows(self) -> tuple[Rows, ...]:
         return (self.rows, self.round.merged_rows) if self.round else (self.rows,)
@@ -174,16 +188,19 @@ class MergeStage(Stage):
     def _densify(self, step: int) -> Record:
         options = self.optimization
         share = self._regrowth // (self._densify_steps().index(step) + 1)
-        random = generator(self.setup.seed, "split", step, self.rows.gaussians.device)
-        split_above = options.percent_dense * self.extent
-        added = densify(self.rows, step, options.densify_grad_threshold, split_above, random, share)
+        if rule := self.setup.densify:
+            added = densify_by(rule, self.rows, step, share, self.views, options, self.setup.seed)
+        else:
+            random = generator(self.setup.seed, "split", step, self.rows.gaussians.device)
+            split_above = options.percent_dense * self.extent
+            added = densify(self.rows, step, options.densify_grad_threshold, split_above, random, share)
         self._regrowth -= added
         return {"kind": "densify", "step": step, "added": added, "count": len(self.rows)}
 
     def next_action(self, step: int) -> int:
         due = [self.last_step, *self._densify_steps(), *(slot.start for slot in self.slots[self._begun :])]
         if self.round is not None:
-            due.append(self.round.rules.last_step)
+            due += [self.round.rules.last_step, *self._traced_steps()]
         if self._guessed:
             due.append(self._next_damping(step))
         return min(later for later in due if later > step)

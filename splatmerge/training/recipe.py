@@ -19,6 +19,7 @@ from splatmerge.scene.rows import Rows
 from splatmerge.training.densify import densify, prune_useless, reset_opacity
 from splatmerge.training.field_step import field_rate
 from splatmerge.training.loop import Loop, Plan, Record, Setup, Stage, position_rate
+from splatmerge.training.user_densify import densify_by
 from splatmerge.utils.seeding import generator
 
 # The reference recipe's constants.
@@ -67,6 +68,7 @@ class FieldSwitch(NamedTuple):
 class TrainingStage(Stage):
     """Densifies, prunes and resets opacities on the reference's schedule."""
 
+    views: Views  # for a rule of the user's
     max_points: int | None = None  # densification stops at this count
     field_switch: FieldSwitch | None = None
 
@@ -91,16 +93,22 @@ class TrainingStage(Stage):
         if not 0 < step < options.densify_until_iter or self._warming(step):
             return []
         if step > options.densify_from_iter and step % options.densification_interval == 0:
-            random = generator(self.setup.seed, "split", step, rows.gaussians.device)
-            room = None if self.max_points is None else max(0, self.max_points - len(rows))
-            split_above = options.percent_dense * self.extent
-            densify(rows, step, threshold, split_above, random, room)
-            by_size = options.scale_cull and step > options.opacity_reset_interval
-            prune_useless(rows, self.extent if by_size else None, options.opacity_cull, options.scale_cull)
+            self._densify(step, threshold)
         early_reset = self.setup.background == WHITE and step == options.densify_from_iter
         if step % options.opacity_reset_interval == 0 or early_reset:
             reset_opacity(rows)
         return []
+
+    def _densify(self, step: int, threshold: float) -> None:
+        options, rows, seed = self.options, self.rows, self.setup.seed
+        room = None if self.max_points is None else max(0, self.max_points - len(rows))
+        if self.setup.densify:
+            densify_by(self.setup.densify, rows, step, room, self.views, options, seed)
+            return
+        random = generator(seed, "split", step, rows.gaussians.device)
+        densify(rows, step, threshold, options.percent_dense * self.extent, random, room)
+        by_size = options.scale_cull and step > options.opacity_reset_interval
+        prune_useless(rows, self.extent if by_size else None, options.opacity_cull, options.scale_cull)
 
     def _warming(self, step: int) -> bool:
         """Whether a new field is still learning the colours. Until it has, the shapes are held still."""
@@ -155,5 +163,5 @@ def start_training(
     """A loop that trains `gaussians` in place from step `first_step`, growing to at most `max_points`."""
     rows = Rows.fresh(gaussians, first_step)
     stage = TrainingStage(rows, camera_extent(views.cameras), options, setup, first_step)
-    stage.max_points, stage.field_switch = max_points, field_switch
+    stage.views, stage.max_points, stage.field_switch = views, max_points, field_switch
     return Loop(Plan(stage), views, options, setup, first_step)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.user_code import name_of
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # a render and its photo, float [3,H,W] in [0, 1], to a scalar
 
@@ -20,12 +21,13 @@ def loss_and_gradient(loss: Loss, image: Tensor, target: Tensor, background: Col
     # Handing a few small operations to autograd's GPU thread takes longer than queueing them.
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         leaf = image.detach().requires_grad_()
-        value = _scalar(loss(leaf.clamp(0, 1), _photo(target, background, image)), loss)
+        value = loss(leaf.clamp(0, 1), _photo(target, background, image))
+        check_scalar(value, "loss", loss, "(image - target).abs().mean()")
         gradient = torch.autograd.grad(value, leaf, allow_unused=True)[0] if value.requires_grad else None
     if gradient is None:
         raise UserError(
-            f"The loss {_name(loss)} has no gradient by its first argument, the render. Compute it from that "
-            "with torch's operations, and without detach(), item(), NumPy or no_grad()."
+            f"The loss {name_of(loss)} has no gradient by its first argument, the render. Compute it from "
+            "that with torch's operations, and without detach(), item(), NumPy or no_grad()."
         )
     return value.detach().reshape(()) + 0 * gradient.sum(), gradient
 
@@ -42,18 +44,15 @@ def _photo(target: Tensor, background: Colour, like: Tensor) -> Tensor:
     return colours
 
 
-def _scalar(value: object, loss: Loss) -> Tensor:
+def check_scalar(value: object, role: str, function: Callable[..., object], example: str) -> None:
+    """Refuse what the user's `function` returned, unless it is a tensor of one float."""
     if not isinstance(value, Tensor):
         found = f"a {type(value).__name__}"
     elif value.numel() != 1 or not value.is_floating_point():
         found = f"a {value.dtype} tensor of shape {list(value.shape)}"
     else:
-        return value
+        return
     raise UserError(
-        f"The loss {_name(loss)} returned {found}. It must return a tensor of one float, such as "
-        "(image - target).abs().mean()."
+        f"The {role} {name_of(function)} returned {found}. It must return a tensor of one float, such as "
+        f"{example}."
     )
-
-
-def _name(loss: Loss) -> str:
-    return getattr(loss, "__name__", type(loss).__name__)
