@@ -8,6 +8,7 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
+from splatmerge.cli.video import cameras_without_scene, write_flight
 from splatmerge.evaluation.quality import MASK_FOLDER, rendered_bytes, target_bytes, to_bytes
 from splatmerge.evaluation.surface import surface_maps
 from splatmerge.options.parser import Configuration
@@ -20,16 +21,17 @@ from splatmerge.pipeline.resolving import resolve
 from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.task import Task
 from splatmerge.runs.view_pairs import write_png, write_strided
-from splatmerge.scene.camera_json import read_cameras_json
+from splatmerge.scene.camera_json import CAMERAS, read_cameras_json
 from splatmerge.scene.cameras import Camera, Views, mask_of
 from splatmerge.scene.gaussians import Gaussians, method_of
 from splatmerge.scene.model_io import FORMATS, LoadedModel, load_model
 from splatmerge.scene.model_io.origin import user_positions
-from splatmerge.utils.atomic import atomic_write, replacing_files
+from splatmerge.utils.atomic import atomic_write, claim, replacing_files
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.progress import progress_bar
+from splatmerge.utils.video import video_library
 
 SCENE_RECORDS = ("source_path", "eval", "train_test_exp")  # of a model's folder: which views are its own
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
@@ -48,6 +50,9 @@ def render_model(config: Configuration) -> None:
     file = load_model(as_path(path), options.iteration, hints=config.hints)
     if options.maps and not file.gaussians.primitive.flat:
         raise UserError(f"--maps is for surfels, and {file.path} holds 3D Gaussians, which have no surface.")
+    if options.video:
+        _render_video(config, file, as_path(options.video))
+        return
     if not options.cameras:
         task = in_its_scene(config, file)
         _render_splits(task, options, Path(options.output_dir or _home(file, path)), file)
@@ -66,6 +71,23 @@ def render_model(config: Configuration) -> None:
         if options.maps:
             _write_maps(new / MAPS, cameras, gaussians, settings)
     _log_renders(folder, inner, len(cameras), options)
+
+
+def _render_video(config: Configuration, file: LoadedModel, target: Path) -> None:
+    """Through the cameras of --cameras, of the scene, of the model's folder, or else placed ones."""
+    options, recorded = config[RenderOptions], stored_options(file).get("source_path")
+    video_library()
+    with claim(target):
+        if not options.cameras and (config.values["source_path"] or (recorded and Path(recorded).exists())):
+            task = in_its_scene(config, file)
+            gaussians, cameras, settings = task.gaussians, task.split.train.cameras, task.settings
+        else:
+            model, own = model_of(file), file.folder and file.folder / CAMERAS
+            settings = resolve(config.command, config.chosen, model)
+            gaussians = as_configured(model, settings).to(choose_device(settings.pipeline.device))
+            listed = as_path(options.cameras) if options.cameras else own if own and own.is_file() else None
+            cameras = cameras_without_scene(gaussians, listed)
+        write_flight(target, gaussians, cameras, settings, options.video_seconds)
 
 
 def rerender(config: Configuration) -> None:

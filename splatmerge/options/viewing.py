@@ -30,7 +30,14 @@ class RenderOptions:
         "where the images go; by default the model folder, or with --cameras its cameras/ours_N/renders",
         metavar="DIR",
     )
-
+    video: str | None = option(
+        None,
+        "instead of images, write this video along a smooth path through the cameras; no scene is needed",
+        metavar="FILE.mp4",
+    )
+    video_seconds: float | None = option(
+        None, "its length; by default what the path takes at a calm pace", minimum=0.1, maximum=3600
+    )
     detect_settings: bool = option(
         False,
         "draw the model with the background, antialiasing and principal point that fit the training photos "
@@ -45,15 +52,23 @@ class RenderOptions:
     def __post_init__(self) -> None:
         if self.skip_train and self.skip_test and self.cameras is None:
             raise UserError("--skip_train with --skip_test leaves nothing to render. Leave one of them out.")
+        if self.video is None and self.video_seconds:
+            raise UserError("--video_seconds goes with --video FILE.mp4.")
+        if self.video is not None and Path(self.video).suffix.lower() != ".mp4":
+            raise UserError(
+                f"--video writes an MP4 file, so its name must end in .mp4, unlike {self.video!r}."
+            )
+        if self.video and (self.maps or self.output_dir):
+            raise UserError("--maps and --output_dir are for images. Leave them out, or --video.")
 
 
 RENDER = Command(
     "render",
-    "Render a model's training and test views, or the cameras of a file, to PNG images.",
+    "Render a model's training and test views, or the cameras of a file, to PNG images or a video.",
     "-m output/small --skip_train",
     (ModelOptions, RenderOptions, PipelineOptions),
     main="source_path model_path resolution iteration skip_train skip_test cameras output_dir "
-    "detect_settings maps device",
+    "video detect_settings maps device",
     without=("seed",),
 )
 
