@@ -133,6 +133,14 @@ def test_other_models_are_refused(scene, seed, shift):
         splatmerge.merge(model, splatmerge.load_scene(scene, device="cpu"), keep=0.5)
 
 
+@pytest.mark.parametrize("numbers", [[], FRAMES[1].flatten().tolist()])
+def test_a_given_transform_is_named_as_a_cause(scene, numbers):
+    data = splatmerge.load_scene(scene, device="cpu", scene_transform=numbers)
+    with pytest.raises(UserError, match="does not look like the photos") as error:
+        splatmerge.merge(small_model(seed=1), data, keep=0.5)
+    assert ("scene_transform" in str(error.value)) == bool(numbers)
+
+
 def test_a_transform_can_be_given_and_a_stale_record_is_dropped(scene):
     frame = np.column_stack((3 * Rotation.from_rotvec((1, 2, 3)).as_matrix(), (4, 5, -6)))
     data = splatmerge.load_scene(scene, device="cpu", scene_transform=frame.flatten().tolist())

@@ -75,9 +75,8 @@ def find_settings(
             score, changes = max((trial for trial in trials if "antialiasing" not in trial[1]), key=_merit)
     flat = _flat_psnr(views, _background(start | changes))
     if score < min(flat + FLAT_MARGIN_DB, GOOD_DB):
-        raise _mismatch(
-            score, flat, fixed, hint, moved="scene_transform" in fixed and values["scene_transform"]
-        )
+        named = [*SETTINGS, "scene_transform"] if values["scene_transform"] else SETTINGS
+        raise _mismatch(score, flat, [name for name in named if name in fixed], hint)
     if changes:
         found = " and ".join(SETTINGS[name][value] for name, value in changes.items())
         if not apply:
@@ -151,7 +150,7 @@ def _flat_psnr(views: Views, background: Colour) -> float:
     return float(torch.stack([psnr(target.mean(1, keepdim=True), target) for target in targets]).nanmean())
 
 
-def _mismatch(score: float, flat: float, fixed: Collection[str], hint: str, moved: bool) -> Mismatch:
+def _mismatch(score: float, flat: float, given: Collection[str], hint: str) -> Mismatch:
     finding = (
         f"The model does not look like the photos: it scores {score:.1f} dB on training views, where one "
         f"flat colour scores {flat:.1f} dB."
@@ -161,7 +160,7 @@ def _mismatch(score: float, flat: float, fixed: Collection[str], hint: str, move
         "the model was moved, turned or scaled by its trainer (nerfstudio, gsplat), an editor or a converter",
         "the model was cropped, or trained with other masks than this scene's (see --masks)",
     ]
-    if given := [name for name in SETTINGS if name in fixed] + ["scene_transform"] * moved:
+    if given:
         causes.append(f"the value given for {' or '.join(given)}, by you or by the model's files, is wrong")
     listed = "".join(f"\n  - {cause}" for cause in causes)
     hint = hint or "To merge without photos, on the model's own renders, leave out -s."
