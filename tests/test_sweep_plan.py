@@ -86,8 +86,9 @@ def test_each_command_gets_its_options(tmp_path):
 def test_protocols_are_found_by_name(path, tmp_path, capsys):
     assert sweep.main([path.stem, "--data", "/scenes", "-o", str(tmp_path), "--dry_run"]) == 0
     trainings = [line for line in capsys.readouterr().out.splitlines() if "splatmerge train " in line]
-    scenes = {"blender": 8, "deep_blending": 2, "mip_nerf_360": 9, "tanks_and_temples": 2}[path.stem]
-    assert len(trainings) == scenes and all("-s /scenes/" in line and "--eval" in line for line in trainings)
+    scenes = {"blender": 8, "deep_blending": 2, "mip_nerf_360": 9, "tanks_and_temples": 2, "standard_13": 13}
+    assert len(trainings) == scenes[path.stem]
+    assert all("-s /scenes/" in line and "--eval" in line for line in trainings)
 
 
 @pytest.mark.parametrize(

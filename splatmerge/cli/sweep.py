@@ -10,6 +10,7 @@ from splatmerge.sweeps import tables
 from splatmerge.sweeps.job import RESULT, Job
 from splatmerge.sweeps.plan import absolute, kept_defaults, plan_jobs
 from splatmerge.sweeps.results import result_rows
+from splatmerge.sweeps.survey import write_survey
 from splatmerge.sweeps.sweep_file import find_sweep_file, read_grid
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
@@ -21,7 +22,7 @@ from splatmerge.workers.orders import LOG
 from splatmerge.workers.slurm import make_executor, run_on_slurm
 
 PLOTS = ("results.pdf", "results.png")
-PLOT_FOLDER = "plots"
+PLOT_FOLDER, SURVEY_FOLDER = "plots", "survey"
 
 
 def sweep(config: Configuration) -> int:
@@ -133,6 +134,7 @@ def write_results(jobs: Sequence[Job], axes: Sequence[str], output: Path) -> Non
     write_text(output / "results.md", tables.markdown(rows))
     write_text(output / "results.tex", tables.latex(rows))
     if any(row.runs for row in rows):
+        write_survey(jobs, output / SURVEY_FOLDER)
         plot.write_plots(rows, [output / name for name in PLOTS])
         plot.write_each_plot(rows, output / PLOT_FOLDER)
         log.info(f"\n{tables.plain_text(rows)}\n\nThe tables and the plots are in {output}")

@@ -13,7 +13,7 @@ class SweepOptions:
 
     file: str = option(
         "",
-        "a sweep file, or a protocol: tanks_and_temples, deep_blending, mip_nerf_360 or blender",
+        "a sweep file, or a protocol: standard_13, tanks_and_temples, deep_blending, mip_nerf_360 or blender",
         position="SWEEP",
     )
     data: str = option(".", "the folder that the scenes' paths start from", metavar="DIR")

@@ -10,15 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from splatmerge.options.run_name import SIZES
-from splatmerge.sweeps.job import BASELINE, BASELINE_SIZE
-from splatmerge.sweeps.results import Row, setting_label
+from splatmerge.sweeps.job import BASELINE
+from splatmerge.sweeps.results import ALONG_A_LINE, Row, setting_label
 from splatmerge.sweeps.tables import ALL_SCENES
 from splatmerge.utils.atomic import atomic_write
 
 QUALITIES = {"psnr": "PSNR (dB)", "ssim": "SSIM", "lpips": "LPIPS"}
 AMOUNTS = {"points": "Gaussians", "bytes": "Bytes"}
-ALONG_A_LINE = (*SIZES, BASELINE_SIZE)
 PANELS_ACROSS = 3
 PANEL_INCHES = 4.0, 3.0
 MARKERS = "osD^vPX"  # with the ten colours, 70 lines can be told apart

@@ -6,9 +6,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from splatmerge.options.option import as_typed
-from splatmerge.sweeps.job import BASELINE, Job
+from splatmerge.options.run_name import SIZES
+from splatmerge.sweeps.job import BASELINE, BASELINE_SIZE, Job
 
 METRICS = ("points", "psnr", "ssim", "lpips", "bytes", "fps", "seconds")
+ALONG_A_LINE = (*SIZES, BASELINE_SIZE)  # settings that differ only in these are one method at several sizes
 
 Figures = dict[str, Any]
 

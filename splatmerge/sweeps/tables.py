@@ -24,6 +24,7 @@ COLUMNS = (
     ("FPS", "fps", 1, ",.0f"),
     ("Seconds", "seconds", 1, ".1f"),
 )
+LATEX_PLUS_MINUS = r"$\pm$"
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -86,11 +87,20 @@ def _cells(rows: Sequence[Row], escape: Callable[[str], str], plus_minus: str) -
         lines.append(
             [escape(row.scene or ALL_SCENES), escape(setting_label(row.setting)), str(len(row.runs))]
         )
-        for _, metric, unit, form in COLUMNS:
-            mean, spread = row.mean(metric), row.spread(metric)
-            cell = "n/a" if mean is None else format(mean / unit, form)
-            lines[-1].append(f"{cell} {plus_minus} {spread / unit:{form}}" if spread else cell)
+        lines[-1] += [figure_cell(row, column, plus_minus) for column in COLUMNS]
     return lines
+
+
+def figure_cell(row: Row, column: tuple[str, str, float, str], plus_minus: str) -> str:
+    """The mean for one of COLUMNS, with its spread if it has one."""
+    _, metric, unit, form = column
+    mean, spread = row.mean(metric), row.spread(metric)
+    cell = "n/a" if mean is None else format(mean / unit, form)
+    return f"{cell} {plus_minus} {spread / unit:{form}}" if spread else cell
+
+
+def latex_text(text: str) -> str:
+    return text.translate(str.maketrans(LATEX))
 
 
 def _aligned(lines: list[list[str]]) -> list[list[str]]:
@@ -110,7 +120,7 @@ def markdown(rows: Sequence[Row]) -> str:
 
 def latex(rows: Sequence[Row]) -> str:
     """A tabular for the booktabs package."""
-    heading, *body = _aligned(_cells(rows, lambda text: text.translate(str.maketrans(LATEX)), r"$\pm$"))
+    heading, *body = _aligned(_cells(rows, latex_text, LATEX_PLUS_MINUS))
     lines = [rf"\begin{{tabular}}{{ll{'r' * (len(heading) - 2)}}}", r"\toprule", " & ".join(heading) + r" \\"]
     for index, cells in enumerate(body):
         if index == 0 or rows[index].scene != rows[index - 1].scene:
