@@ -7,13 +7,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from splatmerge.cli.crops import Crops
 from splatmerge.evaluation.agreement import Reference, layers_of
 from splatmerge.evaluation.lpips import lpips_for
 from splatmerge.evaluation.quality import Quality, rendered_bytes
 from splatmerge.options.parser import Configuration
 from splatmerge.options.scoring import CompareOptions
 from splatmerge.options.vgg import VggOptions
-from splatmerge.pipeline.models import Model, load
+from splatmerge.pipeline.models import Model, as_path, load
 from splatmerge.pipeline.preparing import exposures_of, warn_of_seen_test_views, with_photos
 from splatmerge.pipeline.resolving import resolve
 from splatmerge.pipeline.scenes import Scene
@@ -21,16 +24,26 @@ from splatmerge.pipeline.scoring import lpips_of, quality
 from splatmerge.pipeline.screen_filter import as_trained, drawn_beside, has_own_filter
 from splatmerge.rendering import BLACK, WHITE
 from splatmerge.scene.camera_json import read_cameras_json
-from splatmerge.scene.camera_placement import DISTANCES, orbit
+from splatmerge.scene.camera_placement import DISTANCES, orbit, upright
 from splatmerge.scene.model_io.origin import user_positions
+from splatmerge.utils.atomic import claim
 from splatmerge.utils.command import set_quiet, warnings_only
 from splatmerge.utils.json_text import to_json
+
+UPS = dict(
+    zip("xyz", np.diag((1, -1, 1)), strict=True)
+)  # in crops of an orbit; y points down, as COLMAP leaves it
 
 
 def compare(config: Configuration) -> None:
     photos = bool(config.values["source_path"])
     set_quiet(config.values["quiet"] or config.values["json"])
-    rows = list(_against_photos(config) if photos else _against_input(config))
+    options = config[CompareOptions]
+    crops, sheet = Crops(options), as_path(options.crops) if options.crops else None
+    with claim(sheet) if sheet else nullcontext():
+        rows = list((_against_photos if photos else _against_input)(config, crops))
+        if sheet:
+            crops.write(sheet)
     if config.values["json"]:
         print(to_json(rows, indent=1))
         return
@@ -58,7 +71,7 @@ def _row(path: str, model: Model, scores: dict[str, Quality]) -> dict[str, Any]:
     return {"model": path, "points": len(model), "bytes": model.provenance.size, "scores": columns}
 
 
-def _against_photos(config: Configuration) -> Iterator[dict[str, Any]]:
+def _against_photos(config: Configuration, crops: Crops) -> Iterator[dict[str, Any]]:
     """The first model is drawn as a merge would, and the others by any marks. All see the same photos."""
     options, scene, exposures = config[CompareOptions], Scene(), None
     given = {name: value for name, value in config.chosen.items() if name != "sh_degree"}
@@ -76,14 +89,16 @@ def _against_photos(config: Configuration) -> Iterator[dict[str, Any]]:
         if index == 0:
             warn_of_seen_test_views(task.provenance.saw_test_views, task.settings)
             exposures = task.split.exposures
+            crops.add_photos(task.split.scored, task.settings)
             lpips = lpips_for(vgg, task.gaussians.device, test_photos=True)
         given |= {name: task.settings.values[name] for name in ("images", "resolution", "train_test_exp")}
         scored = (task.gaussians, task.split, task.settings)
         score = replace(quality(*scored), lpips=lpips_of(*scored, lpips))
+        crops.add_model(path, model.provenance.size, task.gaussians, task.split.scored.cameras, task.settings)
         yield _row(path, model, {f"{task.split.scored_name} views": score})
 
 
-def _against_input(config: Configuration) -> Iterator[dict[str, Any]]:
+def _against_input(config: Configuration, crops: Crops) -> Iterator[dict[str, Any]]:
     options, device = config[CompareOptions], config.values["device"]
     loaded = load(options.input, device=device, yaml=config.nest_yaml)
     settings = resolve(config.command, config.chosen, loaded)
@@ -98,6 +113,10 @@ def _against_input(config: Configuration) -> Iterator[dict[str, Any]]:
     vgg, rasterizer = config[VggOptions], config.values["rasterizer"]
     with nullcontext() if vgg.lpips else warnings_only():  # the table's heading says how to ask for it
         lpips = lpips_for(vgg, first.device, test_photos=False)
+    shown = [camera for own in cameras.values() for camera in own]
+    if not options.cameras:
+        shown = [upright(camera, UPS[options.axis]) for camera in shown]
+    crops.add_model(options.input, loaded.provenance.size, first, shown, settings)
     for path in options.models:
         model = load(path, device=device, yaml=config.nest_yaml)
         drawn = drawn_beside(model.rebased(first.origin), model.provenance, first, settings)
@@ -109,4 +128,5 @@ def _against_input(config: Configuration) -> Iterator[dict[str, Any]]:
             )
             distance = lpips.mean(renders, own.counted, background) if lpips else None
             scores[f"{name}, {shade}"] = replace(score, lpips=distance)
+        crops.add_model(path, model.provenance.size, drawn, shown, settings)
         yield _row(path, model, scores)

@@ -8,6 +8,7 @@ from splatmerge.options.option import option
 from splatmerge.options.parser import Command
 from splatmerge.options.pipeline import DeviceOptions, PipelineOptions
 from splatmerge.options.vgg import WEIGHTS_HELP, VggOptions
+from splatmerge.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,19 @@ class CompareOptions:
     views: int = option(16, "views on the orbit", minimum=1, maximum=4096)
     size: int = option(400, "their side in pixels", minimum=1, maximum=4096)
     json: bool = option(False, "print JSON")
+    crops: str | None = option(
+        None, "write the places where the models differ most from the first, side by side", metavar="FILE.png"
+    )
+    crop_count: int = option(4, "how many places", minimum=1, maximum=64)
+    crop_size: int | None = option(
+        None, "their side in pixels; by default a quarter of the view's shorter side", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.crops is not None and not self.crops.lower().endswith(".png"):
+            raise UserError(
+                f"--crops writes a PNG file, so its name must end in .png, unlike {self.crops!r}."
+            )
 
 
 COMPARE = Command(
@@ -49,7 +63,7 @@ COMPARE = Command(
     (CompareOptions, ModelOptions, PipelineOptions, VggOptions),
     defaults={"eval": True},
     ignored={"model_path": "the models are given by position", "sh_degree": "each model keeps its own"},
-    main="cameras axis views size json lpips source_path resolution device",
+    main="cameras axis views size json crops lpips source_path resolution device",
     without=("seed",),
 )
 
