@@ -6,6 +6,7 @@ import pytest
 import splatmerge
 import train_merge
 from splatmerge.evaluation.agreement import Reference, layers_of
+from splatmerge.evaluation.renders import layer_of
 from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.photo_free.voxels import NOTHING, Voxels
 from splatmerge.rendering import BLACK
@@ -73,3 +74,25 @@ def test_a_flats_figure_is_that_of_a_visitor_and_from_other_views_than_it_learns
     assert true.psnr - 4 < after["psnr"] < true.psnr + 2
     assert after["worst_psnr"] < after["low_psnr"] < after["psnr"] and 0.8 < summary["seen_share"] <= 1
     assert f"saw {summary['seen_share']:.0%} of the surface" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("focus", [(0.5, 0.5, 0.5, 0.9), (1.02, 1.1, 1.1, -0.1, -0.1, -0.1)])
+def test_a_focus_gets_more_of_the_gaussians_and_the_rest_stays_closed(focus):
+    model = rooms(3)
+    plain, focused = (
+        splatmerge.merge(model, keep=0.3, iterations=0, teacher_size=32, focus=where).model
+        for where in ((), focus)
+    )
+    assert (focused.means[:, 0] < 1.02).sum() > 1.15 * (plain.means[:, 0] < 1.02).sum()
+    far_room = np.array((2.5, 0.5, 0.5))
+    for way in spread_directions(6, np.random.default_rng(0)):
+        assert layer_of(look_at(far_room, far_room + way, 24, 70), focused)[3].min() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("focus", "message"),
+    [((9, 9, 9, 1), "No Gaussian lies"), ((0, 0, 0), "takes"), ((0, 0, 0, 0), "above 0")],
+)
+def test_a_focus_that_holds_nothing_is_refused(focus, message):
+    with pytest.raises(splatmerge.UserError, match=message):
+        splatmerge.merge(rooms(1), iterations=0, focus=focus)

@@ -7,6 +7,7 @@ import torch
 
 from splatmerge.evaluation.quality import evaluate
 from splatmerge.evaluation.renders import Renders, are_renders, layer_of
+from splatmerge.merging.unseen import evened
 from splatmerge.options.merge import MERGE_DEFAULTS, MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.photo_free.teacher import position_rates
@@ -66,6 +67,27 @@ def test_a_wall_behind_every_camera_stays_closed(strategy):
     assert layer_of(behind, model)[3].min() > 0.9
     result = merged(model, facing(0, 1.5), 20, strategy)
     assert layer_of(behind, result)[3].min() > 0.7
+
+
+def test_evening_narrows_the_gap_between_neighbourhoods_and_keeps_the_ranking_within_each():
+    random = torch.Generator().manual_seed(0)
+    means, own = torch.rand(2, 8000, 3, generator=random)
+    near = torch.arange(8000) % 2 == 0
+    seen = (0.1 + own[:, 0]) * torch.where(near, 100, 1)
+    scores = evened(means + 5 * near[:, None], seen, torch.full((8000,), 1e-3))
+    assert 2 < scores[near].median() / scores[~near].median() < 10
+    assert torch.corrcoef(torch.stack((scores[near], seen[near])))[0, 1] > 0.95
+
+
+def test_an_opaque_bush_does_not_swell():
+    random = torch.Generator().manual_seed(0)
+    bush = wall(0)
+    bush.means = torch.nn.functional.normalize(torch.randn(len(bush), 3, generator=random)) * 0.4
+    bush.means *= torch.rand(len(bush), 1, generator=random) ** (1 / 3)
+    bush.log_scales = torch.full_like(bush.log_scales, math.log(0.04))
+    cameras = facing(0, 2.5)
+    before, after = (layer_of(cameras[0], m)[3].mean() for m in (bush, merged(bush, cameras, 0, "instant")))
+    assert after / before == pytest.approx(1, abs=0.1)
 
 
 def test_steps_on_the_front_of_a_wall_do_not_spoil_its_back():

@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from splatmerge.kernels.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
-from splatmerge.kernels.rasterizer.interface import DILATION, Colour
+from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.merging.merged import MIN_ASPECT, MergedGaussians, logits_of_depths, within_span
-from splatmerge.merging.pairs import MAX_LOG_PIXELS, Pairs, cheapest_pairs
+from splatmerge.merging.pairs import Pairs, cheapest_pairs
 from splatmerge.merging.round import replace_all_pairs
-from splatmerge.merging.score import Masks, mean_colours, pixel_size, score
+from splatmerge.merging.score import Masks, mean_colours, score
+from splatmerge.merging.unseen import TINY, drawn_areas, evened, unseen_scores, viewed_pixel
 from splatmerge.rendering import render
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.utils.geometry import diagonalise, quats_to_matrices, transposed_times
 
-MAX_CPU_VIEWS = 32  # each takes a CPU as long as a tenth of the merging, and more gain next to nothing
-PRIOR_SHARE = 0.1  # the weight in the scores of size and opacity alone, for what the views did not see
+# Scoring a view takes a CPU as long as a tenth of the merging. More gain next to nothing, unless each shows
+# only a part of a place.
+CPU_VIEWS, CPU_VIEWS_OF_PLACE = 32, 64
 NEIGHBOURS = {"cpu": 4, "cuda": 8}
 # Merges per Gaussian in a pass; fewer choose better, and take longer.
 PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
@@ -31,15 +32,14 @@ FULL_DEPTH = (
 )
 SOLID = 0.8  # pairs are widened if their opacities' squared product is above this; others would blur
 ALIKE = 0.3  # and if the log ratio of their areas is below this, as in an even layer but not a trained one
-LEAST_SIDE = 640  # pixels at which a result will be seen, however small the views that score it
+SHEET = 1.5  # a merged Gaussian is part of a sheet if the log ratio of its two smaller scales exceeds this
+BULK_WIDENING = 0.35  # of a sheet's: foliage and thick walls have more behind them, and would only swell
 # These four were fitted on the training views of one place, and checked on an object and on a single layer.
 COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
 COST_POWER = 0.3  # of the greater score in a pair's cost, and of their similarity
 LEAST_COST = 1e-3  # of identical parents, so that the unimportant still go first
 WEIGHT_POWERS = (0.5, 0.3, 0.2)  # of the parents' ratios of cover and of score, and of their similarity
 MOST_OPACITY = 0.995  # just above the rasteriser's cap
-FRAMING_SAMPLES = 2048  # Gaussians that suffice to estimate the share outside a view
-TINY = 1e-30
 RECOLOURING_VIEWS = {"cpu": 16, "cuda": 32}  # enough to see most of a place once
 RECOLOURING_SIDE = 1024  # pixels; bounds the memory of the renders
 DAMPING = 3.0  # pixels that are taken to be right already, so that a glimpse moves nothing far
@@ -54,15 +54,20 @@ def merge_instantly(
     background: Colour,
     scores: Tensor | None = None,
     masks: Masks | None = None,
+    guessed: bool = False,
 ) -> None:
-    """Remove `quota` rows, fewer than there are, by merging. Positive `scores` [N] replace our own."""
+    """Remove `quota` rows, fewer than there are, by merging. Positive `scores` [N] replace our own.
+
+    `guessed` cameras stand in a place, and people will look from elsewhere too.
+    """
     device, target = rows.gaussians.device.type, len(rows) - quota
     if device == "cpu":
-        cameras = evenly(cameras, MAX_CPU_VIEWS)
+        cameras = evenly(cameras, CPU_VIEWS_OF_PLACE if guessed else CPU_VIEWS)
     pixel = viewed_pixel(rows.gaussians, cameras)
     if scores is None:
         scores = score(rows.gaussians, cameras, background, "sensitivity", masks)
-        scores += unseen_scores(rows.gaussians, cameras)
+        unseen = unseen_scores(rows.gaussians, cameras)
+        scores = evened(rows.gaussians.means, scores, unseen) if guessed else scores + unseen
     effort = "cuda" if len(rows) <= SMALL_MODEL else device
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[effort] * len(rows))))
@@ -70,18 +75,6 @@ def merge_instantly(
         merged = covering(model, pairs, covering_logits(model, pairs, scores, pixel), pixel).base
         scores = _merged_scores(scores, pairs)
         replace_all_pairs(rows, pairs.rows, merged)
-
-
-def viewed_pixel(model: Gaussians, cameras: Sequence[Camera]) -> float:
-    """The width in world units of a pixel at which the result will be seen."""
-    side = float(np.median([max(camera.width, camera.height) for camera in cameras]))
-    return pixel_size(model.means, cameras) * min(1, side / LEAST_SIDE)
-
-
-def unseen_scores(model: Gaussians, cameras: Sequence[Camera]) -> Tensor:
-    """What to add [N] to the scores from `cameras` for the views that they leave out."""
-    missed = unframed_share(model, cameras) ** 2 * min(1, MAX_CPU_VIEWS / len(cameras))
-    return (PRIOR_SHARE + missed) * _prior(model, cameras)
 
 
 def gentle_pairs(
@@ -98,28 +91,11 @@ def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:
     return lesser * (greater / lesser) ** COST_POWER * (1 + LEAST_COST - similarity**COST_POWER)
 
 
-def _drawn_areas(model: Gaussians, log_scales: Tensor, pixel: float) -> Tensor:
-    """Mean projected areas [M] in px². Without antialiasing, the dilation makes thin Gaussians cover more."""
-    variances = (2 * (log_scales - np.log(pixel)).clamp(max=MAX_LOG_PIXELS)).exp()
-    variances += 0 if model.antialiased else DILATION
-    return (variances * variances.roll(1, 1)).sum(1).clamp(min=TINY).sqrt()
-
-
-def _prior(model: Gaussians, cameras: Sequence[Camera]) -> Tensor:
-    """Scores [N] with mean 1 from size, opacity and distance alone, as if nothing hid a Gaussian."""
-    centres, pixel = np.stack([camera.centre for camera in cameras]), viewed_pixel(model, cameras)
-    offsets = (model.means - model.means.new_tensor(centres.mean(0))) / pixel
-    squared_distances = offsets.square().sum(1) + float(centres.var(0).sum()) / pixel**2 + 1
-    prior = model.opacity_logits.sigmoid().square() * _drawn_areas(model, model.log_scales, pixel)
-    prior /= squared_distances
-    return (prior / prior.mean()).nan_to_num(0)
-
-
 def covering_logits(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float) -> Tensor:
     """Weight logits [M] that go mainly by what each parent covers, so that a low score fades nothing out."""
     i, j = pairs.rows.unbind(1)
     cover_i, cover_j = (
-        model.opacity_logits[rows].sigmoid() * _drawn_areas(model, model.log_scales[rows], pixel)
+        model.opacity_logits[rows].sigmoid() * drawn_areas(model, model.log_scales[rows], pixel)
         for rows in (i, j)
     )
     ratios = torch.stack((cover_j / cover_i.clamp(min=TINY), scores[j] / scores[i], pairs.similarity), 1)
@@ -130,40 +106,33 @@ def covering_logits(model: Gaussians, pairs: Pairs, scores: Tensor, pixel: float
 def covering(model: Gaussians, pairs: Pairs, logits: Tensor, pixel: float) -> MergedGaussians:
     """The merged Gaussians, sized to cover what their parents did, as no training may correct them."""
     i, j = pairs.rows.unbind(1)
-    areas_i, areas_j = (_drawn_areas(model, model.log_scales[rows], pixel) for rows in (i, j))
+    areas_i, areas_j = (drawn_areas(model, model.log_scales[rows], pixel) for rows in (i, j))
     opacities_i, opacities_j = model.opacity_logits[pairs.rows].sigmoid().unbind(1)
     cover_i, cover_j = opacities_i * areas_i, opacities_j * areas_j
     matched = MergedGaussians.of(model, pairs, logits)
     merged = matched.base
     # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further.
     opaque = (opacities_i * opacities_j).square()
+    thin, middle, _ = merged.log_scales.sort(1).values.unbind(1)
+    widening = torch.where(middle - thin > SHEET, 1, BULK_WIDENING)
     log_unit = merged.log_scales.amax(1, keepdim=True)
     gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
     gap = within_span(model, gap.nan_to_num(0, 0, 0))
-    gap *= (opaque * logits.sigmoid() * (-logits).sigmoid()).sqrt()[:, None]
+    gap *= (widening * opaque * logits.sigmoid() * (-logits).sigmoid()).sqrt()[:, None]
     spread = torch.diag_embed((2 * (merged.log_scales - log_unit)).exp()) + gap[:, :, None] * gap[:, None]
     variances, quats = diagonalise(spread, merged.quats)
     log_scales = 0.5 * variances.clamp(min=MIN_ASPECT**2).log() + log_unit
 
-    area, share = _drawn_areas(model, log_scales, pixel), pairs.similarity.sqrt()
+    area, share = drawn_areas(model, log_scales, pixel), pairs.similarity.sqrt()
     depths_i, depths_j = softplus(model.opacity_logits[pairs.rows]).unbind(1)
     depths = (depths_i * areas_i + share * depths_j * areas_j) / area
-    growth = (depths / FULL_DEPTH).clamp(1, 2).sqrt()  # of the area
+    growth = (depths / FULL_DEPTH).clamp(1, 2) ** (widening / 2)  # of the area
     covered = -(-((cover_i + share * cover_j) / area).clamp(max=MOST_OPACITY)).log1p()
     solid = (opaque > SOLID) & ((areas_j / areas_i).log().abs() < ALIKE)
     log_scales += 0.5 * growth.log().where(solid, 0)[:, None]
     logits = logits_of_depths((depths / growth).where(solid, covered))
     base = replace(merged, log_scales=log_scales, quats=quats, opacity_logits=logits).flattened()
     return replace(matched, base=base)
-
-
-def unframed_share(model: Gaussians, cameras: Sequence[Camera]) -> float:
-    """The share of the model outside a typical view: small for an object, large for a whole scene."""
-    prior, means = _prior(model, cameras), model.means
-    stride = -(-len(prior) // FRAMING_SAMPLES)
-    points, weights = means[::stride].cpu().double().numpy(), prior[::stride].cpu().double().sqrt().numpy()
-    framed = np.mean([camera.in_view(points) for camera in evenly(cameras, MAX_CPU_VIEWS)], axis=0)
-    return float(weights @ (1 - framed) / (weights.sum() or 1))
 
 
 def _merged_scores(scores: Tensor, pairs: Pairs) -> Tensor:

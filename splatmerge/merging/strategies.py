@@ -20,13 +20,12 @@ from splatmerge.merging.instant import (
     covering_logits,
     gentle_pairs,
     merge_instantly,
-    unseen_scores,
-    viewed_pixel,
 )
 from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
 from splatmerge.merging.round import Merger, MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, custom_scores, mean_colours, pixel_size, score
+from splatmerge.merging.unseen import evened, unseen_scores, viewed_pixel
 from splatmerge.merging.user_cost import cost_on
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.train import MERGE
@@ -86,9 +85,8 @@ def _scores(rows: Rows, request: Request) -> Tensor:
         if isinstance(views, Surrounded) and not views.alone:
             drawn = joined((drawn, views.surroundings))
         scores = score(drawn, request.cameras, request.background, kind, request.mask, request.rough)
-        return scores[: len(rows)] + (
-            unseen_scores(rows.gaussians, request.cameras) if request.guessed else 0
-        )
+        own, model = scores[: len(rows)], rows.gaussians
+        return evened(model.means, own, unseen_scores(model, request.cameras)) if request.guessed else own
     return custom_scores(user_function(kind), rows.gaussians, request.views)
 
 
@@ -209,7 +207,15 @@ def instant(rows: Rows, request: Request) -> None:
     scores = None if request.options.merge_score in COLUMNS else _scores(rows, request)
     model = rows.gaussians
     recolouring = None if model.field else Recolouring(model, request.cameras, request.background)
-    merge_instantly(rows, request.quota, request.cameras, request.background, scores, request.mask)
+    merge_instantly(
+        rows,
+        request.quota,
+        request.cameras,
+        request.background,
+        scores,
+        request.mask,
+        guessed=request.guessed,
+    )
     if recolouring:
         recolouring.correct(rows.gaussians)
 

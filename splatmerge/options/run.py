@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from splatmerge.options.option import option
+from splatmerge.options.option import check_values, option
 from splatmerge.options.shipping import FORMAT_NAMES
 from splatmerge.utils.errors import UserError
 
@@ -66,6 +66,11 @@ class PhotoFreeOptions:
         None, "a cameras.json to take views from; by default the one beside the model, if any", metavar="FILE"
     )
     place_cameras: bool = option(False, "place cameras from the model alone, even beside a cameras.json")
+    focus: tuple[float, ...] = option(
+        (),
+        "the part that matters most, in the input's coordinates: a sphere X Y Z RADIUS, or two opposite "
+        "corners X Y Z X Y Z. Most views show it, and the rest of the model gets coarser",
+    )
     teacher_views: int | None = option(
         None, "renders of the input to learn from; the default depends on the device and the model", minimum=1
     )
@@ -74,5 +79,8 @@ class PhotoFreeOptions:
     )
 
     def __post_init__(self) -> None:
+        check_values(self)
+        if len(self.focus) not in (0, 4, 6) or (len(self.focus) == 4 and self.focus[3] <= 0):
+            raise UserError("--focus takes X Y Z RADIUS, with a radius above 0, or two corners X Y Z X Y Z.")
         if self.cameras and self.place_cameras:
             raise UserError("Give --cameras or --place_cameras, not both.")

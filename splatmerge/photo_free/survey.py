@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy
+from torch import Tensor
 
 from splatmerge.photo_free.voxels import NOTHING, Voxels
 from splatmerge.scene.camera_placement import Layout, around_object, look_at
@@ -21,6 +22,7 @@ DISTANCES = (150.0, 600.0)
 FURTHEST = 3.0  # times the body's radius: all of it is then well inside the view
 NEIGHBOURS = 16  # targets whose median size stands for each one's
 SPARE = 1.6  # targets for each candidate, as some are buried
+DRAWS = 3  # sets of targets that are tried: in a cramped place, most have no room in front of them
 TRIES = 12  # directions from each target, of which about half lie behind it
 SKIN = (3.5, 2.0)  # Gaussians' sizes or cells around a target that are its own surface, and hide nothing
 BACK_OFF = (0.6, 0.9)  # of the free line behind a target, if that is shorter than the distance wanted
@@ -43,13 +45,15 @@ SEVERAL, ENOUGH = 3, 0.9  # views are added until so many see this share of the 
 
 
 class Survey:
-    """Draws views of a model. Their targets lie in the body of `layout`."""
+    """Draws views of a model. Their targets lie in the body of `layout`, and among any `aims` (bool [N])."""
 
-    def __init__(self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator) -> None:
-        self.layout, self._voxels = layout, Voxels(gaussians, layout, rng)
+    def __init__(
+        self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator, aims: Tensor | None = None
+    ) -> None:
+        self.layout, self._voxels = layout, Voxels(gaussians, layout, rng, aims)
         counts = self._voxels.counts
         self._weights = counts / np.sqrt(counts + SPARSE * (counts @ counts) / (counts.sum() + 1e-9) + 1e-9)
-        ranges = np.linalg.norm(self._voxels.centres, axis=1)
+        ranges = np.where(self._voxels.aims, np.linalg.norm(self._voxels.centres, axis=1), math.inf)
         self._body = ranges <= max(layout.body / layout.core, ranges.min())  # [N]
         self._empty = math.log(EMPTY_FACTOR * np.quantile(self._voxels.sizes[self._body], EMPTY_QUANTILE))
         logs, background = self._voxels.log_sizes, self._voxels.ranges > layout.body / layout.core
@@ -58,7 +62,18 @@ class Survey:
         )  # a sky is no worse than none
 
     def candidates(self, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
-        """At least `count` cameras in free space, each on the side of its target that looks finest."""
+        """At least `count` cameras in free space, each on the side of its target that looks finest.
+
+        If there is too little room for them, the rest circle the model.
+        """
+        cameras: list[Camera] = []
+        for _ in range(DRAWS):
+            if len(cameras) < count:
+                cameras += self._in_free_space(count, size, rng)
+        return cameras + around_object(self.layout, max(0, count - len(cameras)), size, rng)
+
+    def _in_free_space(self, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
+        """Up to `count` cameras that face a target, and their twins that look about."""
         voxels, layout = self._voxels, self.layout
         body = layout.body / layout.core
         chances = (voxels.opacities + 1e-9) * self._body
@@ -88,11 +103,10 @@ class Survey:
         about = int(LOOKING_ABOUT * len(kept))
         places = np.vstack((places, places[:about]))
         aims = np.vstack((aims, layout.core * _directions((about,), rng)))
-        cameras = [
+        return [
             look_at(p, p + aim, size, lens)
             for p, aim, lens in zip(places, aims, lenses[np.r_[kept, kept[:about]]], strict=True)
         ]
-        return cameras + around_object(layout, max(0, count - len(cameras)), size, rng)
 
     def _finest(
         self, clear: np.ndarray, around: np.ndarray, cells: np.ndarray, depths: np.ndarray

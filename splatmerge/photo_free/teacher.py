@@ -1,6 +1,7 @@
 """Merging without photos: the views are renders of the input model."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,13 +25,20 @@ from splatmerge.photo_free.scoring_views import (
     side_for,
 )
 from splatmerge.photo_free.survey import Survey
-from splatmerge.photo_free.viewpoints import find_viewpoints, layout_of, survey_of
+from splatmerge.photo_free.viewpoints import (
+    Viewpoints,
+    find_viewpoints,
+    layout_of,
+    survey_of,
+    viewpoints_of_part,
+)
 from splatmerge.scene.camera_json import CAMERAS, cameras_of, read_cameras_json, training_cameras
 from splatmerge.scene.camera_placement import Layout, near_cameras, with_near_plane
-from splatmerge.scene.cameras import Camera, Origin, Views, camera_extent
+from splatmerge.scene.cameras import Camera, Origin, Views, camera_extent, evenly
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import pose_matrix
-from splatmerge.scene.subject import Subject, subject_of
+from splatmerge.scene.subject import Subject, drawn_rows, subject_of
+from splatmerge.scene.tidy import inside
 from splatmerge.scene.views import Split
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -45,6 +53,7 @@ GIVEN_REACH = 0.5  # of the usual shift and turn: given cameras are exact, and v
 MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 GLANCE_SIDE = 32  # pixels: enough to tell whether a camera sees anything
 MOST_VIEWS = 16  # times the recipe's number, for a model whose surfaces need more
+FOCUS_SHARE = 0.85  # of the views face a --focus; the others keep the rest of the model whole
 TRIAL_SETS = 2  # a search is judged on this many times the test views, so that chance sways it less
 
 Placing = Callable[[np.random.Generator], list[Camera]]
@@ -161,6 +170,45 @@ def _places(
     growth: int = 1,
 ) -> _Places:
     """Placed cameras may be up to `growth` times as many as the options say."""
+    everywhere = _places_of_whole(gaussians, layout, subject, options, fixed, growth)
+    if not options.focus:
+        return everywhere
+    if not (part := inside(gaussians, options.focus) & drawn_rows(gaussians)).any():
+        raise UserError("No Gaussian lies within --focus. splatmerge info gives the model's bounds.")
+    focused = _placed_by(viewpoints_of_part(gaussians, part), gaussians, options, growth)
+    return _Places(
+        f"{FOCUS_SHARE:.0%} of them facing the focus, and the rest {everywhere.where}",
+        partial(_mostly, focused.train, everywhere.train),
+        partial(_mostly, focused.test, everywhere.test),
+        everywhere.survey,
+    )
+
+
+def _mostly(main: Placing, other: Placing, rng: np.random.Generator) -> list[Camera]:
+    """The cameras of `main`, with all but FOCUS_SHARE of them replaced by some of `other`."""
+    first, second = main(rng), other(rng)
+    rest = math.ceil((1 - FOCUS_SHARE) * len(first))
+    return [*evenly(first, max(1, len(first) - rest)), *evenly(second, rest)]
+
+
+def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOptions, growth: int) -> _Places:
+    count = options.teacher_views or 0
+    return _Places(
+        found.description,
+        partial(found.cameras, count, growth * count, options.teacher_size or 1),
+        partial(from_viewpoints, found, gaussians.metadata.up, side_for(gaussians, PLACED_SIDE)),
+        found.survey,
+    )
+
+
+def _places_of_whole(
+    gaussians: Gaussians,
+    layout: Layout,
+    subject: Subject | None,
+    options: PhotoFreeOptions,
+    fixed: np.random.Generator,
+    growth: int,
+) -> _Places:
     count, size = options.teacher_views or 0, options.teacher_size or 1
     if known := known_cameras(options, gaussians, layout):
         where = (
@@ -177,13 +225,7 @@ def _places(
             lambda rng: near_cameras(train, layout, count, rng, reach),
             partial(near_known, test, layout),
         )
-    found = find_viewpoints(gaussians, layout, subject, fixed)
-    return _Places(
-        found.description,
-        partial(found.cameras, count, growth * count, size),
-        partial(from_viewpoints, found, gaussians.metadata.up, side_for(gaussians, PLACED_SIDE)),
-        found.survey,
-    )
+    return _placed_by(find_viewpoints(gaussians, layout, subject, fixed), gaussians, options, growth)
 
 
 def position_rates(gaussians: Gaussians, train: Views) -> dict[str, float]:

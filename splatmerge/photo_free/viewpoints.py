@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from splatmerge.photo_free.recovery import CAMERAS, recover_cameras
 from splatmerge.photo_free.survey import Survey
@@ -109,5 +110,16 @@ def find_viewpoints(
     guesses = around_object(layout, outside, 1, fork) + inside_scene(layout, CAMERAS - outside, 1, fork)
     found = recover_cameras(gaussians, layout, guesses, fork)
     survey = survey_of(gaussians, layout, subject)
-    candidates = int(np.clip(math.isqrt(len(gaussians)), *CANDIDATES))
-    return Viewpoints(survey.layout, survey, candidates, found.cameras if found.nats > TELLING_NATS else ())
+    recovered = found.cameras if found.nats > TELLING_NATS else ()
+    return Viewpoints(survey.layout, survey, _candidates_for(len(gaussians)), recovered)
+
+
+def viewpoints_of_part(gaussians: Gaussians, part: Tensor) -> Viewpoints:
+    """From where to view some Gaussians (bool [N]), clear of all the others and not hidden by them."""
+    layout = layout_of(gaussians.select(part))
+    survey = Survey(gaussians, layout, np.random.default_rng(0), part)
+    return Viewpoints(layout, survey, _candidates_for(int(part.sum())), ())
+
+
+def _candidates_for(count: int) -> int:
+    return int(np.clip(math.isqrt(count), *CANDIDATES))

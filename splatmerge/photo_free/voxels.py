@@ -7,6 +7,8 @@ sky. Lengths are in core radii about the model's centre. It all runs on the CPU,
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from splatmerge.kernels.rasterizer.cpu_compile import compiled
@@ -32,10 +34,18 @@ NOTHING = -1  # the cell of a ray that meets no surface
 class Voxels:
     """Cells that hold how much the Gaussians in them hide, and how large those are."""
 
-    def __init__(self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator) -> None:
-        stride = -(-len(gaussians) // MOST_ROWS)
+    def __init__(
+        self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator, aims: Tensor | None = None
+    ) -> None:
+        """Only the `aims` (bool [N]) count as surface to be seen. The others just stand in the way."""
+        aimed = np.ones(len(gaussians), bool) if aims is None else aims.cpu().numpy()
+        groups = [group for group in (np.flatnonzero(aimed), np.flatnonzero(~aimed)) if len(group)]
+        strides = [-(-len(group) * len(groups) // MOST_ROWS) for group in groups]
+        sample = np.concatenate([group[::step] for group, step in zip(groups, strides, strict=True)])
+        self.aims = aimed[sample]  # [N]
+        stride = np.where(self.aims, strides[0], strides[-1])
         means, log_scales, quats, logits = (
-            values.detach()[::stride].cpu().float()
+            values.detach()[torch.from_numpy(sample)].cpu().float()
             for values in (gaussians.means, gaussians.log_scales, gaussians.quats, gaussians.opacity_logits)
         )
         means = (means - means.new_tensor(layout.centre)) / layout.core
@@ -69,9 +79,9 @@ class Voxels:
         )
         self._density = (hidden / volumes).astype(np.float32)
         self.log_sizes = logs / np.maximum(hidden, 1e-300)  # [side³] the mean, weighted by area
-        # [(side / PATCH)³] the Gaussians in each patch
+        # [(side / PATCH)³] the aims in each patch
         self.counts = np.bincount(
-            self.patches(cells), (self.opacities / counts)[rows], (self.side // PATCH) ** 3
+            self.patches(cells), (self.aims * self.opacities / counts)[rows], (self.side // PATCH) ** 3
         )
 
     def _cells(self, points: np.ndarray) -> np.ndarray:

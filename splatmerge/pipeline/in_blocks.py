@@ -25,7 +25,14 @@ from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
-WHOLE_OPTIONS = ("min_psnr", "max_psnr_drop", "fit_field", "merge_points_num", "depths")  # need one loop
+WHOLE_OPTIONS = (
+    "min_psnr",
+    "max_psnr_drop",
+    "fit_field",
+    "merge_points_num",
+    "depths",
+    "focus",
+)  # need one loop
 
 
 def wants_blocks(job: Job, source: Input) -> bool:

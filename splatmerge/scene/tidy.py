@@ -1,10 +1,12 @@
 """Cutting a model to a box or a sphere, and dropping its floaters."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import scipy
 import torch
+from torch import Tensor
 
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.scene.gaussians import Gaussians
@@ -31,16 +33,22 @@ def tidied(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
     return model
 
 
+def inside(gaussians: Gaussians, region: Sequence[float]) -> Tensor:
+    """A mask [N] of the centres in a sphere X Y Z RADIUS or a box X Y Z X Y Z, in the file's coordinates."""
+    positions = gaussians.means.detach().cpu().double().numpy() + gaussians.origin
+    if len(region) == 4:
+        held = np.linalg.norm(positions - region[:3], axis=1) <= region[3]
+    else:
+        low, high = np.sort(np.reshape(region, (2, 3)), axis=0)
+        held = ((low <= positions) & (positions <= high)).all(1)
+    return torch.from_numpy(held).to(gaussians.device)
+
+
 def _within(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
     """The Gaussians inside the box and the sphere of `options`, where those are given."""
-    positions = gaussians.means.detach().cpu().double().numpy() + gaussians.origin
-    kept = np.ones(len(positions), bool)
-    if options.box:
-        low, high = np.sort(np.reshape(options.box, (2, 3)), axis=0)
-        kept &= ((low <= positions) & (positions <= high)).all(1)
-    if options.sphere:
-        kept &= np.linalg.norm(positions - options.sphere[:3], axis=1) <= options.sphere[3]
-    return gaussians.select(torch.from_numpy(kept).to(gaussians.device))
+    for region in filter(None, (options.box, options.sphere)):
+        gaussians = gaussians.select(inside(gaussians, region))
+    return gaussians
 
 
 def tidied_pieces(pieces: Pieces, options: TidyOptions) -> Pieces:

@@ -3,11 +3,11 @@
 from splatmerge.evaluation.renders import Renders, are_renders
 from splatmerge.kernels.adam import Rates
 from splatmerge.kernels.rasterizer.interface import Colour
-from splatmerge.merging.instant import unframed_share
 from splatmerge.merging.round import MergeRound
 from splatmerge.merging.schedule import RoundSlot, plan_rounds
 from splatmerge.merging.strategies import MERGING, STRATEGIES, Request, strategy_of
 from splatmerge.merging.trace import trace, traced_steps
+from splatmerge.merging.unseen import unframed_share
 from splatmerge.options.functions import with_functions
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
