@@ -1,6 +1,7 @@
 """The standard protocol on tiny scenes in the datasets' layout, and its tables for a paper."""
 
 import csv
+import re
 import shutil
 from statistics import fmean
 
@@ -44,9 +45,11 @@ def lines(path):
         return list(csv.DictReader(file))
 
 
-def test_the_script_runs_all_13_at_their_sizes(data, tmp_path, monkeypatch):
+def test_the_script_runs_each_kind_of_scene_at_its_size(data, tmp_path, monkeypatch):
+    sizes = {"garden": "16x12", "room": "32x24", "playroom": "64x48"}
     short = yaml.safe_load((standard_13.PROTOCOLS / "standard_13.yaml").read_text())
     short |= {"train": {"iterations": 1}, "merge": {"keep": 0.5, "iterations": 0, "allow_mismatch": True}}
+    short["scenes"] = [scene for scene in short["scenes"] if scene["source_path"].split("/")[1] in sizes]
     monkeypatch.setattr(standard_13, "read_yaml", lambda _: short)
     monkeypatch.setattr(driver, "run_locally", lambda jobs, *_: [worker.work(job.folder) for job in jobs])
     monkeypatch.setattr("splatmerge.cli.measure._render_rate", lambda _: 1.0)  # these three take seconds
@@ -54,11 +57,7 @@ def test_the_script_runs_all_13_at_their_sizes(data, tmp_path, monkeypatch):
     monkeypatch.setattr("splatmerge.runs.report.report.Report.write", lambda *_: None)
     assert standard_13.main([str(data), "-o", str(tmp_path), "--device", "cpu", "--skip_lpips"]) == 0
     runs = {run["scene"]: run for run in lines(tmp_path / "runs.csv") if run["setting"] != "input"}
-    sizes = {"16x12": "bicycle flowers garden stump treehill", "32x24": "room counter kitchen bonsai"}
-    sizes["64x48"] = "truck train drjohnson playroom"
-    assert {scene: run["test_images"].split(",")[0] for scene, run in runs.items()} == {
-        scene: f"1 at {size}" for size, scenes in sizes.items() for scene in scenes.split()
-    }
+    assert {scene: run["test_images"].split()[2].strip(",") for scene, run in runs.items()} == sizes
     files = {path.stem: path for path in tmp_path.glob("survey/merged/*/*.csv")}
     assert files.keys() == runs.keys() and files["playroom"].parent.name == "DeepBlending"
     (line,) = lines(files["garden"])
@@ -66,10 +65,15 @@ def test_the_script_runs_all_13_at_their_sizes(data, tmp_path, monkeypatch):
     assert float(line["PSNR"]) == pytest.approx(float(runs["garden"]["psnr"]), abs=1e-4)
 
 
-def test_the_survey_takes_the_full_size_photos(data, tmp_path, capsys):
-    assert standard_13.main([str(data), "-o", str(tmp_path), "--survey", "--dry_run"]) == 0
-    trainings = [line for line in capsys.readouterr().out.splitlines() if "splatmerge train " in line]
-    assert len(trainings) == 13 and all("-i images " in line for line in trainings)
+@pytest.mark.parametrize("survey", [False, True])
+def test_all_13_are_found_with_their_photos(data, tmp_path, capsys, survey):
+    assert standard_13.main([str(data), "-o", str(tmp_path), "--dry_run", *["--survey"] * survey]) == 0
+    found = re.findall(r"splatmerge train -s \S+/(\w+) .* -i (\w+)", capsys.readouterr().out)
+    usual = {"images_4": "bicycle flowers garden stump treehill", "images_2": "room counter kitchen bonsai"}
+    usual["images"] = "truck train drjohnson playroom"
+    assert found == [
+        (s, "images" if survey else photos) for photos, own in usual.items() for s in own.split()
+    ]
 
 
 def test_missing_scenes_are_named_before_any_work(data, tmp_path, capsys):
