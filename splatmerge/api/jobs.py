@@ -57,6 +57,14 @@ class Result:
     records: list[Record] = field(repr=False)  # the rounds and trials, as in a run's metrics.jsonl
     levels: list[Model] = field(repr=False)  # one for each value of `keep`, largest first
     surface: SurfaceChange | None = None  # in a merge of surfels
+    # For each level, the row [I] in which each row of the input model has ended, or −1.
+    destinations: list[Tensor] = field(default_factory=list, repr=False)
+    account: dict[str, int] | None = None  # what took the input's count to the result's
+
+    @property
+    def destination(self) -> Tensor | None:
+        """The last of `destinations`, which is that of `model`. None for training from seed points."""
+        return self.destinations[-1] if self.destinations else None
 
 
 def merge(
@@ -173,15 +181,19 @@ def _given(
 
 
 def _result(job: Job, progress: Listener | None) -> Result:
-    with reporting_to(progress):
-        outcome = run(job)
+    given = job.model if isinstance(job.model, Gaussians) else None
+    with reporting_to(progress):  # the attributes stay behind, as the rows' lineage brings them
+        outcome = run(replace(job, model=replace(given, attributes={})) if isinstance(given, Model) else job)
     task, surface = outcome.task, outcome.details.get("surface")
-    device = (job.model if isinstance(job.model, Gaussians) else task.gaussians).device
-    models, provenance = [], _provenance(task)
+    device = (given or task.gaussians).device
+    models, destinations, provenance = [], [], _provenance(task)
     for level in outcome.levels:
         assert level.gaussians is not None
         own = replace(provenance, size=level.figures["bytes"], packed=level.packed)
         models.append(Model.of(level.gaussians.to(device), own))
+        if given and level.lineage:
+            models[-1] = models[-1].with_attributes_of(given, level.lineage.carry)
+            destinations.append(level.lineage.destination.to(device, torch.int64))
     before, after = (
         Quality(**{measure.name: figures[measure.name] for measure in fields(Quality)})
         for figures in (task.history.before, outcome.result.figures)
@@ -190,6 +202,8 @@ def _result(job: Job, progress: Listener | None) -> Result:
     return Result(
         *(models[-1], before, after, task.split.scored_name, task.settings, seconds, outcome.records, models),
         SurfaceChange(**surface) if surface else None,
+        destinations,
+        outcome.account,
     )
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from splatmerge.options.shipping import TidyOptions
-from splatmerge.pipeline.models import Model, PathLike, Provenance, as_path, provenance_of
+from splatmerge.pipeline.models import Model, PathLike, Provenance, as_path, attributes_of, provenance_of
+from splatmerge.scene.attributes import check_attributes, with_columns
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import (
     decode,
@@ -37,6 +38,7 @@ def save(model: Gaussians, path: PathLike, **options: Any) -> int:
 
     A packed model's own file is written as it is. Otherwise the options are export's `clip`, `spz_version`
     and `sog_version`. A file of that name is replaced, even the one that the model was loaded from.
+    Only a plain PLY holds the model's attributes.
     """
     path, model = as_path(path), checked(model, reach=float("inf"))  # a PLY holds any position
     with claim_model(path, wait=SAVE_WAIT_SECONDS):
@@ -46,6 +48,10 @@ def save(model: Gaussians, path: PathLike, **options: Any) -> int:
 def _write(model: Gaussians, path: Path, options: dict[str, Any]) -> int:
     packed = provenance_of(model).packed
     suffix = "sog" if is_streamed(path) else format_of(path)
+    if (attributes := attributes_of(model)) and suffix == "ply":
+        model, packed = with_columns(model, attributes), None
+    elif attributes:
+        log.warning(f"Only a plain PLY holds attributes, so {path} lacks {', '.join(map(str, attributes))}.")
     if packed and packed[0] == suffix and not options and _decodes_to(*packed, model):
         if is_streamed(path):
             with write_streamed(path, 1) as writer:
@@ -73,7 +79,8 @@ def tidy(
 ) -> Model:
     """A copy without what lies outside a `box` (two corners) or a `sphere` (centre and radius), or floats."""
     options = TidyOptions(tuple(np.ravel(box).tolist()), tuple(np.ravel(sphere).tolist()), drop_floaters)
-    return Model.of(tidied(checked(model), options).copy(), replace(provenance_of(model), packed=None))
+    kept = tidied(checked(model), options).copy()
+    return replace(Model.of(kept, replace(provenance_of(model), packed=None)), attributes=attributes_of(kept))
 
 
 def from_tensors(
@@ -124,6 +131,7 @@ def checked(model: Gaussians, reach: float = MAX_POSITION) -> Gaussians:
         raise UserError(f"A model comes from load or from_tensors, and is not a {type(model).__name__}.")
     if not len(model) or model.sh_degree > MAX_SH_DEGREE:
         raise UserError(f"A model needs at least one Gaussian, and an SH degree of at most {MAX_SH_DEGREE}.")
+    check_attributes(attributes_of(model), len(model))
     if bad := int((~usable_rows(model, reach)).sum()):
         raise UserError(
             f"{bad:,} of the {len(model):,} Gaussians have NaN, infinity or a zero quaternion, "

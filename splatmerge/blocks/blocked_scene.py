@@ -23,6 +23,7 @@ from splatmerge.utils.progress import progress_bar
 # A kind is a folder of the store, with a file of rows for each block. Each level L adds the kinds mergedL,
 # healedL, packedL (a .sog) and shippedL (the output, read back).
 INPUT, HALO, DRAFT = "input", "halo", "draft"
+ROWS = "rows"  # a folder with the numbers, as int32, that each block's input rows have in the scene
 HELD_ROWS = 5_000_000  # drawn at once with photos: 1.2 GB at SH degree 3. Further blocks are drafts
 
 
@@ -37,16 +38,20 @@ class Plan(NamedTuple):
 def scatter(pieces: Pieces, cut: Cut, store: Store, halos: bool) -> Plan:
     """Deal the scene's rows out to their blocks, and if asked, to the `halos` of those that they touch."""
 
-    def dealt(piece: Gaussians) -> dict[tuple[str, int], np.ndarray]:
+    def dealt(piece: Gaussians) -> tuple[dict[tuple[str, int], np.ndarray], dict[int, np.ndarray]]:
         table, rows = table_of(piece), cut.rows(piece)
         kinds = {INPUT: rows, HALO: cut.halos(piece, rows) if halos else {}}
-        return {(kind, block): table[own] for kind, found in kinds.items() for block, own in found.items()}
+        return {(kind, b): table[own] for kind, found in kinds.items() for b, own in found.items()}, rows
 
     for kind, block in product((INPUT, HALO), range(cut.count)):
         store.put(f"{kind}/{block}", pieces.like)
+    for block in range(cut.count):
+        store.write(f"{ROWS}/{block}", b"")
     sizes, sums = np.zeros(cut.count, int), np.zeros((cut.count, 3))
     with progress_bar("cut", pieces.rows, unit="Gaussian") as bar:
-        for tables in pieces.each(dealt):
+        for tables, rows in pieces.each(dealt):
+            for block, own in rows.items():
+                store.append(f"{ROWS}/{block}", (own + sizes.sum()).astype(np.int32).tobytes())
             for (kind, block), table in tables.items():
                 store.append(f"{kind}/{block}", table.tobytes())
                 if kind == INPUT:

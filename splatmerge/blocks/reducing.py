@@ -6,6 +6,7 @@ from typing import Any
 
 from splatmerge.blocks.blocked_scene import DRAFT, HALO, INPUT, BlockedScene
 from splatmerge.blocks.cutting import PATCH_ROWS
+from splatmerge.blocks.lineages import block_lineage, put_lineage
 from splatmerge.blocks.store import Record
 from splatmerge.blocks.views import cameras_for_level, photo_views, rendered_views, training_cameras
 from splatmerge.evaluation.renders import Renders
@@ -14,6 +15,8 @@ from splatmerge.packing.pack import pack
 from splatmerge.photo_free.teacher import position_rates
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
+from splatmerge.scene.rows import lineage_of
 from splatmerge.training.merge_plan import start_merging
 
 DRAFT_ROWS = 2_000_000  # of all drafts together
@@ -30,10 +33,8 @@ def draft(blocked: BlockedScene, block: int) -> Record:
     model = blocked.load(INPUT, block)
     views = Renders(model.copy(), training_cameras(blocked, block, model, DRAFT_VIEWS), blocked.device)
     count = max(1, len(model) * DRAFT_ROWS // sum(blocked.plan.sizes))
-    blocked.store.put(
-        f"{DRAFT}/{block}",
-        _merged(blocked, model, views, count, iterations=0, merge_rounds=1, strategy="instant"),
-    )
+    model, _ = _merged(blocked, model, views, count, iterations=0, merge_rounds=1, strategy="instant")
+    blocked.store.put(f"{DRAFT}/{block}", model)
     return {}
 
 
@@ -43,9 +44,10 @@ def merge(blocked: BlockedScene, block: int) -> Record:
     model, steps = original.with_sh_degree(degree).copy(), blocked.settings.optimization.iterations
     photos = photo_views(blocked, block, model) if blocked.learns_from_photos(0) else None
     cameras = training_cameras(blocked, block, original) if blocked.streamed or not photos else []
+    lineage = Lineage.start(len(model), model.device)
     for level, count in enumerate(blocked.counts(block)):
         if photos and blocked.learns_from_photos(level):
-            model = _merged(blocked, model, photos, count)
+            model, latest = _merged(blocked, model, photos, count)
         else:
             halo = blocked.load(HALO, block).with_sh_degree(degree)
             views = rendered_views(
@@ -58,7 +60,8 @@ def merge(blocked: BlockedScene, block: int) -> Record:
             own = {name: value for name, value in own.items() if name not in blocked.settings.given}
             patches = math.ceil(len(original) / PATCH_ROWS)
             own["perceptual_iterations"] = patches * blocked.settings.optimization.perceptual_steps or None
-            model = _merged(blocked, model, views, count, iterations=patches * steps, **own)
+            model, latest = _merged(blocked, model, views, count, iterations=patches * steps, **own)
+        put_lineage(blocked, f"merged{level}", block, lineage := lineage.then(latest))
         blocked.store.put(f"merged{level}/{block}", model)
     return {}
 
@@ -72,10 +75,16 @@ def tune_with_neighbours(blocked: BlockedScene, block: int) -> Record:
     changes = {name: TUNING_RATES * values[name] for name in RATES}
     changes["iterations"] = math.ceil(TUNING_STEPS * values["iterations"])
     for level in filter(blocked.learns_from_photos, range(len(blocked.counts(block)))):
-        model = blocked.load(f"merged{level}", block)
+        model, lineage = (
+            blocked.load(f"merged{level}", block),
+            block_lineage(blocked, f"merged{level}", block),
+        )
         kinds = [f"{'healed' if other < block else 'merged'}{level}" for other in blocked.blocks]
         if photos := photo_views(blocked, block, model, kinds):
-            model = _merged(blocked, model, photos, len(model), **changes)
+            model, sorting = _merged(blocked, model, photos, len(model), **changes)
+            lineage = lineage.then(sorting) if lineage else None
+        if lineage:
+            put_lineage(blocked, f"healed{level}", block, lineage)
         blocked.store.put(f"healed{level}/{block}", model)
     return {}
 
@@ -98,11 +107,13 @@ def pack_levels(blocked: BlockedScene, block: int) -> Record:
     return {}
 
 
-def _merged(blocked: BlockedScene, model: Gaussians, views: Views, count: int, **changes: Any) -> Gaussians:
+def _merged(
+    blocked: BlockedScene, model: Gaussians, views: Views, count: int, **changes: Any
+) -> tuple[Gaussians, Lineage]:
     """Takes over `model`. The `changes` are to the scene's options."""
     changes |= {"keep": None, "target_points": min(count, len(model))}
     settings = blocked.settings.changed(**changes)
     loop = start_merging(model, views, settings.merge, settings.optimization, blocked.setup)
     while not loop.done:
         loop.advance(loop.total_steps)
-    return loop.gaussians
+    return loop.gaussians, lineage_of(loop.plan.stage.rows)

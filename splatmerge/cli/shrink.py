@@ -1,6 +1,6 @@
 """splatmerge shrink: a model file in, a smaller one out."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +44,8 @@ def shrink(config: Configuration) -> int:
             "shrink writes one file for a model, so give --keep or --target_points one value. "
             f"For levels of detail, write {target.parent / INDEX}."
         )
+    if options.destination and is_streamed(target):
+        raise UserError("--destination names the rows of one file, and streamed levels have many files.")
     check_early(MERGE, given, photos)
     if photos and (tidy.box or tidy.sphere):
         raise UserError(
@@ -83,7 +85,7 @@ def _shrink_folder(source: Path, target: Path, job: Job, config: Configuration) 
 def _job_for(source: Path, target: Path, job: Job) -> Job:
     note_model(source)
     given = {**job.given, **find_format(_format_of(target)).required_options, "model_path": str(target)}
-    return replace(job, given=given, model=source, output=FileOutput(target))
+    return replace(job, given=given, model=source)
 
 
 def _shrink_unless_done(source: Path, target: Path, job: Job, config: Configuration) -> Record:
@@ -94,7 +96,7 @@ def _shrink_unless_done(source: Path, target: Path, job: Job, config: Configurat
         require_no_input(target)
         if objection := receipt.objection(target):
             raise UserError(f"{target} {objection}. Remove it, or add --overwrite.")
-        if not work_folder(target).exists() and (_page(target).exists() or not options.report):
+        if not work_folder(target).exists() and all(map(Path.exists, _beside(target, options).values())):
             return sizes_of(source, target, job.hints)
     receipt.begin()
     return _shrink_file(job, target, config, receipt)
@@ -102,17 +104,18 @@ def _shrink_unless_done(source: Path, target: Path, job: Job, config: Configurat
 
 def _shrink_file(job: Job, target: Path, config: Configuration, receipt: Receipt) -> Record:
     """Make `target`, and return the summary. Unasked, it replaces only what this very job has written."""
-    options, page = config[ShrinkOptions], _page(target)
+    options = config[ShrinkOptions]
+    beside = _beside(target, options)
     may_replace = options.overwrite or receipt.objection(target) is None
 
     def host(_: Job) -> Workers:
         return Workers(config, work_folder(target), True, receipt.begin())
 
-    with (
-        claim_model(target, may_replace, receipt.write),
-        claim(page, options.overwrite) if options.report else nullcontext(),
-    ):
-        summary = summary_of(run(replace(job, host=host), [Journal(Report(page))] if options.report else []))
+    with claim_model(target, may_replace, receipt.write), ExitStack() as claims:
+        for path in beside.values():
+            claims.enter_context(claim(path, options.overwrite))
+        job = replace(job, host=host, output=FileOutput(target, beside.get("destination")))
+        summary = summary_of(run(job, [Journal(Report(beside["report"]))] if options.report else []))
     if job.scene is None and job.tidy != TidyOptions():
         log.info("The agreement is with the input as tidied.")
     log.info(f"{closing_table(summary)}\nSaved {target}")
@@ -127,8 +130,10 @@ def work_folder(target: Path) -> Path:
     return target.with_name(f".{target.name}.{BLOCKS}")
 
 
-def _page(target: Path) -> Path:
-    return target.with_name(f"{target.name}.html")
+def _beside(target: Path, options: ShrinkOptions) -> dict[str, Path]:
+    """The other files that are asked for, by option."""
+    endings = {"report": "html", "destination": "destination.npy"}
+    return {name: Path(f"{target}.{ending}") for name, ending in endings.items() if getattr(options, name)}
 
 
 def _format_of(target: Path) -> str:

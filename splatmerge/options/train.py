@@ -69,6 +69,9 @@ class ShrinkOptions:
     )
     format: str = option(DEFAULT_FORMAT, "of the files, if OUT is a folder", choices=FORMAT_NAMES)
     report: bool = option(False, "write a page of figures and pictures beside each file, as FILE.html")
+    destination: bool = option(
+        False, "write the row in which each input Gaussian ends beside each file, as FILE.destination.npy"
+    )
     overwrite: bool = option(False, "replace files that exist")
     allow_mismatch: bool = option(False, "go on even if the model does not look like the photos")
 

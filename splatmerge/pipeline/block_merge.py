@@ -11,6 +11,7 @@ import torch
 from splatmerge.blocks import blocked_scene, cutting
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene, Plan, scatter
 from splatmerge.blocks.figures import agreements, on_photos
+from splatmerge.blocks.lineages import scene_lineage
 from splatmerge.blocks.planning import STREAMED_LEVELS, shares_of
 from splatmerge.blocks.store import Store
 from splatmerge.blocks.views import on_own_pixels, overview, photos_of
@@ -35,10 +36,11 @@ from splatmerge.pipeline.screen_filter import as_fitted, as_trained, log_filter,
 from splatmerge.pipeline.shipping import Shipped, converted, ship
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import decode, encode, to_dataset_frame
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.save import check_place
-from splatmerge.scene.tidy import tidied_pieces
+from splatmerge.scene.tidy import tidied_pieces, tidied_with_lineage
 from splatmerge.scene.views import Split
 from splatmerge.utils.command import warnings_only
 from splatmerge.utils.device import choose_device
@@ -76,6 +78,7 @@ class BlockMerge:
     """One merge in blocks. Call `prepare`, `merge`, `read_back` for each level, and then `score`."""
 
     blocked: BlockedScene
+    _tidying: Lineage | None = None
 
     def __init__(self, job: Job, source: Input, host: BlockHost) -> None:
         given, pieces = dict(job.given), source.pieces
@@ -84,7 +87,11 @@ class BlockMerge:
         if self.streamed and not given.keys() & {"keep", "target_points", "max_bytes"}:
             given["keep"] = STREAMED_LEVELS
         if job.tidy != TidyOptions():
-            pieces = Pieces.of(tidied_pieces(pieces, job.tidy).joined())
+            if job.output.keeps_destinations:
+                model, self._tidying = tidied_with_lineage(pieces.joined(), job.tidy)
+            else:  # what is cut away need never be held
+                model = tidied_pieces(pieces, job.tidy).joined()
+            pieces = Pieces.of(model)
             log.info("The figures are of the input as tidied.")
         if (file := source.provenance.file) and given.get("source_path"):
             pieces = pieces.map(
@@ -198,6 +205,11 @@ class BlockMerge:
             for b in blocked.blocks
         ]
         return Pieces.chain([(blocked.counts(b)[level], load) for b, load in enumerate(loads)], loads[0]())
+
+    def lineage(self, level: int) -> Lineage | None:
+        """Of the rows that `level` gives, from the input's."""
+        own = scene_lineage(self.blocked, self.blocked.finished(level))
+        return self._tidying.then(own) if self._tidying and own else own
 
     def split(self, model: Gaussians) -> Split:
         """The photos, or else renders of `model` from a few views of each block."""

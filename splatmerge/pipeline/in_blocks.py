@@ -1,6 +1,7 @@
 """A scene that is too large or too wide to merge whole: when it goes in blocks, and its files and figures."""
 
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,7 @@ from splatmerge.blocks import cutting
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
 from splatmerge.blocks.figures import by_block, shipped_count
 from splatmerge.blocks.layers import renders
+from splatmerge.blocks.lineages import scene_events
 from splatmerge.blocks.phases import PHASES
 from splatmerge.options.blocks import WorkerOptions
 from splatmerge.options.train import MERGE
@@ -17,8 +19,10 @@ from splatmerge.pipeline.job import Job, Output
 from splatmerge.pipeline.models import Input
 from splatmerge.pipeline.scoring import job_lpips
 from splatmerge.pipeline.task import Drawing, History, Level, Observer, Outcome, Task, level_iteration
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import open_model, save_gaussians
 from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.model_io.row_order import written_rows
 from splatmerge.scene.model_io.streamed import INDEX
 from splatmerge.scene.model_io.streamed_writer import loose_size, write_streamed
 from splatmerge.utils.atomic import atomic_write
@@ -91,6 +95,8 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
             observer.loaded(task, _drawing(merge.blocked, INPUT))
         for observer in observers:
             observer.started(task)
+        if merge.settings.merge.trace_pairs:
+            log.warning("--trace_pairs has no effect on a merge in blocks, where each has its own rounds.")
         merge.merge()
         if job.output.streamed:
             levels, size = _stream(merge, job.output.streamed)
@@ -110,17 +116,29 @@ def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Leve
     """Write a level's files, and read back the one to ship: the first format's, or else the plain model."""
     level, pieces = Level((number + 1) * task.settings.optimization.iterations, {}), merge.level(number)
     iteration, shipped = level_iteration(level.step, number), None
+    merged = level.lineage = merge.lineage(number) if output.keeps_destinations else None
+    level.events = scene_events(merge.blocked, merge.blocked.finished(number))
     with task.stopwatch.phase("saving"):
         if model := output.save(task, pieces, iteration):
             level.files = {"model": output.name(model), "exports": {}}
+            if merged:
+                output.save_destination(task, model, merged)
     for suffix in dict.fromkeys(task.settings.merge_run.export):
         paths = output.paths(task, iteration, suffix, pieces.rows)
         if not paths:
             packed = merge.packed(number, suffix)
             level.gaussians, level.packed = packed.gaussians, (suffix, packed.data)
+            level.descends(merged.then(packed.lineage) if merged else None)
             break
-        _write(merge, number, suffix, paths)
-        shipped = shipped or paths[-1]
+        packing = _write(merge, number, suffix, paths)
+        if lineage := merged and (
+            merged.then(packing) if packing else merged.moved(written_rows(pieces, suffix))
+        ):
+            output.save_destination(task, paths[0], lineage)
+        if not shipped:
+            shipped, level.lineage = paths[-1], lineage
+            if packing and level.events is not None:
+                level.events = Counter(level.events) + packing.events
         if model:
             size = paths[-1].stat().st_size
             level.files["exports"][suffix] = {"path": output.name(paths[-1]), "bytes": size}
@@ -137,17 +155,19 @@ def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Leve
     return level
 
 
-def _write(merge: BlockMerge, number: int, suffix: str, paths: Sequence[Path]) -> None:
-    data = merge.packed(number, suffix).data if merge.packs_whole else None
+def _write(merge: BlockMerge, number: int, suffix: str, paths: Sequence[Path]) -> Lineage | None:
+    """Returns the lineage of the file's rows from the level's, if they were packed and not just converted."""
+    packed = merge.packed(number, suffix) if merge.packs_whole else None
     with merge.stopwatch.phase("saving"):
-        if data is None:
+        if packed is None:
             save_gaussians(merge.level(number), paths[0], **merge.settings.shipping.versions)
         else:
             with atomic_write(paths[0]) as file:
-                file.write(data)
+                file.write(packed.data)
         for path in paths[1:]:
             with paths[0].open("rb") as first, atomic_write(path) as file:
                 shutil.copyfileobj(first, file)
+    return packed.lineage if packed else None
 
 
 def _stream(merge: BlockMerge, target: Path) -> tuple[list[Level], int]:
@@ -179,7 +199,7 @@ def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed_size: i
     result, number = levels[-1], len(levels) - 1
     if streamed_size is not None:
         result = Level(result.step, levels[0].figures | {"bytes": streamed_size}, {"shipped": INDEX})
-        number = 0
+        number, result.events = 0, scene_events(blocked, blocked.finished(0))
     details = by_block(blocked, number)
     details["view_count"] = view_count
     notes = [blocked.store.record(f"{phase}/{block}") or {} for phase in PHASES for block in blocked.blocks]

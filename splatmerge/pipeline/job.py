@@ -17,6 +17,7 @@ from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.task import History, Task
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io.pieces import Pieces
 
 
@@ -24,6 +25,7 @@ class Output:
     """Where a job's files go. This one takes none, and the results stay in memory."""
 
     streamed: Path | None = None  # the lod-meta.json to write, if all levels go into one streamed SOG
+    keeps_destinations = True  # it wants to know where each input row has gone
 
     def save(self, task: Task, model: Gaussians | Pieces, iteration: int) -> Path | None:
         """Write a level as it is, before packing, if such a copy is kept."""
@@ -32,6 +34,9 @@ class Output:
     def paths(self, task: Task, iteration: int, suffix: str, count: int) -> list[Path]:
         """Where to write a level of `count` Gaussians in a format. All get the same bytes."""
         return []
+
+    def save_destination(self, task: Task, file: Path, lineage: Lineage) -> None:
+        """Write the row of `file` in which each input row has ended, if that is kept."""
 
     def name(self, path: Path) -> str:
         """A file as the summary names it."""

@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from splatmerge.options.optimization import SURFACE_LOSSES
 from splatmerge.options.stored import BEFORE_OPTIONS, Hints, read_stored, stored_command
+from splatmerge.scene.attributes import attributes_in
 from splatmerge.scene.camera_json import CAMERAS
 from splatmerge.scene.datasets.splits import held_out_every_eighth
 from splatmerge.scene.exposures import Exposures
@@ -18,6 +20,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import (
     LoadedModel,
     load_model,
+    other_columns,
 )
 from splatmerge.scene.model_io.folders import SUMMARY
 from splatmerge.scene.model_io.pieces import Pieces
@@ -56,10 +59,39 @@ class Model(Gaussians):
     """Gaussians that remember where they came from, so that they are drawn as they were trained."""
 
     provenance: Provenance = Provenance()
+    # The user's own tensors [N,...], such as labels. They are not trained, and come through a merge.
+    attributes: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, gaussians: Gaussians, provenance: Provenance) -> "Model":
         return cls(**{f.name: getattr(gaussians, f.name) for f in fields(Gaussians)}, provenance=provenance)
+
+    def with_attributes_of(self, model: Gaussians, function: Callable[[Tensor], Tensor]) -> "Model":
+        """With `function` of each attribute of `model`."""
+        return replace(
+            self, attributes={name: function(values) for name, values in attributes_of(model).items()}
+        )
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Model":
+        """It has no attributes, as `function` is meant for stored values."""
+        return replace(cast(Model, super().map(function)), attributes={})
+
+    def select(self, rows: Tensor) -> "Model":
+        return cast(Model, super().select(rows)).with_attributes_of(
+            self, lambda values: values[rows.to(values.device)]
+        )
+
+    def to(self, device: torch.device | str) -> "Model":
+        return cast(Model, super().to(device)).with_attributes_of(self, lambda values: values.to(device))
+
+    def copy(self, device: torch.device | str | None = None) -> "Model":
+        return cast(Model, super().copy(device)).with_attributes_of(
+            self, lambda values: values.to(device or values.device, copy=True)
+        )
+
+
+def attributes_of(model: Gaussians | None) -> dict[str, Tensor]:
+    return model.attributes if isinstance(model, Model) else {}
 
 
 def provenance_of(model: Gaussians | None) -> Provenance:
@@ -84,11 +116,15 @@ def load(
 
     `yaml` and `method` are those of a NeST splatting model whose folder does not record them.
     Of a streamed SOG or a run with levels of detail, `level` 0 is the finest and −1 the coarsest.
+    A PLY's other columns become the model's `attributes`.
     """
     hints = Hints(as_path(yaml) if yaml else None, method)
     place = choose_device(str(device))
-    file = load_model(as_path(path), iteration, need_colours=need_colours, level=level, hints=hints)
-    return model_of(file).to(place)  # type: ignore[return-value]
+    file = load_model(
+        as_path(path), iteration, need_colours=need_colours, level=level, hints=hints, keep_columns=True
+    )
+    model = model_of(replace(file, gaussians=other_columns.detached(file.gaussians)))
+    return replace(model, attributes=attributes_in(file.gaussians)).to(place)
 
 
 def model_of(file: LoadedModel) -> Model:

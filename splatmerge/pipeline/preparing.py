@@ -28,7 +28,7 @@ from splatmerge.scene.exposures import EXPOSURES, Exposures, read_exposures, wit
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import to_dataset_frame
 from splatmerge.scene.primitives import PRIMITIVES
-from splatmerge.scene.tidy import tidied
+from splatmerge.scene.tidy import tidied_with_lineage
 from splatmerge.scene.views import Split
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.recipe import initial_gaussians
@@ -47,7 +47,10 @@ def prepare(job: Job, source: Input | None) -> Task:
         assert job.scene is not None
         return from_seed_points(job.command, job.given, job.scene)
     if job.scene is None:
-        return without_photos(job.command, job.given, tidied(source.whole(), job.tidy))
+        model, tidying = tidied_with_lineage(source.whole(), job.tidy)
+        task = without_photos(job.command, job.given, model)
+        task.tidying = tidying
+        return task
     return with_photos(job.command, job.given, source.whole(), job.scene)
 
 

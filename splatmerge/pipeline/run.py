@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from splatmerge.options.functions import warn_of_unused
 from splatmerge.options.train import MERGE
 from splatmerge.pipeline.in_blocks import merge_in_blocks, wants_blocks
 from splatmerge.pipeline.job import Job
@@ -28,6 +29,7 @@ def run(job: Job, observers: Sequence[Observer] = ()) -> Outcome:
     given = {**(job.scene.options if job.scene else {}), **job.given}
     job = replace(job, given={name: value for name, value in given.items() if value is not None})
     check_early(job.command, job.given, photos=job.scene is not None)
+    warn_of_unused({**job.command.default_values, **job.given})
     if job.resumes:
         task = prepare_resumed(job, job.resumes)
         _add_lpips(task)

@@ -12,7 +12,9 @@ from splatmerge.pipeline.resolving import setup_of
 from splatmerge.pipeline.scoring import trial_psnr
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import decode, encode
+from splatmerge.scene.model_io.row_order import written_rows
 from splatmerge.scene.views import Split
 from splatmerge.training.merge_plan import Goal
 from splatmerge.utils.errors import UserError
@@ -26,6 +28,7 @@ SIZE_TRIALS = 4  # these find the size to within 9%
 class Shipped:
     data: bytes
     gaussians: Gaussians  # decoded, in the frame and on the device of the model that was written
+    lineage: Lineage  # of its rows, from that model's
 
 
 def pack_job(views: Views, suffix: str, settings: Settings) -> PackJob:
@@ -76,15 +79,20 @@ def _packed(
     model: Gaussians, suffix: str, split: Split, settings: Settings, max_bytes: int | None
 ) -> Shipped:
     job, steps = pack_job(split.train, suffix, settings), settings.shipping.pack_iterations or 0
-    return _decoded(pack(model, job, max_bytes, steps).data, suffix, model)
+    packed = pack(model, job, max_bytes, steps)
+    return _decoded(packed.data, suffix, model, packed.lineage)
 
 
 def converted(model: Gaussians, suffix: str, settings: Settings) -> Shipped:
     """`model` in a format, by plain rounding."""
-    return _decoded(encode(model, suffix, **settings.shipping.versions), suffix, model)
+    data, lineage = (
+        encode(model, suffix, **settings.shipping.versions),
+        Lineage.start(len(model), model.device),
+    )
+    return _decoded(data, suffix, model, lineage.moved(written_rows(model, suffix)))
 
 
-def _decoded(data: bytes, suffix: str, model: Gaussians) -> Shipped:
+def _decoded(data: bytes, suffix: str, model: Gaussians, lineage: Lineage) -> Shipped:
     """A format without the antialiasing mark is scored as a viewer with that setting shows it."""
     decoded = replace(decode(data, suffix).rebased(model.origin), antialiased=model.antialiased)
-    return Shipped(data, decoded.to(model.device))
+    return Shipped(data, decoded.to(model.device), lineage)

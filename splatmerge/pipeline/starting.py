@@ -20,9 +20,10 @@ from splatmerge.pipeline.shipping import goal_for, pack_job
 from splatmerge.pipeline.task import Observer, Task
 from splatmerge.pipeline.to_size import start_to_size
 from splatmerge.scene.gaussians import method_of
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import Pieces, read_checkpoint
 from splatmerge.scene.model_io.save import check_place
-from splatmerge.scene.tidy import tidied
+from splatmerge.scene.tidy import tidied_with_lineage
 from splatmerge.training.exposure import ExposureOptimiser
 from splatmerge.training.loop import Loop
 from splatmerge.training.merge_plan import start_merging
@@ -53,7 +54,7 @@ def look_at_input(job: Job, task: Task, source: Input | None, observers: Sequenc
 def start(job: Job, task: Task) -> None:
     """Give the task its loop, unless it is only to be packed."""
     if job.scene is not None:
-        task.gaussians = tidied(task.gaussians, job.tidy)
+        task.gaussians, task.tidying = tidied_with_lineage(task.gaussians, job.tidy)
     state = job.resumes.state.pop("loop") if job.resumes else _recipe_state(task)
     for suffix in task.settings.merge_run.export:
         check_place(Pieces.on_demand(task.gaussians), suffix)
@@ -93,7 +94,7 @@ def _recipe_state(task: Task) -> dict[str, Any] | None:
     by_recipe = state.get("command") == "train" and "growing" not in state["loop"]["plan"]
     if not by_recipe or recut or not torch.equal(stored.means, model.means.cpu()):
         return None
-    return state["loop"] | {"done": False}
+    return state["loop"] | {"done": False, "lineage": Lineage.start(len(model), model.device).state_dict()}
 
 
 def _training(task: Task) -> Loop:

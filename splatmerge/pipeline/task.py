@@ -1,6 +1,6 @@
 """A job under way, as its observers see it, and its outcome."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,6 +12,7 @@ from splatmerge.options.settings import Settings
 from splatmerge.pipeline.models import Provenance
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage, account_of
 from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.errors import UserError
@@ -46,6 +47,7 @@ class Task:
     loop: Loop | None = None  # a merge in blocks has none, as each block has its own
     unsettled: Collection[str] = ()  # options whose values each block finds for itself
     recoloured: bool = False  # the colour model is the one that the settings ask for
+    tidying: Lineage | None = None  # of `gaussians`, if they were cut from the input
     lpips: Lpips | None = None  # if the input and the results are measured by it
 
     def __post_init__(self) -> None:
@@ -55,6 +57,12 @@ class Task:
     def input_split(self) -> Split:
         """The views to score the input on. Against its own renders it is all but exact, so a few do."""
         return self.split if self.split.shown is None else replace(self.split, test=self.split.shown)
+
+    @property
+    def lineage(self) -> Lineage | None:
+        """Of the model as it stands, from the input. None if its checkpoint is from a release without one."""
+        own = self.loop.lineage if self.loop else Lineage.start(len(self.gaussians), self.gaussians.device)
+        return self.tidying.then(own) if self.tidying and own else own
 
     def note_costs(self) -> None:
         """Bring the history's time and memory up to date."""
@@ -80,6 +88,11 @@ class Level:
     files: Record = field(default_factory=dict)  # the summary's entries for what was written
     gaussians: Gaussians | None = None  # decoded; blocks that were written to a file are not held
     packed: tuple[str, bytes] | None = None  # the format and the bytes that they were decoded from
+    lineage: Lineage | None = None  # of its rows; blocks join theirs only for an output that keeps them
+    events: Mapping[str, int] | None = None  # those of that lineage
+
+    def descends(self, lineage: Lineage | None) -> None:
+        self.lineage, self.events = lineage, lineage.events if lineage else None
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,14 @@ class Outcome:
     draw: Drawing  # renders the result
     records: list[Record]  # the rounds and trials, or the blocks
     details: Record  # further entries for the summary
+
+    @property
+    def account(self) -> dict[str, int] | None:
+        """What took the input's count to the result's, in a run that reduces."""
+        settings, events = self.task.settings, self.result.events
+        if events is None or not (settings.merges or settings.trains_to_size):
+            return None
+        return account_of(events, self.task.history.before["points"], self.result.figures["points"])
 
 
 class Observer:

@@ -63,9 +63,12 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
     """Save a level and pack it in each format. The first file that can be made is the one to ship."""
     iteration, suffixes = level_iteration(step, len(task.history.levels)), task.settings.merge_run.export
     model = as_fitted(model, task.settings)
+    level = Level(step, {}, gaussians=model)
+    level.descends(task.lineage)
     with task.stopwatch.phase("saving"):
         path = output.save(task, model, iteration)
-    level = Level(step, {}, gaussians=model)
+        if path and level.lineage:
+            output.save_destination(task, path, level.lineage)
     with task.stopwatch.paused():
         if path:
             file = load_model(path)
@@ -98,16 +101,20 @@ def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: O
     with task.stopwatch.phase("packing"):
         shipped = ship(model, suffix, task.split, task.settings)
     paths = output.paths(task, iteration, suffix, len(shipped.gaussians))
+    lineage = own.then(shipped.lineage) if (own := task.lineage) else None
     with task.stopwatch.phase("saving"):
         for path in paths:
             with atomic_write(path) as file:
                 file.write(shipped.data)
+        if paths and lineage:
+            output.save_destination(task, paths[0], lineage)
     with task.stopwatch.paused():
         figures = _figures(task, shipped.gaussians, len(shipped.data))
     name = output.name(paths[-1]) if paths else None
     if level.packed is None:
         level.gaussians, level.figures, level.packed = shipped.gaussians, figures, (suffix, shipped.data)
         level.files["shipped"] = name
+        level.descends(lineage)
     if "exports" in level.files:
         level.files["exports"][suffix] = {"path": name} | figures
         log.info(f"Exported {paths[-1]} ({figures['bytes']:,} bytes, {figures['psnr']:.2f} dB).")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from splatmerge.options.stored import write_cfg_args
 from splatmerge.pipeline.job import Output
 from splatmerge.pipeline.task import Task
@@ -11,22 +13,34 @@ from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
 from splatmerge.scene.exposures import write_exposures
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import is_streamed, save_gaussians
 from splatmerge.scene.model_io.field_files import save_field_model
 from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.log import log
 
 PREVIEW_VIEWS = 16  # cameras behind the one colour that a field model's PLY has for each Gaussian
 
 
-class FileOutput(Output):
-    """One file, or one streamed SOG."""
+def _write_destination(path: Path, lineage: Lineage) -> None:
+    with atomic_write(path) as file:
+        np.save(file, lineage.destination.cpu().numpy())
 
-    def __init__(self, target: Path) -> None:
+
+class FileOutput(Output):
+    """One file, or one streamed SOG. The input rows' `destinations` are written if that file is named."""
+
+    def __init__(self, target: Path, destinations: Path | None = None) -> None:
         self.target, self.streamed = target, target if is_streamed(target) else None
+        self.destinations, self.keeps_destinations = destinations, destinations is not None
 
     def paths(self, task: Task, iteration: int, suffix: str, count: int) -> list[Path]:
         return [self.target]
+
+    def save_destination(self, task: Task, file: Path, lineage: Lineage) -> None:
+        if self.destinations:
+            _write_destination(self.destinations, lineage)
 
 
 @dataclass
@@ -60,6 +74,12 @@ class FolderOutput(Output):
         path = self.folder.model(iteration, suffix)
         counted = path.with_name(f"point_cloud_{count}.{suffix}")
         return [path, counted] if task.settings.merge.level_count > 1 else [path]
+
+    def save_destination(self, task: Task, file: Path, lineage: Lineage) -> None:
+        """destination.npy for a merge's PLY, and destination.sog.npy and the like for its exports."""
+        if task.settings.merges:
+            suffix = "" if file.suffixes == [".ply"] else "".join(file.suffixes)
+            _write_destination(file.with_name(f"destination{suffix}.npy"), lineage)
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.folder.path).as_posix()

@@ -9,6 +9,7 @@ import torch
 from splatmerge.merging.strategies import STRATEGIES, strategy_of
 from splatmerge.pipeline.scoring import scored_count, seen_share
 from splatmerge.pipeline.task import Outcome
+from splatmerge.scene import lineage
 from splatmerge.scene.views import AGREEMENT
 from splatmerge.utils.version import identity
 
@@ -25,6 +26,17 @@ _SURFACE = (
     "At the median the surface moved by {depth_median:.2%} of its depth and turned by {normal_median:.1f}° "
     "(means {depth_mean:.2%} and {normal_mean:.1f}°); {uncovered:.2%} of it is gone."
 )
+
+_BY_THE_MASK = (
+    "The learned mask merged {mask_merged:,} pairs, dropped {mask_dropped:,} lone Gaussians "
+    "and kept {mask_kept:,} candidates."
+)
+_WITHOUT_IT = {
+    lineage.NO_MASK_MERGED: "merged with learned weights",
+    lineage.CLOSED_FORM: "merged in closed form",
+    lineage.DROPPED: "dropped",
+    lineage.ADDED: "added",
+}
 
 _ROWS = (
     ("Gaussians", "points", "{:,}"),
@@ -71,6 +83,8 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         summary["strategy"] = next(
             (n for n, s in STRATEGIES.items() if s is ran), settings.values["strategy"]
         )
+    if account := outcome.account:
+        summary["account"] = account
     if history.levels:
         summary["levels"] = history.levels
     return summary | result.files | outcome.details
@@ -87,6 +101,8 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         if before.get(key) is not None and (summary["views"] != AGREEMENT or key in ("points", "bytes")):
             cells = (form.format(before[key]), cells[1], _change(key, before[key], after[key]))
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
+    if "account" in summary:
+        lines.append(account_line(summary["account"]))
     if surface := summary.get("surface"):
         lines.append(_SURFACE.format(**surface))
     if "seen_share" in summary:
@@ -111,6 +127,14 @@ def closing_table(summary: Mapping[str, Any]) -> str:
     if "levels" in summary:
         lines.append(_levels_table(summary["levels"]))
     return "\n".join([*lines, *_block_notes(summary)])
+
+
+def account_line(account: Mapping[str, int]) -> str:
+    """The summary's `account` in words."""
+    others = ", ".join(f"{account[name]:,} {words}" for name, words in _WITHOUT_IT.items() if account[name])
+    if not account[lineage.MASK_KEPT] + account[lineage.MASK_MERGED] + account[lineage.MASK_DROPPED]:
+        return f"No decision was learned: {others or 'every Gaussian stays'}."
+    return _BY_THE_MASK.format(**account) + f" Without it: {others}." * bool(others)
 
 
 def _levels_table(levels: Sequence[Mapping[str, Any]]) -> str:

@@ -40,6 +40,11 @@ class Rows:
             lineage,
         )
 
+    @classmethod
+    def followed(cls, gaussians: Gaussians, step: int = 0) -> "Rows":
+        """`fresh` rows, with a lineage that starts from them."""
+        return cls.fresh(gaussians, step, Lineage.start(len(gaussians), gaussians.device))
+
     def __len__(self) -> int:
         return len(self.gaussians)
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io.pieces import Pieces, concatenated
+from splatmerge.scene.model_io.row_order import with_sources
 from splatmerge.scene.model_io.tally import tally
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -42,6 +44,14 @@ def inside(gaussians: Gaussians, region: Sequence[float]) -> Tensor:
         low, high = np.sort(np.reshape(region, (2, 3)), axis=0)
         held = ((low <= positions) & (positions <= high)).all(1)
     return torch.from_numpy(held).to(gaussians.device)
+
+
+def tidied_with_lineage(gaussians: Gaussians, options: TidyOptions) -> tuple[Gaussians, Lineage | None]:
+    """`tidied`, and where each row went; None if the `options` ask for nothing."""
+    if options == TidyOptions():
+        return gaussians, None
+    model, kept = with_sources(lambda numbered: tidied(numbered, options), gaussians)
+    return model, Lineage.start(len(gaussians), gaussians.device).moved(kept)
 
 
 def _within(gaussians: Gaussians, options: TidyOptions) -> Gaussians:

@@ -40,8 +40,7 @@ class MergePlan(Plan):
     task: Task
 
     def _first(self, gaussians: Gaussians, target: int | None) -> None:
-        rows = Rows.fresh(gaussians, 0, Lineage.start(len(gaussians), gaussians.device))
-        self.stage = MergeStage(rows, 0, target, self.task)
+        self.stage = MergeStage(Rows.followed(gaussians), 0, target, self.task)
 
     def _start(self, gaussians: Gaussians, step: int, target: int | None) -> None:
         """A later stage, on the rows with which the current one has ended."""
@@ -154,7 +153,7 @@ class ToSize(MergePlan):
     def __init__(
         self, gaussians: Gaussians, peak: int, choose: Callable[[Gaussians], Size], task: Task
     ) -> None:
-        self.stage, self._choose = Growth(Rows.fresh(gaussians), peak, task), choose
+        self.stage, self._choose = Growth(Rows.followed(gaussians), peak, task), choose
         self._growth_steps = self.stage.last_step
         rest = replace(task.optimization, iterations=task.optimization.iterations - self._growth_steps)
         self.task = task._replace(optimization=rest)

@@ -161,7 +161,7 @@ def start_training(
     field_switch: FieldSwitch | None = None,
 ) -> Loop:
     """A loop that trains `gaussians` in place from step `first_step`, growing to at most `max_points`."""
-    rows = Rows.fresh(gaussians, first_step)
+    rows = Rows.followed(gaussians, first_step)
     stage = TrainingStage(rows, camera_extent(views.cameras), options, setup, first_step)
     stage.views, stage.max_points, stage.field_switch = views, max_points, field_switch
     return Loop(Plan(stage), views, options, setup, first_step)

@@ -1,7 +1,7 @@
 """Small SVG charts. Every merge draws them, and importing matplotlib would add a second to each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
 WIDTH, HEIGHT = 460, 220
@@ -9,6 +9,9 @@ LEFT, RIGHT, TOP, BOTTOM = 68, 18, 10, 36  # room for the axes' labels
 MAX_TICKS = 6
 MAX_DOTS = 60  # more would hide the line
 BARS_WIDTH, BARS_HEIGHT = 200, 32
+
+Points = Sequence[tuple[float, float]]  # steps and values
+Scale = Callable[[float], float]  # from one of those to its place in the picture
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -27,6 +30,35 @@ def _label(value: float) -> str:
 def line_chart(title: str, points: Sequence[tuple[float, float | None]]) -> str:
     """A figure of (step, value) points; empty if none has a value."""
     known = [(step, value) for step, value in points if value is not None]
+
+    def marks(x: Scale, y: Scale) -> list[str]:
+        parts = [f'<polyline points="{_path(known, x, y)}"/>']
+        for step, value in known if len(known) <= MAX_DOTS else ():
+            tip = f"<title>step {step}: {_label(value)}</title>"
+            parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3">{tip}</circle>')
+        return parts
+
+    return _chart(title, known, marks)
+
+
+def lines_chart(title: str, lines: Sequence[Points], colours: Sequence[str]) -> str:
+    """A figure of many thin lines, each in its colour; empty if there is none."""
+
+    def marks(x: Scale, y: Scale) -> list[str]:
+        return [
+            f'<polyline style="stroke:{colour};stroke-width:1;opacity:0.6" points="{_path(line, x, y)}"/>'
+            for line, colour in zip(lines, colours, strict=True)
+        ]
+
+    return _chart(title, [point for line in lines for point in line], marks)
+
+
+def _path(points: Points, x: Scale, y: Scale) -> str:
+    return " ".join(f"{x(step)},{y(value)}" for step, value in points)
+
+
+def _chart(title: str, known: Points, marks: Callable[[Scale, Scale], list[str]]) -> str:
+    """Axes that enclose the `known` points, and the `marks` that are drawn for their two scales."""
     if not known:
         return ""
     across, up = (ticks(min(values), max(values)) for values in zip(*known, strict=True))
@@ -43,10 +75,7 @@ def line_chart(title: str, points: Sequence[tuple[float, float | None]]) -> str:
         parts.append(f'<text x="{LEFT - 6}" y="{y(value) + 4:.1f}" class="up">{_label(value)}</text>')
     for step in across:
         parts.append(f'<text x="{x(step)}" y="{HEIGHT - BOTTOM + 16}" class="across">{_label(step)}</text>')
-    parts.append(f'<polyline points="{" ".join(f"{x(step)},{y(value)}" for step, value in known)}"/>')
-    for step, value in known if len(known) <= MAX_DOTS else ():
-        tip = f"<title>step {step}: {_label(value)}</title>"
-        parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="3">{tip}</circle>')
+    parts += marks(x, y)
     svg = (
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
     )

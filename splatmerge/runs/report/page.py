@@ -69,6 +69,7 @@ def page(
     records: Sequence[Record],
     comparisons: Sequence[Comparison],
     levels: Sequence[np.ndarray] = (),
+    method: str = "",
 ) -> str:
     """`summary` and `records` are those of summary.json and metrics.jsonl; `levels` has a render of each."""
     values = settings.values
@@ -92,6 +93,7 @@ def page(
         levels=_levels(summary.get("levels", ()), levels),
         curves=_curves(records, target),
         rounds=_rounds(rounds),
+        method=method,
         options=_options(settings),
     )
 

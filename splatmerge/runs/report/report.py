@@ -14,6 +14,7 @@ from splatmerge.pipeline.scoring import drawing
 from splatmerge.pipeline.task import Drawing, Outcome, Task
 from splatmerge.rendering import BLACK, WHITE
 from splatmerge.runs.folder import BEFORE_VIEWS
+from splatmerge.runs.report.method import method_section
 from splatmerge.runs.report.page import Comparison, page
 from splatmerge.runs.summary import summary_of
 from splatmerge.scene.cameras import Views
@@ -66,8 +67,9 @@ class Report:
         names = (camera.name for camera in views.cameras)
         comparisons = list(map(Comparison, names, targets, before, after))
         pictures = [level(views.cameras[:1], background)[0].cpu().numpy() for level in self._levels(task)]
+        method = method_section(outcome, records, views.cameras[0], background)
         try:
-            write_text(self._page, page(task.settings, summary, records, comparisons, pictures))
+            write_text(self._page, page(task.settings, summary, records, comparisons, pictures, method))
         except UserError as error:
             log.warning(f"{error} The run is complete without its report.")
         else:
