@@ -92,7 +92,7 @@ def test_planted_labels_come_through_every_strategy(data, strategy):
     assert bool(account["mask_kept"]) == (strategy == "learned")
 
 
-@pytest.mark.parametrize("strategy", ["learned", "closed_form", "legacy"])
+@pytest.mark.parametrize("strategy", ["learned", "closed_form", "instant", "legacy"])
 def test_floats_go_by_the_merge_weights(data, strategy):
     still = {"position_lr_init": 0, "position_lr_final": 0, "position_lr_by_size": 0, "merge_weight_lr": 0.5}
     result = splatmerge.merge(planted(), data, keep=0.5, strategy=strategy, iterations=8, **still)

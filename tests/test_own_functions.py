@@ -59,6 +59,23 @@ def test_a_cost_matches_and_ranks_the_pairs_and_never_sees_a_lone_gaussian():
     assert own.alone.any() and len(own.rows.unique()) == 200
 
 
+@pytest.mark.parametrize("strategy", ["learned", "closed_form", "instant", "a place"])
+def test_a_cost_decides_what_merges(data, strategy, monkeypatch):
+    def left_only(gaussians, scores, a, b, similarity):
+        return torch.where(
+            gaussians.means[a, 0].maximum(gaussians.means[b, 0]) < 0, 1 - similarity, torch.inf
+        )
+
+    if strategy == "a place":
+        monkeypatch.setattr("splatmerge.training.merge_stage.PLACE_SHARE", -1)
+        data, options = None, {"strategy": "closed_form", "teacher_views": 2, "teacher_size": 32}
+    else:
+        options = {"strategy": strategy, "merge_points_num": 25}
+    destination = merged(data, keep=0.9, pair_cost=left_only, **options).destination
+    shared = destination.bincount()[destination] > 1
+    assert shared.sum() > 20 and (small_model().means[shared, 0] < 0).all()
+
+
 @pytest.mark.parametrize(
     ("cost", "message"),
     [

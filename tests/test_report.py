@@ -74,7 +74,7 @@ def test_the_page_works_in_a_browser(finished):
         assert [page.title(), page.inner_text("h1"), page.inner_text("#scene")] == [ODD_NAME] * 3
         assert ODD_NAME in page.inner_text("#options")
         assert f"{read_json(finished / 'summary.json')['after']['psnr']:.2f}" in page.inner_text("#figures")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 10
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 11
         assert page.locator("#rounds svg").count() == 4 and page.locator(".warning").count() == 0
 
         page.select_option("#view", index=1)

@@ -101,6 +101,7 @@ def test_a_merge_writes_its_run_folder(scene, model, out, capsys):
         *(f"final_test_renders/{name}" for name in ("000_gt.png", "000_render.png", "metrics.txt")),
         *("chkpnt3.pth", "chkpnt4.pth", "point_cloud/iteration_1/point_cloud.ply"),
         *(f"point_cloud/iteration_4/point_cloud.{suffix}" for suffix in ("ply", "spz", "splat")),
+        *(f"point_cloud/iteration_4/destination.{suffix}" for suffix in ("npy", "spz.npy", "splat.npy")),
     }
     summary = read_json(out / "summary.json")
     before, after = summary["before"], summary["after"]

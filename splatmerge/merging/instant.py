@@ -10,10 +10,11 @@ from torch.nn.functional import softplus
 from splatmerge.kernels.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.merging.merged import MIN_ASPECT, MergedGaussians, logits_of_depths, within_span
-from splatmerge.merging.pairs import Pairs, cheapest_pairs
+from splatmerge.merging.pairs import Cost, Pairs, cheapest_pairs
 from splatmerge.merging.round import replace_all_pairs
 from splatmerge.merging.score import Masks, mean_colours, score
 from splatmerge.merging.unseen import TINY, drawn_areas, evened, unseen_scores, viewed_pixel
+from splatmerge.merging.user_cost import PairCost, cost_on
 from splatmerge.rendering import render
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import SH_C0, Gaussians
@@ -55,6 +56,7 @@ def merge_instantly(
     scores: Tensor | None = None,
     masks: Masks | None = None,
     guessed: bool = False,
+    pair_cost: PairCost | str | None = None,
 ) -> None:
     """Remove `quota` rows, fewer than there are, by merging. Positive `scores` [N] replace our own.
 
@@ -71,18 +73,25 @@ def merge_instantly(
     effort = "cuda" if len(rows) <= SMALL_MODEL else device
     while len(rows) > target:
         model, count = rows.gaussians, min(len(rows) - target, max(1, int(PASS_SHARE[effort] * len(rows))))
-        pairs = gentle_pairs(model, cameras, scores, pixel, NEIGHBOURS[effort])[:count]
-        merged = covering(model, pairs, covering_logits(model, pairs, scores, pixel), pixel).base
+        cost = cost_on(pair_cost, model)
+        pairs = gentle_pairs(model, cameras, scores, pixel, NEIGHBOURS[effort], cost)[:count]
+        logits = covering_logits(model, pairs, scores, pixel)
+        merged = covering(model, pairs, logits, pixel).base
         scores = _merged_scores(scores, pairs)
-        replace_all_pairs(rows, pairs.rows, merged)
+        replace_all_pairs(rows, pairs.rows, merged, logits)
 
 
 def gentle_pairs(
-    model: Gaussians, cameras: Sequence[Camera], scores: Tensor, pixel: float, neighbours: int
+    model: Gaussians,
+    cameras: Sequence[Camera],
+    scores: Tensor,
+    pixel: float,
+    neighbours: int,
+    cost: Cost | None = None,
 ) -> Pairs:
     """N // 2 pairs, in the order of the harm that merging them does if no training repairs it."""
     colours = COLOUR_WEIGHT * mean_colours(model, cameras)
-    return cheapest_pairs(model, colours, scores, pixel, neighbours, _cost)
+    return cheapest_pairs(model, colours, scores, pixel, neighbours, cost or _cost)
 
 
 def _cost(scores: Tensor, a: Tensor, b: Tensor, similarity: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ def _candidates(rows: Rows, request: Request, count: int, lone: bool = False) ->
     options, cost = request.options, cost_on(request.options.pair_cost, model)
     if request.guessed:
         pixel = viewed_pixel(model, cameras)
-        pairs = gentle_pairs(model, cameras, scores, pixel, options.merge_neighbours)[:count]
+        pairs = gentle_pairs(model, cameras, scores, pixel, options.merge_neighbours, cost)[:count]
         return pairs, covering_logits(model, pairs, scores, pixel)
     pixel = pixel_size(model.means, cameras)
     given = (model, mean_colours(model, cameras), scores, pixel, options.merge_neighbours)
@@ -215,6 +215,7 @@ def instant(rows: Rows, request: Request) -> None:
         scores,
         request.mask,
         guessed=request.guessed,
+        pair_cost=request.options.pair_cost,
     )
     if recolouring:
         recolouring.correct(rows.gaussians)
