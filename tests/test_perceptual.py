@@ -74,7 +74,7 @@ def test_local_moments_equal_plain_pooling(spacing):
     features = torch.randn(1, 5, 16, 24, generator=random).relu().double()
     features[:, 0] = 0  # where a norm's own gradient is not defined
     features.requires_grad_()
-    plain = [avg_pool2d(avg_pool2d(f, spacing // 2), 3, 2, 1, False, False) for f in (features, features**2)]
+    plain = [avg_pool2d(avg_pool2d(f, spacing // 2), 3, 2, ceil_mode=True) for f in (features, features**2)]
     ours, upstream = local_moments(features, spacing), [torch.randn(m.shape, generator=random) for m in plain]
     torch.testing.assert_close(list(ours), plain)
     torch.testing.assert_close(

@@ -62,7 +62,7 @@ def local_moments(features: Tensor, spacing: int) -> tuple[Tensor, Tensor]:
 
 
 def _overlapping(cells: Tensor) -> Tensor:
-    return avg_pool2d(cells, 3, stride=2, padding=1, count_include_pad=False)
+    return avg_pool2d(cells, 3, stride=2, ceil_mode=True)
 
 
 def distances(features: Tensor, wanted: Tensor, spacing: int) -> Tensor:
