@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from torch import Tensor
 
-from splatmerge.photo_free.voxels import NOTHING, Voxels
+from splatmerge.photo_free.voxels import FAR, NOTHING, Voxels
 from splatmerge.scene.camera_placement import Layout, around_object, look_at
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
@@ -48,9 +48,14 @@ class Survey:
     """Draws views of a model. Their targets lie in the body of `layout`, and among any `aims` (bool [N])."""
 
     def __init__(
-        self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator, aims: Tensor | None = None
+        self,
+        gaussians: Gaussians,
+        layout: Layout,
+        rng: np.random.Generator,
+        aims: Tensor | None = None,
+        crowds: np.ndarray | None = None,  # as in Voxels
     ) -> None:
-        self.layout, self._voxels = layout, Voxels(gaussians, layout, rng, aims)
+        self.layout, self._voxels = layout, Voxels(gaussians, layout, rng, aims, crowds)
         counts = self._voxels.counts
         self._weights = counts / np.sqrt(counts + SPARSE * (counts @ counts) / (counts.sum() + 1e-9) + 1e-9)
         ranges = np.where(self._voxels.aims, np.linalg.norm(self._voxels.centres, axis=1), math.inf)
@@ -183,6 +188,16 @@ class Survey:
         """The share [V] of all directions from each camera in which there is no surface."""
         around = self._voxels.cast(self._eyes(cameras)[:, None], fibonacci_sphere(FEELERS))[0]
         return (around == NOTHING).mean(1)
+
+    def depths(self, eyes: np.ndarray, ways: np.ndarray) -> np.ndarray:
+        """How far it is from `eyes` [...,3] along unit `ways` [...,3] to a surface, in the model's units.
+
+        It is infinite to a sky, and to all else that the grid has brought in from afar.
+        """
+        layout = self.layout
+        cells, depths = self._voxels.cast((eyes - layout.centre) / layout.core, ways)
+        in_place = self._voxels.ranges[cells] < (FAR - 1) * layout.body / layout.core
+        return np.where(in_place, depths * layout.core, math.inf)
 
     def _eyes(self, cameras: Sequence[Camera]) -> np.ndarray:
         return (np.stack([camera.centre for camera in cameras]) - self.layout.centre) / self.layout.core

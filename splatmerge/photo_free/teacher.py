@@ -54,6 +54,7 @@ MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 GLANCE_SIDE = 32  # pixels: enough to tell whether a camera sees anything
 MOST_VIEWS = 16  # times the recipe's number, for a model whose surfaces need more
 FOCUS_SHARE = 0.85  # of the views face a --focus; the others keep the rest of the model whole
+NO_FOCUS = "No Gaussian lies within --focus. splatmerge info gives the model's bounds."
 TRIAL_SETS = 2  # a search is judged on this many times the test views, so that chance sways it less
 
 Placing = Callable[[np.random.Generator], list[Camera]]
@@ -108,22 +109,22 @@ def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | Non
         survey = survey_of(gaussians, layout, subject) if options.place_cameras else None
     frozen = gaussians.copy()  # the loop changes the model in place
     store = torch.device("cpu") if settings.scene.data_device == "cpu" else gaussians.device
-    train = Renders(frozen, _finished(placed.train, layout, "train"), store)
-    test = Reference(layers_of(frozen), subject, _finished(placed.test, layout, "test"))
+    train = Renders(frozen, finished(placed.train, layout, "train"), store)
+    test = Reference(layers_of(frozen), subject, finished(placed.test, layout, "test"))
     test.seen_share = survey.seen_share(*placed) if survey else None
     shown = Renders(frozen, test.cameras[:SHOWN], store)  # apart, so that the others wait for the result
     split = Split(train, test, digest.hexdigest(), gaussians.origin, shown)
     if not trial_cameras:
         return split
     return replace(
-        split, trials=Reference(layers_of(frozen), subject, _finished(trial_cameras, layout, "trial"))
+        split, trials=Reference(layers_of(frozen), subject, finished(trial_cameras, layout, "trial"))
     )
 
 
 def scoring_cameras(gaussians: Gaussians, subject: Subject | None, options: PhotoFreeOptions) -> list[Camera]:
     """The cameras of `teacher_views`'s test views."""
     layout, fixed = layout_of(gaussians), np.random.default_rng(0)
-    return _finished(_places(gaussians, layout, subject, options, fixed).test(fixed), layout, "test")
+    return finished(places_of(gaussians, layout, subject, options, fixed).test(fixed), layout, "test")
 
 
 def _place(
@@ -135,7 +136,7 @@ def _place(
     """
     rng, fixed = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0)), np.random.default_rng(0)
     growth = 1 if "teacher_views" in settings.given else MOST_VIEWS
-    places = _places(gaussians, layout, subject, settings.photo_free, fixed, growth)
+    places = places_of(gaussians, layout, subject, settings.photo_free, fixed, growth)
     placed = Placed(places.train(rng), places.test(fixed))
     log.info(
         f"No photos (-s): learning from {len(placed.train)} renders of the input model, {places.where}. "
@@ -152,7 +153,7 @@ def _place(
     )
 
 
-class _Places(NamedTuple):
+class Places(NamedTuple):
     """Where a model's views lie: in words, and as functions that draw cameras from there."""
 
     where: str
@@ -161,22 +162,22 @@ class _Places(NamedTuple):
     survey: Survey | None = None
 
 
-def _places(
+def places_of(
     gaussians: Gaussians,
     layout: Layout,
     subject: Subject | None,
     options: PhotoFreeOptions,
     fixed: np.random.Generator,
     growth: int = 1,
-) -> _Places:
+) -> Places:
     """Placed cameras may be up to `growth` times as many as the options say."""
     everywhere = _places_of_whole(gaussians, layout, subject, options, fixed, growth)
     if not options.focus:
         return everywhere
     if not (part := inside(gaussians, options.focus) & drawn_rows(gaussians)).any():
-        raise UserError("No Gaussian lies within --focus. splatmerge info gives the model's bounds.")
+        raise UserError(NO_FOCUS)
     focused = _placed_by(viewpoints_of_part(gaussians, part), gaussians, options, growth)
-    return _Places(
+    return Places(
         f"{FOCUS_SHARE:.0%} of them facing the focus, and the rest {everywhere.where}",
         partial(_mostly, focused.train, everywhere.train),
         partial(_mostly, focused.test, everywhere.test),
@@ -191,9 +192,9 @@ def _mostly(main: Placing, other: Placing, rng: np.random.Generator) -> list[Cam
     return [*evenly(first, max(1, len(first) - rest)), *evenly(second, rest)]
 
 
-def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOptions, growth: int) -> _Places:
+def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOptions, growth: int) -> Places:
     count = options.teacher_views or 0
-    return _Places(
+    return Places(
         found.description,
         partial(found.cameras, count, growth * count, options.teacher_size or 1),
         partial(from_viewpoints, found, gaussians.metadata.up, side_for(gaussians, PLACED_SIDE)),
@@ -208,7 +209,7 @@ def _places_of_whole(
     options: PhotoFreeOptions,
     fixed: np.random.Generator,
     growth: int,
-) -> _Places:
+) -> Places:
     count, size = options.teacher_views or 0, options.teacher_size or 1
     if known := known_cameras(options, gaussians, layout):
         where = (
@@ -220,7 +221,7 @@ def _places_of_whole(
         train, test = (
             [c.downscaled(side) for c in known] for side in (size, side_for(gaussians, KNOWN_SIDE))
         )
-        return _Places(
+        return Places(
             where,
             lambda rng: near_cameras(train, layout, count, rng, reach),
             partial(near_known, test, layout),
@@ -275,7 +276,7 @@ def known_cameras(options: PhotoFreeOptions, gaussians: Gaussians, layout: Layou
     ]
 
 
-def _finished(cameras: Sequence[Camera], layout: Layout, kind: str) -> list[Camera]:
+def finished(cameras: Sequence[Camera], layout: Layout, kind: str) -> list[Camera]:
     """Named, and with a near plane that suits the model whatever its units."""
     depth = float(np.median([layout.depth(camera) for camera in cameras]))
     return [

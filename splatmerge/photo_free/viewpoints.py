@@ -114,10 +114,13 @@ def find_viewpoints(
     return Viewpoints(survey.layout, survey, _candidates_for(len(gaussians)), recovered)
 
 
-def viewpoints_of_part(gaussians: Gaussians, part: Tensor) -> Viewpoints:
-    """From where to view some Gaussians (bool [N]), clear of all the others and not hidden by them."""
+def viewpoints_of_part(gaussians: Gaussians, part: Tensor, crowds: np.ndarray | None = None) -> Viewpoints:
+    """From where to view some Gaussians (bool [N]), clear of all the others and not hidden by them.
+
+    If the Gaussians are a sample, `crowds` [N] tells how many each stands for.
+    """
     layout = layout_of(gaussians.select(part))
-    survey = Survey(gaussians, layout, np.random.default_rng(0), part)
+    survey = Survey(gaussians, layout, np.random.default_rng(0), part, crowds)
     return Viewpoints(layout, survey, _candidates_for(int(part.sum())), ())
 
 

@@ -35,15 +35,23 @@ class Voxels:
     """Cells that hold how much the Gaussians in them hide, and how large those are."""
 
     def __init__(
-        self, gaussians: Gaussians, layout: Layout, rng: np.random.Generator, aims: Tensor | None = None
+        self,
+        gaussians: Gaussians,
+        layout: Layout,
+        rng: np.random.Generator,
+        aims: Tensor | None = None,
+        crowds: np.ndarray | None = None,
     ) -> None:
-        """Only the `aims` (bool [N]) count as surface to be seen. The others just stand in the way."""
+        """Only the `aims` (bool [N]) count as surface to be seen. The others just stand in the way.
+
+        If the Gaussians are a sample, `crowds` [N] tells how many each stands for.
+        """
         aimed = np.ones(len(gaussians), bool) if aims is None else aims.cpu().numpy()
         groups = [group for group in (np.flatnonzero(aimed), np.flatnonzero(~aimed)) if len(group)]
         strides = [-(-len(group) * len(groups) // MOST_ROWS) for group in groups]
         sample = np.concatenate([group[::step] for group, step in zip(groups, strides, strict=True)])
         self.aims = aimed[sample]  # [N]
-        stride = np.where(self.aims, strides[0], strides[-1])
+        stride = np.where(self.aims, strides[0], strides[-1]) * (1 if crowds is None else crowds[sample])
         means, log_scales, quats, logits = (
             values.detach()[torch.from_numpy(sample)].cpu().float()
             for values in (gaussians.means, gaussians.log_scales, gaussians.quats, gaussians.opacity_logits)
