@@ -49,7 +49,7 @@ def sweep(config: Configuration) -> int:
         log.warning("Stopped. The same command goes on from here.")
         return SIGNAL_STATUS + signal_number
     _refuse_other_inputs(jobs)  # now also those whose input has just been trained anew
-    write_results(jobs, grid.axes, output)
+    write_results(jobs, grid.all_axes, output)
     _warn_of_unlike_results(jobs)
     if failed := [job for job in jobs if job.result() is None]:
         lines = [f"{len(failed)} of {len(jobs)} runs did not finish. The same command tries them again."]

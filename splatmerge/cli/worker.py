@@ -42,7 +42,7 @@ def work(folder: Path) -> int:
         if needs and read_record(Path(needs) / RESULT) is None:  # its folder may hold a half-trained model
             raise UserError(f"The input model did not finish: see {Path(needs) / LOG}.")
         for script, arguments in commands.items():
-            if script == "render" and "train_merge" in commands:
+            if script == "render" and ("train_merge" in commands or orders.get("ships")):
                 arguments.extend(_shipped_file(folder))  # `measure` reads them too
             log.info(f"{PROMPT}{script}.py {shlex.join(arguments)}")
             if status := run(SCRIPTS[script], arguments):
@@ -52,7 +52,7 @@ def work(folder: Path) -> int:
 
 
 def _shipped_file(folder: Path) -> list[str]:
-    """The flags that turn a render of a finished merge to its first export, if it has one."""
+    """The flags that turn a render of a finished run to its first export, if it has one."""
     stored = read_stored(folder)
     if not stored.get("export"):
         return []

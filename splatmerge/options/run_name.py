@@ -19,8 +19,13 @@ SIZES = (*COUNT_OPTIONS, "max_bytes")  # named whenever they are set
 def run_suffix(values: Mapping[str, Any], others: Iterable[str] = ()) -> str:
     """What follows a name, from the `values` of all of a merge's options. `others` are to be named too."""
     sizes = [name for name in SIZES if values.get(name) not in (None, ())]
-    names = dict.fromkeys([*ALWAYS, *sizes, *sorted(set(others) - set(SIZES))])
-    return "".join(f"_{ALWAYS.get(name, name.upper())}_{_word(values[name])}" for name in names)
+    return suffix_of(values, [*ALWAYS, *sizes, *sorted(set(others) - set(SIZES))])
+
+
+def suffix_of(values: Mapping[str, Any], names: Iterable[str]) -> str:
+    return "".join(
+        f"_{ALWAYS.get(name, name.upper())}_{_word(values[name])}" for name in dict.fromkeys(names)
+    )
 
 
 def tagged(values: Mapping[str, Any], given: Collection[str]) -> str:

@@ -31,7 +31,7 @@ class Defaults(NamedTuple):
 
 @dataclass(frozen=True)
 class Job(Order):
-    """A scene's input model, a baseline's model or one merge, with its rendering and scoring."""
+    """A scene's input model, a baseline's model, or one merge or training, with its rendering and scoring."""
 
     options: dict[str, Any]  # all that decides the result
     scene: str
@@ -64,7 +64,11 @@ class Job(Order):
 
     def is_due(self) -> bool:
         """A model that is missing is trained again, even if its figures are still here."""
-        return self.result() is None or "train" in self.commands
+        return self.result() is None or self._trains_input
+
+    @property
+    def _trains_input(self) -> bool:
+        return "train" in self.commands and self.setting is None
 
     def _earlier_orders(self) -> dict[str, Any] | None:
         """The stored orders of the run that has begun in the folder, if one has."""
@@ -109,8 +113,11 @@ class Job(Order):
 
     def write_orders(self, **more: Any) -> None:
         code = (self._earlier_orders() or {}).get("code", self.code)
-        super().write_orders(options=self.options, defaults=self._defaults_now(), code=code, **more)
-        if "train" in self.commands:
+        ships = self.setting is not None and not self.is_baseline  # it is scored by its export, if any
+        super().write_orders(
+            options=self.options, defaults=self._defaults_now(), code=code, ships=ships, **more
+        )
+        if self._trains_input:
             (self.folder / RESULT).unlink(missing_ok=True)
 
     def rendering_warnings(self) -> list[str]:

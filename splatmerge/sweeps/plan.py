@@ -6,21 +6,24 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
+from splatmerge.options.params import Params
 from splatmerge.options.parser import Command, group_of
-from splatmerge.options.run_name import run_suffix
+from splatmerge.options.run_name import SIZES, run_suffix, suffix_of
 from splatmerge.options.stored import BEFORE_OPTIONS, CONFIG, read_stored, stored_command
 from splatmerge.options.sweep import SweepOptions
 from splatmerge.options.train import MERGE, TRAIN
 from splatmerge.options.viewing import RENDER
 from splatmerge.sweeps.job import BASELINE, BASELINE_SIZE, Defaults, Job
-from splatmerge.sweeps.sweep_file import MAX_NAME_BYTES, Grid, Scene, Values
+from splatmerge.sweeps.sweep_file import MAX_NAME_BYTES, Grid, Scene, Values, by_axis, overridden
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.json_text import to_json
 from splatmerge.workers.orders import ORDERS
 
 MERGING = "merge."  # before the name of a merge's option, in a job's records
+FROM_SCRATCH = "from_scratch."  # likewise
 INPUTS, BASELINES = "inputs", "baselines"
 # These have none on a run's result.
 NO_BEARING = ("data_device", "checkpoint_minutes", "tensorboard", "quiet", "lpips", "vgg_weights")
@@ -30,11 +33,13 @@ AS_TRAINED = ("antialiasing", "ignore_principal_point")  # a baseline has its ow
 
 
 def plan_jobs(grid: Grid, options: SweepOptions, output: Path) -> list[Job]:
-    """The input jobs, then the baselines, then the merges."""
+    """The input jobs, then the baselines, the merges and the trainings from scratch."""
     kept = kept_defaults(output)
     plans = [_ScenePlan(scene, grid, options, output, kept) for scene in grid.scenes]
-    jobs = [plan.input_job() for plan in plans] + [job for plan in plans for job in plan.baseline_jobs()]
+    jobs = [plan.input_job() for plan in plans if grid.trains_inputs or plan.scene.start_checkpoint]
+    jobs += [job for plan in plans for job in plan.baseline_jobs()]
     jobs += [job for plan in plans for job in plan.merge_jobs()]
+    jobs += [job for plan in plans for job in plan.scratch_jobs()]
     uses = Counter(str(job.folder).casefold() for job in jobs)
     for job in jobs:
         if uses[str(job.folder).casefold()] > 1:
@@ -82,6 +87,8 @@ def flags(command: Command, values: Values) -> list[str]:
         option = options[name]
         if option.kind is bool:
             words.append(option.flag if value else option.opposite_flag)
+        elif isinstance(value, Params):
+            words += [word for pair in value.words() for word in (option.flag, pair)]
         elif isinstance(value, str) and value.startswith("-"):
             words.append(f"{option.flag}={value}")
         else:
@@ -174,7 +181,7 @@ class _ScenePlan:
     def input_job(self) -> Job:
         values, commands, code = self._values(self._model), {}, dict[str, str]()
         if self._must_train():
-            commands["train"], code = self._with_code(TRAIN, values | self.grid.train)
+            commands["train"], code = self._with_code(TRAIN, overridden(values, self.grid.train))
         commands |= self._scoring(values, self._input_folder)
         options, defaults = self._input_options(), self._input_defaults()
         return Job(
@@ -225,9 +232,10 @@ class _ScenePlan:
             for seed in grid.seeds or [0]:
                 own = setting | {"seed": seed}
                 full = defaults | self.scene.options | own
-                named = [name for name in grid.axes if name in setting] + ["seed"] * bool(grid.seeds)
-                folder = self.output / (self.scene.name + run_suffix(full, named))
-                values = self._values(folder) | {"start_checkpoint": self._model} | own
+                folder = self.output / (
+                    self.scene.name + run_suffix(by_axis(full), self._named(grid.axes, setting))
+                )
+                values = overridden(self._values(folder) | {"start_checkpoint": self._model}, own)
                 if not (folder / CONFIG).exists():  # one that has begun resumes with what it stored
                     values = _kept_for(full, self.kept) | values
                 merge, code = self._with_code(MERGE, values)
@@ -236,13 +244,40 @@ class _ScenePlan:
                     {"train_merge": merge} | self._scoring(values, folder),
                     self._input_options() | _decisive(own, MERGING),
                     self.scene.name,
-                    {name: (defaults | setting)[name] for name in grid.axes},
+                    {name: by_axis(defaults | setting).get(name) for name in grid.axes},
                     seed,
                     self._input_defaults() | {MERGING: self._defaults(MERGE, folder)},
                     code,
                     self._model,
                     needs=needs,
                 )
+
+    def scratch_jobs(self) -> Iterator[Job]:
+        """Trainings from the scene's seed points, such as to a size. They need no input model."""
+        grid, defaults = self.grid, _static_defaults(TRAIN)
+        for setting, seed in product(grid.from_scratch, grid.seeds or [0]):
+            own, sizes = setting | {"seed": seed}, [name for name in SIZES if setting.get(name)]
+            named = [*sizes, *sorted(self._named(grid.scratch_axes, setting))]
+            folder = self.output / f"{self.scene.name}_FROM_SCRATCH{suffix_of(by_axis(own), named)}"
+            values = overridden(self._values(folder), own)
+            train, code = self._with_code(TRAIN, values)
+            axes = {name: by_axis(defaults | setting).get(name) for name in grid.scratch_axes}
+            yield Job(
+                folder,
+                {"train": train} | self._scoring(values, folder),
+                {"source_path": self.scene.source_path}
+                | _decisive(self.scene.options)
+                | _decisive(own, FROM_SCRATCH),
+                self.scene.name,
+                {"strategy": "from scratch"} | axes,
+                seed,
+                {FROM_SCRATCH: self._defaults(TRAIN, folder)},
+                code,
+            )
+
+    def _named(self, axes: list[str], setting: Values) -> list[str]:
+        """What a run's folder is named by, besides its size."""
+        return [name for name in axes if name in by_axis(setting)] + ["seed"] * bool(self.grid.seeds)
 
 
 def _kept_for(values: Values, kept: Values) -> Values:

@@ -10,6 +10,8 @@ from typing import Any
 
 from splatmerge.options.blocks import WHERE
 from splatmerge.options.option import Option
+from splatmerge.options.params import Params
+from splatmerge.options.parser import Command
 from splatmerge.options.shipping import ShippingOptions
 from splatmerge.options.stored import read_yaml
 from splatmerge.options.sweep import SWEEP
@@ -17,12 +19,13 @@ from splatmerge.options.train import MERGE, TO_SIZE_OPTIONS, TRAIN
 from splatmerge.utils.errors import UserError
 
 PROTOCOLS = Path(__file__).with_name("protocols")
-SECTIONS = ("scenes", "common", "train", "merge", "seeds", "baselines")
+SECTIONS = ("scenes", "common", "train", "merge", "from_scratch", "seeds", "baselines")
 MAX_NAME_BYTES = 255  # what file systems allow
 MAX_RUNS = 100_000  # more is a slip, and would take all memory to list
 
 SET_BY_THE_SWEEP = {"model_path", "resume", "overwrite", "tag_output", "device", "eval", "seed", *WHERE}
 SCENE_MARK = "{scene}"  # in the path of a baseline
+PARAMETER = "params."  # before the name of one, as an axis
 PATHS = ("source_path", "start_checkpoint")
 
 Values = dict[str, Any]
@@ -57,6 +60,25 @@ class Grid:
     sweep_options: Values  # as for the command line
     baselines: list[Baseline] = field(default_factory=list)
     folder: Path = Path()  # of the file, and so where the paths of its code start
+    from_scratch: list[Values] = field(default_factory=list)  # the training options of each such setting
+    scratch_axes: list[str] = field(default_factory=list)
+    trains_inputs: bool = True  # if not, nothing asks for those of scenes that have no model
+
+    @property
+    def all_axes(self) -> list[str]:
+        return list(dict.fromkeys([*self.axes, *self.scratch_axes]))
+
+
+def by_axis(values: Values) -> Values:
+    """`values`, with each of their `params` under a name of its own."""
+    params = {PARAMETER + name: value for name, value in values.get("params", {}).items()}
+    return {name: value for name, value in values.items() if name != "params"} | params
+
+
+def overridden(values: Values, others: Values) -> Values:
+    """As `values | others`, but `params` are overridden one by one."""
+    params = {**values.get("params", {}), **others.get("params", {})}
+    return values | others | ({"params": Params.of(params, "params")} if params else {})
 
 
 def find_sweep_file(name: str) -> Path:
@@ -74,22 +96,39 @@ def read_grid(path: Path) -> Grid:
     _refuse_unknown(document, [*SECTIONS, *SWEEP.options.keys() - {"file"}], str(path))
     common = _values(document.get("common"), _shared_options(), f"`common` of {path}")
     scenes = [_scene(entry, common, path) for entry in _listed(document.get("scenes"), f"`scenes` of {path}")]
-    settings, axes = _settings(document.get("merge"), f"`merge` of {path}")
+    trainings: tuple[list[Values], list[str]] = [], []
+    if "from_scratch" in document:
+        trainings = _settings(document["from_scratch"], TRAIN, f"`from_scratch` of {path}")
+    merges = "merge" in document or "from_scratch" not in document
+    settings, axes = _settings(document.get("merge"), MERGE, f"`merge` of {path}") if merges else ([], [])
     seeds = None
     if "seeds" in document:
         seed = MERGE.options["seed"]
         seeds = [seed.convert(value, path) for value in _listed(document["seeds"], f"`seeds` of {path}")]
-    _refuse_too_many(len(scenes) * len(settings) * len(seeds or [0]), str(path))
+    _refuse_too_many(len(scenes) * (len(settings) + len(trainings[0])) * len(seeds or [0]), str(path))
     return Grid(
         scenes,
-        _values(document.get("train"), _settable(TRAIN.options), f"`train` of {path}"),
+        _input_training(document.get("train"), f"`train` of {path}"),
         settings,
         axes,
         seeds,
         {name: value for name, value in document.items() if name not in SECTIONS},
         _baselines(document.get("baselines"), scenes, f"`baselines` of {path}"),
         path.parent,
+        *trainings,
+        trains_inputs=merges or "train" in document,
     )
+
+
+def _input_training(block: Any, where: str) -> Values:
+    options, given = _settable(TRAIN.options), _spread(_mapping(block, where), where)
+    for name in (name for name, value in given.items() if isinstance(value, list)):
+        if name.startswith(PARAMETER) or (name in options and not options[name].many):
+            raise UserError(
+                f"{where} makes one input model for each scene, so {name} takes one value. To compare "
+                "trainings, list them under `from_scratch`."
+            )
+    return _values(block, options, where)
 
 
 def _settable(options: Mapping[str, Option]) -> dict[str, Option]:
@@ -184,20 +223,36 @@ def _scene(entry: Any, common: Values, path: Path) -> Scene:
     source = texts["source_path" if "source_path" in texts else "name"]
     name = _folder_name(texts.get("name", Path(source).name), where)
     return Scene(
-        name, source, texts.get("start_checkpoint"), common | _values(given, _shared_options(), where)
+        name,
+        source,
+        texts.get("start_checkpoint"),
+        overridden(common, _values(given, _shared_options(), where)),
     )
 
 
-def _settings(section: Any, where: str) -> tuple[list[Values], list[str]]:
+def _spread(block: Values, where: str) -> Values:
+    return by_axis(block | {"params": _mapping(block.get("params"), f"`params` in {where}")})
+
+
+def _gathered(values: Values) -> Values:
+    """The inverse of `by_axis`."""
+    params = {name.removeprefix(PARAMETER): v for name, v in values.items() if name.startswith(PARAMETER)}
+    others = {name: value for name, value in values.items() if not name.startswith(PARAMETER)}
+    return others | ({"params": params} if params else {})
+
+
+def _settings(section: Any, command: Command, where: str) -> tuple[list[Values], list[str]]:
     """Every combination of each block's lists, and the names of the options that tell them apart."""
-    options = _settable(MERGE.options)
-    blocks = [_mapping(block, where) for block in _listed({} if section is None else section, where)]
+    options = _settable(command.options)
+    blocks = [
+        _spread(_mapping(block, where), where) for block in _listed({} if section is None else section, where)
+    ]
     settings: list[Values] = []
     for block in blocks:
         lists = [_listed([v] if v is None else v, f"{name} in {where}") for name, v in block.items()]
         for combination in itertools.product(*lists):
-            settings.append(_values(dict(zip(block, combination, strict=True)), options, where))
+            settings.append(_values(_gathered(dict(zip(block, combination, strict=True))), options, where))
             _refuse_too_many(len(settings), where)
     listed = {name for block in blocks for name, value in block.items() if isinstance(value, list)}
     names = dict.fromkeys(name for block in blocks for name in block)
-    return settings, [n for n in names if n in listed or len({setting.get(n) for setting in settings}) > 1]
+    return settings, [n for n in names if n in listed or len({by_axis(one).get(n) for one in settings}) > 1]
