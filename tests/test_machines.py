@@ -11,8 +11,8 @@ import torch
 from numba.core import caching
 from packaging.requirements import Requirement
 
+from splatmerge.kernels.cpu.compiler import compiled
 from splatmerge.kernels.loader.driver import device_target
-from splatmerge.kernels.rasterizer.cpu_compile import compiled
 from splatmerge.options.sweep import SweepOptions
 from splatmerge.utils import device
 from splatmerge.utils.errors import UserError

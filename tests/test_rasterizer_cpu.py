@@ -9,7 +9,11 @@ import torch
 from hypothesis import given, settings, strategies
 from scipy.special import sph_harm_y
 
-from splatmerge.kernels.rasterizer import add_scores, cpu_project, projection, rasterize
+from splatmerge.kernels.cpu import project as columns
+from splatmerge.kernels.cpu.frame import Frame
+from splatmerge.kernels.cpu.source import Source
+from splatmerge.kernels.cpu.view import View
+from splatmerge.kernels.rasterizer import add_scores, projection, rasterize
 from splatmerge.kernels.rasterizer.interface import Settings, Splats
 from splatmerge.kernels.rasterizer.projection import sh_basis
 from splatmerge.scene.cameras import Camera
@@ -29,6 +33,25 @@ def assert_matches_dense(splats, camera, options, tolerance=2e-4):
     wanted = gradients(expected.image, exact)
     for name, gradient in gradients(actual.image, splats).items():
         assert relative_error(gradient, wanted[name]) < 10 * tolerance, name
+
+
+@torch.no_grad()
+def assert_projects_as_twin(splats, camera, options):
+    frame, expected = Frame(), projection.project(splats, camera, options)
+    frame.project(View.of(camera, options), [Source.of(splats)])
+    assert 0 < len(expected.rows) < len(splats.means)
+    assert torch.equal(torch.from_numpy(frame.screen.radii), expected.radii)
+    table = torch.from_numpy(frame.screen.table)[expected.rows]
+    assert (table[:, columns.DEPTH].diff() > -1e-6).all()
+    firsts = {
+        "centres": columns.U,
+        "whitening": columns.A,
+        "opacities": columns.OPACITY,
+        "colours": columns.RED,
+    }
+    for name, first in firsts.items():
+        wanted = getattr(expected, name).view(len(table), -1)
+        torch.testing.assert_close(table[:, first : first + wanted.shape[1]], wanted, rtol=1e-3, atol=1e-4)
 
 
 def scores_of(splats, camera, options=GREY):
@@ -212,12 +235,4 @@ def test_the_compiled_projection_equals_its_twin(seed, covariances, colours, ant
     camera = replace(
         look_at((1.0, 0.2, 0.1)), cx=12.0 + seed % 20
     )  # some are behind it, some far to the side
-    options = Settings(antialiased=antialiased, sh_degree=seed % 4)
-    with torch.no_grad():
-        actual, expected = (module.project(splats, camera, options) for module in (cpu_project, projection))
-    assert 0 < len(expected.rows) < 200
-    for name, value in vars(expected).items():
-        if value.is_floating_point():
-            assert relative_error(getattr(actual, name), value) < 1e-3, name
-        else:
-            assert torch.equal(getattr(actual, name), value), name
+    assert_projects_as_twin(splats, camera, Settings(antialiased=antialiased, sh_degree=seed % 4))

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from splatmerge.kernels.rasterizer import cpu, cuda, projection
-from splatmerge.kernels.rasterizer.cpu_project import project
+from splatmerge.kernels.rasterizer import cpu, cuda
 from splatmerge.kernels.rasterizer.interface import Rules, Settings
 from splatmerge.rendering import render
 from splatmerge.rendering.viewers import VIEWERS
@@ -17,7 +16,7 @@ from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.primitives import SURFEL
 from tests import dense
 from tests.scenes import leaves, random_camera, random_splats, relative_error
-from tests.test_rasterizer_cpu import assert_matches_dense, scores_of
+from tests.test_rasterizer_cpu import assert_matches_dense, assert_projects_as_twin, scores_of
 from tests.test_rasterizer_cuda import assert_same
 
 WEB = [name for name, viewer in VIEWERS.items() if viewer.look]
@@ -163,11 +162,8 @@ def test_scores_match_the_definition():
     )
 
 
-@torch.no_grad()
 def test_the_compiled_projection_matches_its_twin():
-    view = vivid(300, 5), random_camera(2, distance=1.5), CASES["strict"]
-    for name, wanted in vars(projection.project(*view)).items():
-        torch.testing.assert_close(getattr(project(*view), name), wanted, rtol=1e-3, atol=1e-4)
+    assert_projects_as_twin(vivid(300, 5), random_camera(2, distance=1.5), CASES["strict"])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from splatmerge.kernels.rasterizer.cpu_compile import compiled
+from splatmerge.kernels.cpu.compiler import compiled
 from splatmerge.scene.camera_placement import Layout
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.utils.geometry import quats_to_matrices

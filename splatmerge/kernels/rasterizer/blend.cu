@@ -1,4 +1,4 @@
-// Alpha blending of 3D Gaussians, its gradient, and scores. Twin: cpu_blend.py.
+// Alpha blending of 3D Gaussians, its gradient, and scores. Twin: cpu/blend.py.
 #include "rasterizer/walk.cuh"
 
 constexpr float NOTHING = -1e30f;  // the log-opacity of a batch's padding

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from splatmerge.kernels.cpu.compiler import compiled
 from splatmerge.kernels.hashgrid.nest import sample
-from splatmerge.kernels.rasterizer.cpu_compile import compiled
 from splatmerge.kernels.rasterizer.discs import (
     ALONG_U,
     ALONG_V,
