@@ -18,6 +18,7 @@ from splatmerge.options.field import FieldOptions
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.scene.cameras import Camera
+from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.loop import Setup
@@ -26,7 +27,14 @@ from splatmerge.training.recipe import initial_gaussians, start_training
 
 POINTS = 7001  # on a few tiles: lists of several chunks, which overflow the first capacity
 SIZES = ((150, 121), (37, 29))  # room for large rectangles, and partial tiles
-MODES = ((3, "sh", False), (2, "sh", True), (0, "add", False))  # SH degree, method, through autograd
+# SH degree, method, through autograd, with a regulariser
+MODES = ((3, "sh", False, False), (3, "sh", False, True), (2, "sh", True, False), (0, "add", False, False))
+
+
+def regulariser(model: Gaussians, step: int) -> torch.Tensor:
+    """With a gradient for every stored value in odd steps, and for the opacities alone in even ones."""
+    values = model.tensors().values() if step % 2 else [model.opacity_logits]
+    return 1e-6 * torch.cat([value.flatten() for value in values]).square().mean()
 
 
 def exercise(device: torch.device) -> list[int]:
@@ -39,13 +47,13 @@ def exercise(device: torch.device) -> list[int]:
         cameras, [torch.randint(256, (h, w, 4), dtype=torch.uint8).to(device) for w, h in SIZES]
     )
     options, counts = OptimizationOptions(iterations=2, lambda_normal=0.05, normal_iter=1), []
-    for primitive, (degree, method, autograd) in product(PRIMITIVES.values(), MODES):
+    for primitive, (degree, method, autograd, regularised) in product(PRIMITIVES.values(), MODES):
         points = 0.5 * torch.randn(POINTS, 3).to(device)
         model = initial_gaussians(points, torch.rand(POINTS, 3), degree, primitive=primitive)
         model.log_scales[:5, : primitive.axes] = 0
         if method != "sh":
             model = with_new_field(model, FieldOptions(method=method, max_hashmap=12), cameras, 0)
-        setup = Setup(autograd=autograd)
+        setup = Setup(autograd=autograd, regulariser=regulariser if regularised else None)
         start_training(model, views, options, setup).advance(2)
         loop = start_merging(
             model, views, MergeOptions(keep=(0.7,), merge_rounds=1), replace(options, iterations=4), setup

@@ -258,9 +258,11 @@ def test_every_kernel_compiles_for_every_architecture(architectures):
     firsts = {known // 10: known for known in reversed(architectures)}.values()
     modules = project_modules()[1]
     for_viewers = ("blend.cu", "project.cu", "rows.cu")
+    variants = [one.variant(VIEWER=True) for one in modules if one.path.name in for_viewers]
+    variants += [one.variant(REGULARISED=True) for one in modules if one.path.name == "rows.cu"]
     jobs = [
         (each, f"sm_{known}")
-        for each in (*modules, *(one.variant(VIEWER=True) for one in modules if one.path.name in for_viewers))
+        for each in (*modules, *variants)
         for known in architectures
         if known in firsts or f" {known}0" in each.source.text or os.environ.get("SPLATMERGE_EVERY_REVISION")
     ]

@@ -128,6 +128,12 @@ class OptimizationOptions:
         "the last steps, which have that term; the default depends on the device. Packing has it throughout",
         minimum=1,
     )
+    regulariser: str = option(
+        "none",
+        "a function of yours from the Gaussians and the step to a scalar, which is added to the loss",
+        choices=("none",),
+        code=True,
+    )
     densify: str = option(
         "default",
         "the recipe's rule for adding and dropping Gaussians, or a function of yours",

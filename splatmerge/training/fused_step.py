@@ -1,6 +1,6 @@
 """Training steps as a plain sequence of kernel launches, with no wait for the GPU.
 
-Autograd runs only through a user's loss and the perceptual term.
+Autograd runs only through a user's loss and regulariser, and the perceptual term.
 The host queues a whole run of steps and only then reads the frame's status. If a view overflowed the tile
 lists, that step and all after it have changed nothing; the lists regrow and those steps are queued again.
 Twin: step.py.
@@ -8,7 +8,7 @@ Twin: step.py.
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -37,11 +37,17 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.training.exposure import exposure_gradient
 from splatmerge.training.field_step import FieldOptimiser, FusedField
+from splatmerge.training.regulariser import GEOMETRY, Regularising
 from splatmerge.training.step import Outcome, Step, depth_errors, without_masked
 from splatmerge.training.user_loss import loss_and_gradient
 
 _DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
-_DEPTH_UPDATE = struct.Struct(f"{_UPDATE.size}sP")
+_VALUES = (*GEOMETRY, "sh")  # in the order of the kernels' struct
+
+
+def _with_pointers(update: bytes, tensors: Sequence[Tensor | None]) -> bytes:
+    """The kernels' Update struct in a variant that ends in pointers, which start on a multiple of 8 bytes."""
+    return update + bytes(-len(update) % 8) + pack_pointers(*tensors) if tensors else update
 
 
 def _add_depth_loss(step: Step, loss: Tensor, inverse_depth: Tensor) -> Tensor:
@@ -72,13 +78,15 @@ class _Group:
         leading = (f"update_{kind}", blocks(len(rows), ROWS_PER_BLOCK), *shared)
         sums = (pipeline.moments, pipeline.masses, None, None)
 
-        # Bound on demand, so that a variant is compiled only if a step has a viewer's rules, or depths.
+        # Bound on demand, so that a variant is compiled only if a step has a viewer's rules, depths or
+        # a regulariser.
         def project(viewer: bool) -> Call:
             return frame.kernels(row_kernels, viewer).bind(*projecting)
 
-        def update(viewer: bool, depths: bool) -> Call:
-            kernels = frame.kernels(row_kernels, viewer).variant(DEPTHS=depths)
-            return kernels.bind(*leading, bytes((_DEPTH_UPDATE if depths else _UPDATE).size), *sums)
+        def update(viewer: bool, depths: bool, regularised: bool) -> Call:
+            kernels = frame.kernels(row_kernels, viewer).variant(DEPTHS=depths, REGULARISED=regularised)
+            pointers = [None] * (depths + regularised * len(_VALUES))
+            return kernels.bind(*leading, _with_pointers(bytes(_UPDATE.size), pointers), *sums)
 
         self.project, self.update = cache(project), cache(update)
 
@@ -132,6 +140,7 @@ class _Pipeline:
                 *("update_decisions", min(grid, DECISION_BLOCKS), DECISION_THREADS),
                 *(self.frame.packed, *deciding, self.masses, None),
             )
+        self.regularising = Regularising([group.rows.gaussians for group in self.groups])
 
     def queue(self, step: Step, loss: Tensor) -> None:
         """Queue one step, which adds its loss to `loss` [1]."""
@@ -159,6 +168,7 @@ class _Pipeline:
         grad_exposure = self._differentiate(step, loss)
         surface = self._differentiate_shape(step, loss)
         frame.blend_backward(self.image, self.grad_image, self.moments, self.masses, *surface)
+        regularised = self._regularise(step, loss)
 
         if step.learn_exposure:
             step.learn_exposure(grad_exposure, loss.isfinite() & (frame.status[:1] == 0))  # and not halted
@@ -167,11 +177,20 @@ class _Pipeline:
         if self.field:
             self._update_field(self.field, step, loss)
         update = _UPDATE.pack(*step.rates, step.number, step.catch_up, step.beta2)
-        if depths := step.inverse_depth is not None and not self.maps:
-            update = _DEPTH_UPDATE.pack(update, self.grad_depths.data_ptr())
+        depths = step.inverse_depth is not None and not self.maps
+        update = _with_pointers(update, [*[self.grad_depths] * depths, *regularised])
         for group in self.groups:
             stats = pack_pointers(group.rows.stats if step.gather_stats and not merge else None)
-            group.update(viewer, depths)(view=view, update=update, loss=loss, stats=stats)
+            group.update(viewer, depths, bool(regularised))(view=view, update=update, loss=loss, stats=stats)
+
+    def _regularise(self, step: Step, loss: Tensor) -> list[Tensor | None]:
+        """Add the step's regulariser to `loss`, if it has one. Returns its gradient for each of _VALUES."""
+        if step.regulariser is None:
+            return []
+        value, gradients = self.regularising.penalty(step.regulariser, step.number)
+        if gradients:
+            loss.add_(value)
+        return [gradients.get(name) for name in _VALUES]
 
     def _differentiate(self, step: Step, loss: Tensor) -> Tensor | None:
         """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""

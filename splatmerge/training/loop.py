@@ -23,6 +23,7 @@ from splatmerge.training.exposure import ExposureOptimiser, decayed
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.perceptual import PerceptualTerm
+from splatmerge.training.regulariser import Regulariser
 from splatmerge.training.step import AutogradStepper, Outcome, Step
 from splatmerge.training.user_densify import Densify
 from splatmerge.training.user_loss import Loss
@@ -46,6 +47,7 @@ class Setup:
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
     perceptual: PerceptualTerm | None = None
     densify: Densify | None = None  # the user's, in place of each stage's own rule
+    regulariser: Regulariser | None = None  # the user's, added to the loss
 
 
 class Task(NamedTuple):
@@ -166,6 +168,9 @@ class Loop:
         means, field, views, setup = self.gaussians.means, self.gaussians.field, self.views, self.setup
         fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
         fused &= not (field and field.per_pixel)
+        fused &= (
+            not setup.regulariser or self.gaussians.features is None
+        )  # their kernel takes no other gradient
         self._field = FieldOptimiser(field) if field else None
         around = views.surroundings if isinstance(views, Surrounded) else None
         if fused:
@@ -246,6 +251,7 @@ class Loop:
             depth_weight=depth_weight,
             learn_exposure=partial(learns.update, view, number) if learns else None,
             rms_share=options.rms_share,
+            regulariser=self.setup.regulariser,
             perceptual=self.setup.perceptual if stage.keeps_grain(number, options.perceptual_steps) else None,
         )
 
@@ -261,8 +267,8 @@ class Loop:
             self._bad_steps = 0
             advice = (
                 "Look for extreme colours in the model, or lower the learning rates."
-                if self.setup.loss is None
-                else "Your loss or its gradient may divide by zero, or take the root or logarithm of it."
+                if self.setup.loss is None and self.setup.regulariser is None
+                else "Your function or its gradient may divide by zero, or take the root or logarithm of it."
             )
             raise UserError(
                 f"The loss has not been finite for {MAX_BAD_STEPS} steps, up to step {self.step}; they "

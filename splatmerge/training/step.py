@@ -1,7 +1,7 @@
 """One training step through autograd: render, loss, backward, update.
 
-This is the step to edit for a loss on more than the image (run with `--autograd`). It runs on any back end,
-and it is the twin of the fused step.
+This is the step to edit for what neither `--loss` nor `--regulariser` can say (run with `--autograd`). It
+runs on any back end, and it is the twin of the fused step.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ from splatmerge.scene.gaussians import Gaussians, Look, harmonics, joined, unpai
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.perceptual import PerceptualTerm
+from splatmerge.training.regulariser import GEOMETRY, Penalty, Regulariser, Regularising
 from splatmerge.training.user_loss import Loss, loss_and_gradient
 from splatmerge.utils.geometry import covariance_matrices, pack_symmetric, quats_to_matrices, transposed_times
 
@@ -55,6 +56,7 @@ class Step:
     rms_share: float = 0.0  # of L1's weight, which goes to the root-mean-square error
     perceptual: PerceptualTerm | None = None  # added to our loss or the user's
     look: Look | None = None  # draw as a viewer does, and not with the model's own filter
+    regulariser: Regulariser | None = None  # the user's; regulariser.py says what a stepper does with it
 
     def settings(self, model: Gaussians) -> Settings:
         """How `model` is drawn. A loss on depth takes its depths from the order, so that must be by depth."""
@@ -161,15 +163,30 @@ def move_along_axes(
     model.means += transposed_times(axes.mT, move).where(gaps[:, None] > 0, 0)
 
 
-def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int]:
-    """Apply Adam. Returns each row's gap [N] as `adam_update` takes it, and the rows refused."""
+def _penalty(step: Step, *parts: Gaussians) -> Penalty:
+    return (
+        Regularising(parts).penalty(step.regulariser, step.number) if step.regulariser else Penalty(0.0, {})
+    )
+
+
+def _largest(grads: dict[str, Tensor]) -> Tensor:
+    return torch.stack([grad.reshape(len(grad), -1).abs().amax(1) for grad in grads.values()]).amax(0)
+
+
+def _update_rows(rows: Rows, leaves: Gaussians, added: dict[str, Tensor], step: Step) -> tuple[Tensor, int]:
+    """Apply Adam, for the gradients of `leaves` and those that a regulariser has `added`.
+
+    Returns each row's gap [N] as `adam_update` takes it, and the rows refused.
+    """
     grads = {name: _grad(leaf) for name, leaf in leaves.tensors().items() if leaf.numel()}
-    flat = [grad.reshape(len(rows), -1) for grad in grads.values()]
-    largest = torch.stack([grad.abs().amax(1) for grad in flat]).amax(0)
-    finite = largest.square().isfinite()  # Adam's second moment must stay finite too
-    touched = finite & (largest > 0)
-    gaps = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
+    of_image = _largest(grads)
+    grads |= {name: grads[name] + grad for name, grad in added.items()}
+    # Adam's second moment must stay finite too.
+    finite = (_largest(grads) if added else of_image).square().isfinite()
+    touched = finite & ((of_image > 0) | bool(added.keys() - {*GEOMETRY}))
+    late = touched * ((step.number - rows.last_step).clamp(min=1) if step.catch_up else 1)
     for name, grad in grads.items():
+        gaps = finite.int() if step.regulariser and name in GEOMETRY else late
         value, first, second = (getattr(model, name) for model in (rows.gaussians, rows.first, rows.second))
         if name == "means" and step.rates.means_by_size > 0:  # this comes before the axes change
             move_along_axes(rows, grad, gaps, step.camera, step.rates, step.beta2, step.look)
@@ -179,7 +196,7 @@ def _update_rows(rows: Rows, leaves: Gaussians, step: Step) -> tuple[Tensor, int
         beta2 = BETA2 if name == "features" else step.beta2
         adam_update(value, first, second, grad, gaps, rate, leading_rate, beta2)
     rows.last_step.masked_fill_(touched, step.number)
-    return gaps, int((~finite).sum())
+    return late, int((~finite).sum())
 
 
 def _gather_stats(rows: Rows, grad_centres: Tensor, radii: Tensor, camera: Camera) -> None:
@@ -205,15 +222,15 @@ class AutogradStepper:
     def _drawn(self, model: Gaussians, step: Step) -> Gaussians:
         return model if step.alone or not self.surroundings else joined((model, self.surroundings))
 
-    def _update_model(self, rows: Rows, model: Gaussians, step: Step) -> int:
+    def _update_model(self, rows: Rows, model: Gaussians, penalty: Penalty, step: Step) -> int:
         if self.field and model.field:
             self.field.step(_grad(model.field.grid), _grad(model.field.mlp), step.rates.field)
-        return _update_rows(rows, model, step)[1]
+        return _update_rows(rows, model, penalty.of_rows(0, len(rows)), step)[1]
 
     def loss(
         self, model: Gaussians, splats: Splats, features: Tensor | None, step: Step
     ) -> tuple[Tensor, Tensor]:
-        """The loss of drawing `splats` as `model` is drawn, and their radii. Add regularisers here.
+        """The loss of drawing `splats` as `model` is drawn, and their radii.
 
         If the model has a colour field, that colours the splats, from their `features` [N,F] if it takes any.
         """
@@ -258,12 +275,14 @@ class AutogradStepper:
         drawn = self._drawn(model, step)
         probe = model.means.new_zeros(len(drawn), 2, requires_grad=True)
         loss, radii = self.loss(model, replace(unpainted(drawn), screen_probe=probe), drawn.features, step)
+        penalty = _penalty(step, rows.gaussians)
+        loss = loss + penalty.value
         if not loss.isfinite():
             return loss.item(), 0
         loss.backward()
         if step.gather_stats:
             _gather_stats(rows, _grad(probe)[: len(rows)], radii[: len(rows)], step.camera)
-        return loss.item(), self._update_model(rows, model, step)
+        return loss.item(), self._update_model(rows, model, penalty, step)
 
     def _round_step(self, rows: Rows, merge: MergeRound, step: Step) -> tuple[float, int]:
         model, base = _leaves(rows.gaussians), _leaves(merge.merged.base)
@@ -277,14 +296,16 @@ class AutogradStepper:
         if features is not None and drawn.features is not None:
             features = torch.cat((drawn.features, features))
         loss, _ = self.loss(model, splats, features, step)
+        penalty = _penalty(step, rows.gaussians, merge.merged.base)
+        loss = loss + penalty.value
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all
             return loss.item(), 0
         loss.backward()
         merge.decisions.update(sampling, _grad(merging))
-        gaps, rejected = _update_rows(merge.merged_rows, base, step)
+        gaps, rejected = _update_rows(merge.merged_rows, base, penalty.of_rows(len(rows)), step)
         grad = _grad(weight_logits)
         gaps = gaps * grad.square().isfinite()
         adam_update(logits, first, second, grad, gaps, step.rates.merge_weights, beta2=step.beta2)
         logits.clamp_(MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT)
-        return loss.item(), rejected + self._update_model(rows, model, step)
+        return loss.item(), rejected + self._update_model(rows, model, penalty, step)

@@ -24,7 +24,7 @@ row_kernels = Module(
     Path(__file__).with_name("rows.cu"),
     defines=DEFINES
     | adam.DEFINES
-    | {"THREADS": ROW_THREADS, "ROWS_PER_BLOCK": ROWS_PER_BLOCK, "DEPTHS": False}
+    | {"THREADS": ROW_THREADS, "ROWS_PER_BLOCK": ROWS_PER_BLOCK, "DEPTHS": False, "REGULARISED": False}
     | {"MIN_WEIGHT_LOGIT": MIN_WEIGHT_LOGIT, "MAX_WEIGHT_LOGIT": MAX_WEIGHT_LOGIT},
 )
 decision_kernels = Module(

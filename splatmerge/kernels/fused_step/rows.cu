@@ -1,5 +1,5 @@
 // The two ends of a training step, on stored values: projection, and its gradient fused with Adam.
-// No dense gradient exists, and rows that the view did not touch cost four bytes.
+// No dense gradient exists, and rows that the view did not touch cost four bytes, unless there is a regulariser.
 #include "adam/adam.cuh"
 #include "fused_step/merged.cuh"
 #include "rasterizer/colour.cuh"
@@ -28,7 +28,18 @@ struct Update {
 #if DEPTHS  // a variant, as update_merged has no register to spare
     const float* grad_depths;  // by the depth of each of the frame's centres
 #endif
+#if REGULARISED
+    Values regulariser;  // its gradients for all the frame's rows; null for the values that it has none for
+#endif
 };
+
+INLINE Values regulariser_of(const Update& update) {
+#if REGULARISED
+    return update.regulariser;
+#else
+    return {};
+#endif
+}
 
 template <bool MERGED>
 struct Gaussian {
@@ -144,6 +155,70 @@ INLINE Vec3 move_along_axes(const Adam& adam, const Axes& axes, float pixel, flo
     return rotation * Vec3{move.x * rate(axes.scales.x), move.y * rate(axes.scales.y), move.z * rate(axes.scales.z)};
 }
 
+// Adds the regulariser's gradient to `grad`. Returns the squared norm of its gradient for the row's harmonics.
+INLINE float add_regulariser(const Values& own, const Rows& rows, int row, Geometry& grad) {
+    const long long slot = rows.frame_offset + row;
+    if (own.means) grad.means = grad.means + load3(own.means, slot);
+    if (own.log_scales) grad.log_scales = grad.log_scales + load3(own.log_scales, slot);
+    if (own.quats) {  // torch may have left it unaligned
+        const float* quat = own.quats + 4 * slot;
+        grad.quat.x += quat[0], grad.quat.y += quat[1], grad.quat.z += quat[2], grad.quat.w += quat[3];
+    }
+    if (own.opacity_logits) grad.opacity_logit += own.opacity_logits[slot];
+    float sum = 0.f;
+    for (int e = 0; own.sh && e < 3 * rows.sh_stored; ++e) {
+        const float value = own.sh[slot * 3 * rows.sh_stored + e];
+        sum += value * value;
+    }
+    return sum;
+}
+
+// Adam for a row's geometry. With `colours` also for its weight; what it returns is then due to its harmonics.
+// Under a regulariser the geometry moves in every step, so only the others have steps to catch up on.
+template <bool MERGED, bool OF_PAIR>
+INLINE Adam take_step(const View& view, const Rows& rows, const Update& update, int row, int last_step,
+                      const Gaussian<OF_PAIR>& g, Geometry& first, Geometry& second, const Geometry& grad,
+                      float grad_weight, bool colours) {
+    const Adam late = Adam::after(update.catch_up ? max(update.step - last_step, 1) : 1, update.beta2);
+    const Adam adam = REGULARISED ? Adam::after(1, update.beta2) : late;
+    const Rates& rates = update.rates;
+    Geometry value = {g.stored_mean, g.log_scales, g.quat, g.opacity_logit};
+    if (rates.means_by_size > 0.f) {
+        const Vec3 offset = g.stored_mean - view.centre;
+        const float pixel = sqrtf(dot(offset, offset)) / view.fx;
+        value.means = value.means + move_along_axes(adam, g.axes, pixel, view.dilation,
+                                                    first.means, second.means, grad.means, rates);
+    } else {
+        update3(adam, value.means, first.means, second.means, grad.means, rates.means);
+    }
+    update3(adam, value.log_scales, first.log_scales, second.log_scales, grad.log_scales, rates.log_scales);
+    update4(adam, value.quat, first.quat, second.quat, grad.quat,
+            make_float4(rates.quats, rates.quats, rates.quats, rates.quats));
+    adam.update(value.opacity_logit, first.opacity_logit, second.opacity_logit, grad.opacity_logit, rates.opacity_logits);
+    if (MERGED && colours) {
+        float4 weight = rows.weights[row];
+        late.update(weight.x, weight.y, weight.z, grad_weight, rates.merge_weights);
+        weight.x = clamp(weight.x, MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT);
+        rows.weights[row] = weight;
+    }
+    value.store(rows.value, row), first.store(rows.first, row), second.store(rows.second, row);
+    if (colours) rows.last_step[row] = update.step;
+    return late;
+}
+
+// As `update_geometry`, for a row that has only the regulariser's gradient. It fills `job` only with `colours`.
+template <bool MERGED>
+INLINE bool update_unseen(const View& view, const Rows& rows, const Update& update, int row, bool colours, ColourJob& job) {
+    const Gaussian<false> g(rows, row);
+    Geometry first = Geometry::load(rows.first, row), second = Geometry::load(rows.second, row), grad = {};
+    const float of_harmonics = add_regulariser(regulariser_of(update), rows, row, grad);
+    if (!isfinite(grad.squared_norm() + of_harmonics)) return false;
+    const int last_step = colours ? rows.last_step[row] : 0;
+    const Adam adam = take_step<MERGED>(view, rows, update, row, last_step, g, first, second, grad, 0.f, colours);
+    if (colours) job = {{}, {}, adam, row, 0};
+    return true;
+}
+
 // Updates all but the harmonics of one row and fills `job`. False if a gradient was not finite.
 template <bool MERGED>
 INLINE bool update_geometry(const View& view, const Rows& rows, const Update& update, int row, const Sums& sums,
@@ -177,32 +252,11 @@ INLINE bool update_geometry(const View& view, const Rows& rows, const Update& up
     grad.opacity_logit = p.log_opacity * sigmoid(-g.opacity_logit);
     if (MERGED)
         g.merged.backward(grad.means, p.core, p.log_opacity, g.opacity_logit, grad_weight, grad.opacity_logit);
+    if (REGULARISED && !isfinite(add_regulariser(regulariser_of(update), rows, row, grad))) return false;
     // Squares, because Adam's second moment must stay finite too.
     if (!isfinite(grad.squared_norm() + dot(grad_colour, grad_colour) + grad_weight * grad_weight)) return false;
 
-    const Adam adam = Adam::after(update.catch_up ? max(update.step - last_step, 1) : 1, update.beta2);
-    const Rates& rates = update.rates;
-    Geometry value = {g.stored_mean, g.log_scales, g.quat, g.opacity_logit};
-    if (rates.means_by_size > 0.f) {
-        const Vec3 offset = g.stored_mean - view.centre;
-        const float pixel = sqrtf(dot(offset, offset)) / view.fx;
-        value.means = value.means + move_along_axes(adam, g.axes, pixel, view.dilation,
-                                                    first.means, second.means, grad.means, rates);
-    } else {
-        update3(adam, value.means, first.means, second.means, grad.means, rates.means);
-    }
-    update3(adam, value.log_scales, first.log_scales, second.log_scales, grad.log_scales, rates.log_scales);
-    update4(adam, value.quat, first.quat, second.quat, grad.quat,
-            make_float4(rates.quats, rates.quats, rates.quats, rates.quats));
-    adam.update(value.opacity_logit, first.opacity_logit, second.opacity_logit, grad.opacity_logit, rates.opacity_logits);
-    if (MERGED) {
-        float4 weight = rows.weights[row];
-        adam.update(weight.x, weight.y, weight.z, grad_weight, rates.merge_weights);
-        weight.x = clamp(weight.x, MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT);
-        rows.weights[row] = weight;
-    }
-    value.store(rows.value, row), first.store(rows.first, row), second.store(rows.second, row);
-    rows.last_step[row] = update.step;
+    const Adam adam = take_step<MERGED>(view, rows, update, row, last_step, g, first, second, grad, grad_weight, true);
     if (stats) {
         const float x = 0.5f * view.width * p.centre.x, y = 0.5f * view.height * p.centre.y;
         stats[row].x += sqrtf(x * x + y * y);
@@ -212,7 +266,14 @@ INLINE bool update_geometry(const View& view, const Rows& rows, const Update& up
 }
 
 // The whole block shares the harmonics of its rows, so that every access is coalesced.
-INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, const ColourJob* jobs, int n_jobs) {
+// `added` is the regulariser's gradient for all the frame's harmonics, or null.
+INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, const ColourJob* jobs, int n_jobs,
+                             const float* added) {
+    const auto gradient = [&](const ColourJob& job, int element) {
+        if (!added) return job.gradient(element);
+        return job.gradient(element) + added[(long long)(rows.frame_offset + job.row) * 3 * rows.sh_stored + element];
+    };
+    if (added) active = rows.sh_stored;
     if (rows.sh_stored != MAX_BASIS) {
         for (int item = threadIdx.x; item < n_jobs * 3 * active; item += THREADS) {
             const ColourJob& job = jobs[item / (3 * active)];
@@ -220,7 +281,7 @@ INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, c
             const int e = item % (3 * active);
             const long long at = (long long)job.row * 3 * rows.sh_stored + e;
             job.adam.update(rows.value.sh[at], rows.first.sh[at], rows.second.sh[at],
-                            job.gradient(e), e < 3 ? rates.sh_dc : rates.sh_rest);
+                            gradient(job, e), e < 3 ? rates.sh_dc : rates.sh_rest);
         }
         return;
     }
@@ -242,7 +303,7 @@ INLINE void update_harmonics(const Rows& rows, const Rates& rates, int active, c
             if (at[i] < 0) continue;
             const int item = base + i * THREADS, e = item % QUADS * 4;
             const ColourJob& job = jobs[item / QUADS];
-            const auto grad = [&](int element) { return job.gradient(element); };
+            const auto grad = [&](int element) { return gradient(job, element); };
             const float rate = e == 0 ? rates.sh_dc : rates.sh_rest;
             update4(job.adam, value[i], first[i], second[i], make_float4(grad(e), grad(e + 1), grad(e + 2), grad(e + 3)),
                     make_float4(rate, rate, rate, rates.sh_rest));
@@ -260,12 +321,16 @@ INLINE void update_any(const Frame& frame, const View& view, const Rows& rows, c
     __shared__ ColourJob jobs[THREADS];
     if (frame.status->halted) return;
     const bool usable = isfinite(*loss);
+    const float* added_sh = regulariser_of(update).sh;  // with it, every row counts as touched
     if (threadIdx.x == 0) n_touched = 0;
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < ROWS_PER_BLOCK / THREADS; ++i) {
         const int row = blockIdx.x * ROWS_PER_BLOCK + i * THREADS + threadIdx.x, lane = threadIdx.x % 32;
-        const bool hit = row < rows.count && masses[rows.frame_offset + row] != 0.f;
+        const bool hit = row < rows.count && (added_sh || masses[rows.frame_offset + row] != 0.f);
+        if (REGULARISED && usable && row < rows.count && !hit &&
+            !update_unseen<MERGED>(view, rows, update, row, false, jobs[threadIdx.x]))
+            atomicAdd(&frame.status->rejected_rows, 1);
         if (stats && usable && row < rows.count && frame.radii[rows.frame_offset + row] > 0) stats[row].y += 1.f;
         const unsigned hits = __ballot_sync(ALL_LANES, hit);
         const int first = __shfl_sync(ALL_LANES, lane == 0 && hits ? atomicAdd(&n_touched, __popc(hits)) : 0, 0);
@@ -278,15 +343,18 @@ INLINE void update_any(const Frame& frame, const View& view, const Rows& rows, c
             const int row = touched[done + threadIdx.x], slot = rows.frame_offset + row;
             const Sums sums = moments[slot];
             const float mass = masses[slot];
-            const float4 paint = frame.paints[slot];
+            const float4 paint = REGULARISED && mass == 0.f ? float4{} : frame.paints[slot];  // it was not drawn
             ColourJob& job = jobs[threadIdx.x];
             job.row = -1;
-            if (usable && paint.w != 0.f && !update_geometry<MERGED>(view, rows, update, row, sums, mass, paint, stats, job))
+            const bool seen = paint.w != 0.f;
+            if (usable && seen && !update_geometry<MERGED>(view, rows, update, row, sums, mass, paint, stats, job))
+                atomicAdd(&frame.status->rejected_rows, 1);
+            if (REGULARISED && usable && !seen && !update_unseen<MERGED>(view, rows, update, row, added_sh, job))
                 atomicAdd(&frame.status->rejected_rows, 1);
             moments[slot] = {}, masses[slot] = 0.f;
         }
         __syncthreads();
-        update_harmonics(rows, update.rates, view.sh_active, jobs, min(n_touched - done, THREADS));
+        update_harmonics(rows, update.rates, view.sh_active, jobs, min(n_touched - done, THREADS), added_sh);
         __syncthreads();
     }
 }
