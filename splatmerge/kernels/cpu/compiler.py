@@ -50,7 +50,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inline(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
-    options = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "error_model": "numpy"}
+    options: Any = _BARE | {"forceinline": True, "no_cpython_wrapper": True, "error_model": "numpy"}
     return njit(**options)(function)
 
 
