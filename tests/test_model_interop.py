@@ -41,7 +41,9 @@ def model(request):
 
 @pytest.mark.parametrize(("suffix", "version"), VARIANTS)
 def test_it_reads_what_we_write(tmp_path, model, suffix, version):
-    save_gaussians(model, tmp_path / f"ours.{suffix}", spz_version=version, sog_version=version)
+    save_gaussians(
+        model, tmp_path / f"ours.{suffix}", spz_axes="ply", spz_version=version, sog_version=version
+    )
     theirs = transform(tmp_path / f"ours.{suffix}", tmp_path / "theirs.ply")
     assert_within_rounding(theirs, model, suffix)
     assert theirs.antialiased == (model.antialiased and suffix not in ("splat", "glb"))
@@ -100,7 +102,7 @@ def test_we_both_read_sog_version_1_alike(tmp_path, model):
 def test_a_far_out_spz_keeps_its_positions(tmp_path):
     model = in_range(random_gaussians(50))
     model.means[0] = -30_000
-    save_gaussians(model, tmp_path / "ours.spz")
+    save_gaussians(model, tmp_path / "ours.spz", spz_axes="ply")
     assert errors(transform(tmp_path / "ours.spz", tmp_path / "theirs.ply"), model)["position"] <= 2**-9
 
 

@@ -32,7 +32,7 @@ SOG_PARTS = ("meta.json", "meta.json", "quats.webp", "centroids.webp")
 
 
 def write_spz_4(model, path):
-    save_gaussians(model, path, spz_version=4)
+    save_gaussians(model, path, spz_version=4, spz_axes="ply")
 
 
 WRITERS = {

@@ -136,7 +136,10 @@ def test_other_kinds_of_spz_are_refused_by_name(model, version, place, value, me
 @pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize(("code", "axes"), [(0, "x,y,z"), (4, "x,-y,-z"), (7, "-x,-y,z"), (12, "x,-z,y")])
 def test_an_spz_is_turned_from_the_axes_that_it_records(model, version, code, axes, caplog):
-    plain, records = encode(model, "spz", spz_version=version), struct.pack("<III", 0xADBE0003, 4, code)
+    plain, records = (
+        encode(model, "spz", spz_version=version, spz_axes="ply"),
+        struct.pack("<III", 0xADBE0003, 4, code),
+    )
     data = bytearray(gzip.decompress(plain) if version == 3 else plain)
     data[14] |= 2
     if version == 4:

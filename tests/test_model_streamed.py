@@ -18,9 +18,9 @@ from splatmerge.scene.model_io import (
     load_model,
     open_model,
     save_gaussians,
-    streamed_writer,
     write_streamed,
 )
+from splatmerge.scene.model_io import leaves as leaf_files
 from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.scene.model_io.pieces import concatenated
 from splatmerge.scene.model_io.streamed_writer import loose_size
@@ -126,7 +126,7 @@ def test_a_failed_write_leaves_the_old_model_and_a_new_one_nothing_of_it(path, t
         writer.add_leaf([part(8, torch.nan)])
     assert contents(path.parent) == before
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # at the last moment
-        patch.setattr(streamed_writer, "write_text", lambda *_: 1 / 0)
+        patch.setattr(leaf_files, "write_text", lambda *_: 1 / 0)
         write(path, [[part(12, 3), None]])
     assert_identical(load_gaussians(path), model)
     (path.parent / "notes").mkdir()
@@ -136,7 +136,7 @@ def test_a_failed_write_leaves_the_old_model_and_a_new_one_nothing_of_it(path, t
 
 
 def test_a_plain_model_is_cut_into_leaves_and_keeps_its_marks_and_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(streamed_writer, "LEAF_ROWS", 40)
+    monkeypatch.setattr(leaf_files, "LEAF_ROWS", 40)
     model = replace(part(100, 0), antialiased=True, filter_variance=0.2, origin=(5e4, 0.0, 0.0))
     saved = save_gaussians(model, path := tmp_path / "lod-meta.json", clip=True)
     index, found = json.loads(path.read_text()), load_gaussians(path)

@@ -16,7 +16,7 @@ import splatmerge
 from splatmerge.blocks import phases
 from splatmerge.cli import run
 from splatmerge.scene.camera_json import write_cameras_json
-from splatmerge.scene.model_io import load_gaussians, save_gaussians, streamed_writer
+from splatmerge.scene.model_io import leaves, load_gaussians, save_gaussians
 from tests.small_scene import ring_camera, small_model, write_scene
 from tests.test_blocks import failing_at
 
@@ -220,15 +220,15 @@ def test_blocks_whose_removal_was_killed_are_no_obstacle():
 
 def meanwhile(monkeypatch, action):
     """Call `action` on another thread, once, just before a streamed SOG's index is written."""
-    write_text, results = streamed_writer.write_text, []
+    write_text, results = leaves.write_text, []
 
     def late(*arguments):
-        monkeypatch.setattr(streamed_writer, "write_text", write_text)
+        monkeypatch.setattr(leaves, "write_text", write_text)
         with ThreadPoolExecutor(1) as pool:
             results.append(pool.submit(action).result())
         write_text(*arguments)
 
-    monkeypatch.setattr(streamed_writer, "write_text", late)
+    monkeypatch.setattr(leaves, "write_text", late)
     return results
 
 

@@ -1,7 +1,7 @@
 """The names that `splatmerge` offers."""
 
 from splatmerge.api.jobs import Result, evaluate, merge, pack, render, train
-from splatmerge.api.models import from_tensors, save, tidy, to_tensors
+from splatmerge.api.models import from_tensors, join, place, save, tidy, to_tensors
 from splatmerge.api.scenes import load_scene, scene_from_tensors
 from splatmerge.evaluation.quality import Quality
 from splatmerge.merging.strategies import Request
@@ -29,10 +29,12 @@ __all__ = [
     "Views",
     "evaluate",
     "from_tensors",
+    "join",
     "load",
     "load_scene",
     "merge",
     "pack",
+    "place",
     "render",
     "save",
     "scene_from_tensors",

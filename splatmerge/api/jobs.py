@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splatmerge.api.keywords import SCENE_KEYWORDS, checked_keywords
-from splatmerge.api.models import checked
+from splatmerge.api.keywords import SCENE_KEYWORDS, checked_keywords, taken
+from splatmerge.api.models import checked, moved_away
 from splatmerge.evaluation.input_check import SETTINGS
 from splatmerge.evaluation.quality import Quality
 from splatmerge.evaluation.surface import SurfaceChange
@@ -18,6 +18,7 @@ from splatmerge.merging.strategies import Strategy
 from splatmerge.options.merge import COUNT_OPTIONS
 from splatmerge.options.optimization import SURFACE_LOSSES
 from splatmerge.options.parser import Command
+from splatmerge.options.publishing import PlacingOptions
 from splatmerge.options.settings import Settings
 from splatmerge.options.shipping import DEFAULT_FORMAT
 from splatmerge.options.train import MERGE, TRAIN
@@ -36,6 +37,7 @@ from splatmerge.rendering import BLACK, WHITE
 from splatmerge.rendering import render as rasterise
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.model_io import decode
 from splatmerge.scene.model_io.formats import find_format
 from splatmerge.training.loop import Record
 from splatmerge.utils.errors import UserError
@@ -86,12 +88,13 @@ def merge(
 
     `score(gaussians, views)` returns [N], and the lowest go first. `loss(image, target)` takes two float
     [3,H,W] and returns a scalar. With `max_bytes` or a `format`, the result is packed: see `pack`.
-    The other options are the merge command's, with its defaults and checks.
+    The other options are those of `place`, for the result, and the merge command's, with its defaults.
     """
     size = {"keep": keep, "target_points": target_points, "max_bytes": max_bytes, "min_psnr": min_psnr}
+    placing = taken(PlacingOptions, options)
     code = {"loss": loss, "strategy": strategy, "merge_score": score}
     given = _given(MERGE, size | code | options, model, data, format)
-    return _result(Job(MERGE, given, model, data), progress)
+    return _result(Job(MERGE, given, model, data, placing=placing), progress)
 
 
 def pack(
@@ -109,8 +112,9 @@ def pack(
     """
     if max_bytes is not None or options.keys() & COUNT_OPTIONS:
         return merge(model, data, max_bytes=max_bytes, format=format, progress=progress, **options)
+    placing = taken(PlacingOptions, options)
     given = _given(MERGE, options, model, data, format)
-    return _result(Job(MERGE, given, model, data, only_packs=True), progress)
+    return _result(Job(MERGE, given, model, data, placing=placing, only_packs=True), progress)
 
 
 def train(
@@ -190,7 +194,12 @@ def _result(job: Job, progress: Listener | None) -> Result:
     for level in outcome.levels:
         assert level.gaussians is not None
         own = replace(provenance, size=level.figures["bytes"], packed=level.packed)
-        models.append(Model.of(level.gaussians.to(device), own))
+        model = level.gaussians
+        if task.placement:  # it was scored where its views are
+            own = moved_away(own)
+            model = decode(level.packed[1], level.packed[0]) if level.packed else task.placement.of(model)
+            model = replace(model, antialiased=level.gaussians.antialiased)
+        models.append(Model.of(model.to(device), own))
         if given and level.lineage:
             models[-1] = models[-1].with_attributes_of(given, level.lineage.carry)
             destinations.append(level.lineage.destination.to(device, torch.int64))

@@ -7,7 +7,7 @@ import torch
 
 from splatmerge.options.blocks import WHERE
 from splatmerge.options.model import ModelOptions
-from splatmerge.options.parser import Command
+from splatmerge.options.parser import Command, Group
 from splatmerge.options.run import RunOptions
 from splatmerge.utils.errors import UserError
 
@@ -30,9 +30,20 @@ def checked_keywords(
         if value is None:
             continue
         option = options[name]
-        if hasattr(value, "tolist") or isinstance(value, torch.device):  # NumPy's and torch's own types
-            value = str(value) if isinstance(value, torch.device) else value.tolist()
-        values[name] = option.convert(value)
+        values[name] = option.convert(_plain(value))
         if option.ignored and values[name] != option.default:
             raise UserError(f"{function}() cannot honour {name}: {option.help}.")
     return values
+
+
+def taken(group: type[Group], keywords: dict[str, Any]) -> Group:
+    """A group of options that checks itself, with the values that are removed for it from `keywords`."""
+    given = {name: keywords.pop(name, None) for name in vars(group())}
+    return group(**{name: _plain(value) for name, value in given.items() if value is not None})
+
+
+def _plain(value: Any) -> Any:
+    """In place of NumPy's and torch's own types."""
+    if isinstance(value, torch.device):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,8 +1,8 @@
-"""Models for the library: saving, tidying, and exchanging them as plain tensors."""
+"""Models for the library: saving, tidying, placing, joining, and exchanging them as plain tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from splatmerge.api.keywords import taken
+from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.pipeline.models import Model, PathLike, Provenance, as_path, attributes_of, provenance_of
+from splatmerge.pipeline.screen_filter import records_filter
+from splatmerge.publishing.capture import recorded_cameras
+from splatmerge.publishing.targets import Target, target_of
 from splatmerge.scene.attributes import check_attributes, with_columns
+from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io import (
+    Pieces,
     decode,
-    format_of,
-    is_streamed,
-    save_gaussians,
-    write_streamed,
+    joining,
 )
+from splatmerge.scene.model_io.leaves import claim_model
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, split_origin, user_positions
 from splatmerge.scene.model_io.sanitise import MAX_POSITION, usable_rows
-from splatmerge.scene.model_io.streamed_writer import claim_model
+from splatmerge.scene.placement import placement_of
 from splatmerge.scene.primitives import FLAT_LOG_SCALE, GAUSSIAN, SURFEL
 from splatmerge.scene.tidy import tidied
-from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -36,35 +40,43 @@ SAVE_WAIT_SECONDS = 10  # for another writer of the same name: each process of a
 def save(model: Gaussians, path: PathLike, **options: Any) -> int:
     """Write atomically, in the format that the suffix names, and return the file's size in bytes.
 
-    A packed model's own file is written as it is. Otherwise the options are export's `clip`, `spz_version`
-    and `sog_version`. A file of that name is replaced, even the one that the model was loaded from.
+    A packed model's own file is written as it is. Otherwise the options are export's `clip`, `spz_version`,
+    `spz_axes` and `sog_version`. A page or a tileset also takes `viewer_package`, or `geo` or `crs`.
+    A file of that name is replaced, even the one that the model was loaded from.
     Only a plain PLY holds the model's attributes.
     """
     path, model = as_path(path), checked(model, reach=float("inf"))  # a PLY holds any position
+    target = target_of(path, taken(PublishingOptions, options))
     with claim_model(path, wait=SAVE_WAIT_SECONDS):
-        return _write(model, path, options)
+        return _write(model, target, options)
 
 
-def _write(model: Gaussians, path: Path, options: dict[str, Any]) -> int:
+def _write(model: Gaussians, target: Target, options: dict[str, Any]) -> int:
     packed = provenance_of(model).packed
-    suffix = "sog" if is_streamed(path) else format_of(path)
-    if (attributes := attributes_of(model)) and suffix == "ply":
+    if (attributes := attributes_of(model)) and target.suffix == "ply":
         model, packed = with_columns(model, attributes), None
     elif attributes:
-        log.warning(f"Only a plain PLY holds attributes, so {path} lacks {', '.join(map(str, attributes))}.")
-    if packed and packed[0] == suffix and not options and _decodes_to(*packed, model):
-        if is_streamed(path):
-            with write_streamed(path, 1) as writer:
-                writer.add_leaf([packed[1]])
-            return writer.size
-        with atomic_write(path) as file:
-            return file.write(packed[1])
-    saved = save_gaussians(model, path, **options)
+        names = ", ".join(map(str, attributes))
+        log.warning(f"Only a plain PLY holds attributes, so {target.path} lacks {names}.")
+    pieces = Pieces.of(model)
+    fits = packed and packed[0] == target.suffix and not (options or target.required_options)
+    kept = packed[1] if packed and fits and _decodes_to(*packed, model) else None
+    placing = PlacingOptions(upright=False if kept else None)
+    placement = target.place(placing, pieces, partial(_cameras, model))
+    if kept and not placement:
+        return target.write(kept)
+    saved = target.save(placement.of_pieces(pieces), **options)
     if packed:
         log.warning(
-            f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {path} is written anew."
+            f"The model was packed to {len(packed[1]):,} bytes of {packed[0]}, but {target.path} is written "
+            "anew."
         )
     return saved.size
+
+
+def _cameras(model: Gaussians) -> list[Camera]:
+    file = provenance_of(model).file
+    return recorded_cameras(model, None, file.folder if file else None)
 
 
 def _decodes_to(suffix: str, data: bytes, model: Gaussians) -> bool:
@@ -81,6 +93,51 @@ def tidy(
     options = TidyOptions(tuple(np.ravel(box).tolist()), tuple(np.ravel(sphere).tolist()), drop_floaters)
     kept = tidied(checked(model), options).copy()
     return replace(Model.of(kept, replace(provenance_of(model), packed=None)), attributes=attributes_of(kept))
+
+
+def place(model: Gaussians, cameras: Sequence[Camera] | None = None, **options: Any) -> Model:
+    """A copy that is stood `upright`, and then moved by `scale`, `rotate` (degrees) and `translate`.
+
+    Up is found from the `cameras`, by default those that the model's files record, or else from its shape.
+    """
+    placing, model = taken(PlacingOptions, options), checked(model)
+    for name in options:
+        raise UserError(f"place() does not take {name}.")
+
+    def capture() -> list[Camera]:
+        return _cameras(model) if cameras is None else [c.relative_to(model.origin) for c in cameras]
+
+    placement = placement_of(placing, Pieces.on_demand(model), capture)
+    placement.warn_of_losses(model)
+    provenance = replace(provenance_of(model), packed=None)
+    placed = Model.of(placement.of(model).copy(), moved_away(provenance) if placement else provenance)
+    return placed.with_attributes_of(model, Tensor.clone)
+
+
+def moved_away(provenance: Provenance) -> Provenance:
+    """Of a model that has left the coordinates of its folder's cameras."""
+    file = provenance.file and replace(
+        provenance.file, folder=None, frame="unknown", dataparser_transform=None
+    )
+    settings = {name: value for name, value in provenance.settings.items() if name != "scene_transform"}
+    return replace(provenance, file=file, settings=settings)
+
+
+def join(*models: Gaussians) -> Model:
+    """The rows of all in order, on the first one's device, as `splatmerge export` joins them.
+
+    It has the attributes that all of them have.
+    """
+    if not models:
+        raise UserError("join() needs at least one model.")
+    names = [f"model {number}" for number, _ in enumerate(models, 1)]
+    joined = joining.join([Pieces.on_demand(checked(model)) for model in models], names).joined()
+    known = all(records_filter(model, provenance_of(model)) for model in models)
+    own = [attributes_of(model) for model in models]
+    shared = [name for name in own[0] if all(name in one for one in own)]
+    attributes = {name: torch.cat([one[name].cpu() for one in own]) for name in shared}
+    result = Model.of(joined, Provenance(certain=frozenset(["antialiasing"] * known)))
+    return replace(result, attributes=attributes).to(models[0].device)
 
 
 def from_tensors(

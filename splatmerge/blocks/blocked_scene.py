@@ -15,13 +15,14 @@ from splatmerge.options.settings import Settings
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians, joined
 from splatmerge.scene.model_io.pieces import Pieces, concatenated
+from splatmerge.scene.placement import UNMOVED, Placement
 from splatmerge.scene.views import Split
 from splatmerge.training.loop import Setup
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.progress import progress_bar
 
 # A kind is a folder of the store, with a file of rows for each block. Each level L adds the kinds mergedL,
-# healedL, packedL (a .sog) and shippedL (the output, read back).
+# healedL, packedL (a .sog or .spz) and shippedL (the output, read back).
 INPUT, HALO, DRAFT = "input", "halo", "draft"
 ROWS = "rows"  # a folder with the numbers, as int32, that each block's input rows have in the scene
 HELD_ROWS = 5_000_000  # drawn at once with photos: 1.2 GB at SH degree 3. Further blocks are drafts
@@ -118,6 +119,17 @@ class BlockedScene:
     def shares(self) -> Record:
         """As `planning.shares_of` gives them."""
         return self.result("shares", 0)
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Of the packed chunks and files. All other kinds stay in the input's frame."""
+        record = self.store.record("placement")
+        return Placement(np.array(record["matrix"])) if record else UNMOVED
+
+    @property
+    def suffix(self) -> str:
+        """The format that a byte budget is for, and that streamed levels are packed in."""
+        return self.settings.merge_run.export[0]
 
     def counts(self, block: int) -> list[int]:
         """Of its levels. A streamed sky has one level for all."""

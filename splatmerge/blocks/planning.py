@@ -11,13 +11,11 @@ from splatmerge.blocks.views import training_cameras
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts
 from splatmerge.packing.budget import PackJob, plan_for
-from splatmerge.scene.model_io import encode
-from splatmerge.scene.model_io.streamed_writer import loose_size
+from splatmerge.scene.model_io import encode, streamed_writer, tileset
 from splatmerge.utils.errors import UserError
 
 STREAMED_LEVELS = (0.5, 0.1, 0.02)  # each for three times the distance, and so for a ninth of the pixels
-# The most that a streamed SOG's index takes: once, for each block's two nodes, and for each chunk.
-INDEX_BYTES, NODE_BYTES, RUN_BYTES = 200, 370, 80
+OVERHEADS = {"sog": streamed_writer.OVERHEAD, "spz": tileset.OVERHEAD}  # by the format of the chunks
 LEAST_CHUNK_BYTES = 600  # beyond those of a single Gaussian: room for a few more, and for their codebooks
 SLICES = 512  # of a block's Gaussians, ranked by worth
 EVEN_SHARE = 0.1  # of the count goes by size alone, for what the views did not see
@@ -52,9 +50,9 @@ def _chunk_room(blocked: BlockedScene, budget: int, degree: int) -> tuple[int, i
     """The bytes that each chunk is packed to besides its Gaussians, and those that all Gaussians share."""
     blocks, versions = len(blocked.plan.sizes), blocked.settings.shipping.versions
     chunks = blocks * len(STREAMED_LEVELS) - (len(STREAMED_LEVELS) - 1) * (blocked.plan.cut.sky is not None)
-    row = blocked.sample.map(lambda value: value[:1]).with_sh_degree(0)
-    bundle = encode(row, "sog", chunk_degree=degree, **versions)
-    least = INDEX_BYTES + blocks * NODE_BYTES + chunks * (RUN_BYTES + loose_size(bundle) + LEAST_CHUNK_BYTES)
+    row = blocked.placement.of(blocked.sample.map(lambda value: value[:1]).with_sh_degree(0))
+    bundle, taken = encode(row, blocked.suffix, chunk_degree=degree, **versions), OVERHEADS[blocked.suffix]
+    least = taken.once + blocks * taken.leaf + chunks * (taken.chunk + taken.size(bundle) + LEAST_CHUNK_BYTES)
     if budget <= least:
         raise UserError(f"The levels of {blocks} blocks need over {least:,} bytes. Raise --max_bytes.")
     return len(bundle) + LEAST_CHUNK_BYTES, budget - least
@@ -64,11 +62,12 @@ def _trial(blocked: BlockedScene, budget: float) -> tuple[int, int]:
     """The count and the bands for `budget` bytes, from the block of median size and its part of them."""
     settings, sizes = blocked.settings, blocked.plan.sizes
     block = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
-    model, (suffix, *_) = blocked.load(INPUT, block), settings.merge_run.export
+    original, suffix = blocked.load(INPUT, block), blocked.suffix
+    renders = Renders(original, training_cameras(blocked, block, original), blocked.device)
+    model, views = blocked.placement.with_views(original, renders)
     header = len(encode(model.map(lambda value: value[:1]).with_sh_degree(0), suffix))
     part = len(model) / sum(sizes)
     own = header + int(part * (budget - header * (not blocked.streamed)))
-    views = Renders(model, training_cameras(blocked, block, model), blocked.device)
     job = PackJob(views, suffix, blocked.setup, settings.optimization, settings.shipping.versions)
     size = plan_for(model, job, own if own >= header else int(budget), bool(blocked.photos))
     return min(sum(sizes), round(size.points / part)), size.sh_degree

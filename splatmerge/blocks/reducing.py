@@ -90,7 +90,7 @@ def tune_with_neighbours(blocked: BlockedScene, block: int) -> Record:
 
 
 def pack_levels(blocked: BlockedScene, block: int) -> Record:
-    """Make each level a .sog, as precise as its distance needs."""
+    """Make each level a packed file, as precise as its distance needs."""
     settings, budgets = blocked.settings, blocked.shares["bytes"]
     options = replace(settings.optimization, random_background=True)
     cameras = training_cameras(blocked, block, blocked.load(INPUT, block))
@@ -99,7 +99,8 @@ def pack_levels(blocked: BlockedScene, block: int) -> Record:
     for level, count in reversed([*enumerate(blocked.counts(block))]):
         model = blocked.load(blocked.finished(level), block)
         views = Renders(model, cameras_for_level(blocked, cameras, level, count), blocked.image_store)
-        job = PackJob(views, "sog", blocked.setup, options, encoding)
+        model, moved = blocked.placement.with_views(model, views)
+        job = PackJob(moved, blocked.suffix, blocked.setup, options, encoding)
         budget = budgets and budgets[block][level] + spare * (level == 0)
         packed = pack(model, job, budget, blocked.patch["pack_iterations"])
         spare += budget - len(packed.data) if budget else 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from splatmerge.cli.shrink_folder import note_model, pairs_in, sizes_of, table
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.parser import Configuration
+from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.train import MERGE, ShrinkOptions
 from splatmerge.pipeline.job import Job
@@ -14,16 +15,16 @@ from splatmerge.pipeline.models import as_path
 from splatmerge.pipeline.resolving import check_early
 from splatmerge.pipeline.run import run
 from splatmerge.pipeline.scenes import Scene
+from splatmerge.publishing.targets import kind_of, target_of
 from splatmerge.runs.folder import BLOCKS
 from splatmerge.runs.journal import Journal
 from splatmerge.runs.outputs import FileOutput
 from splatmerge.runs.receipts import Receipt
 from splatmerge.runs.report.report import Report
 from splatmerge.runs.summary import closing_table, summary_of
-from splatmerge.scene.model_io import FORMATS, format_of
 from splatmerge.scene.model_io.formats import find_format
-from splatmerge.scene.model_io.streamed import INDEX, is_streamed
-from splatmerge.scene.model_io.streamed_writer import claim_model
+from splatmerge.scene.model_io.leaves import claim_model
+from splatmerge.scene.model_io.streamed import INDEX
 from splatmerge.training.loop import Record
 from splatmerge.utils.atomic import claim
 from splatmerge.utils.command import USER_ERROR_STATUS, explain
@@ -39,12 +40,14 @@ def shrink(config: Configuration) -> int:
     options, tidy, photos = config[ShrinkOptions], config[TidyOptions], bool(config.values["source_path"])
     source, target = as_path(options.source), as_path(options.target)
     given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
-    if config[MergeOptions].level_count > 1 and not is_streamed(target):
+    kind = kind_of(target)
+    streams = kind is not None and kind.streams
+    if config[MergeOptions].level_count > 1 and not streams:
         raise UserError(
             "shrink writes one file for a model, so give --keep or --target_points one value. "
             f"For levels of detail, write {target.parent / INDEX}."
         )
-    if options.destination and is_streamed(target):
+    if options.destination and streams:
         raise UserError("--destination names the rows of one file, and streamed levels have many files.")
     check_early(MERGE, given, photos)
     if photos and (tidy.box or tidy.sphere):
@@ -53,14 +56,14 @@ def shrink(config: Configuration) -> int:
             "Leave out -s; --cameras FILE keeps the capture's views."
         )
     job = Job(MERGE, given, source, Scene() if photos else None, hints=config.hints, tidy=tidy)
-    one_model = is_streamed(target) or target.name.lower().endswith(tuple(f".{suffix}" for suffix in FORMATS))
-    if source.is_dir() and not one_model:
+    job = replace(job, placing=config[PlacingOptions])
+    if source.is_dir() and kind is None:
         return _shrink_folder(source, target, job, config)
-    if "format" in config.given and options.format != _format_of(target):
+    if "format" in config.given and options.format != target_of(target, config[PublishingOptions]).suffix:
         raise UserError(
             f"{target} is not a name for --format {options.format}. For one file, the suffix is enough."
         )
-    job = _job_for(source, target, job)
+    job = _job_for(source, target, job, config)
     _shrink_file(job, target, config, Receipt(job, work_folder(target) / WRITTEN))
     return 0
 
@@ -82,15 +85,19 @@ def _shrink_folder(source: Path, target: Path, job: Job, config: Configuration) 
     return USER_ERROR_STATUS if any("problem" in row for row in rows) else 0
 
 
-def _job_for(source: Path, target: Path, job: Job) -> Job:
+def _job_for(source: Path, path: Path, job: Job, config: Configuration) -> Job:
     note_model(source)
-    given = {**job.given, **find_format(_format_of(target)).required_options, "model_path": str(target)}
-    return replace(job, given=given, model=source)
+    target = target_of(path, config[PublishingOptions])
+    given = {**job.given, **find_format(target.suffix).required_options, **target.required_options}
+    if budget := given.get("max_bytes"):
+        given["max_bytes"] = target.room(budget)
+    output = FileOutput(target, _beside(path, config[ShrinkOptions]).get("destination"))
+    return replace(job, given=given | {"model_path": str(path)}, model=source, output=output)
 
 
 def _shrink_unless_done(source: Path, target: Path, job: Job, config: Configuration) -> Record:
     """One model of a folder. Returns its summary, or the sizes of a result that this very job has made."""
-    job = _job_for(source, target, job)
+    job = _job_for(source, target, job, config)
     options, receipt = config[ShrinkOptions], Receipt(job, target.with_name(f".{target.name}.receipt"))
     if target.is_file() and not options.overwrite:
         require_no_input(target)
@@ -114,7 +121,7 @@ def _shrink_file(job: Job, target: Path, config: Configuration, receipt: Receipt
     with claim_model(target, may_replace, receipt.write), ExitStack() as claims:
         for path in beside.values():
             claims.enter_context(claim(path, options.overwrite))
-        job = replace(job, host=host, output=FileOutput(target, beside.get("destination")))
+        job = replace(job, host=host)
         summary = summary_of(run(job, [Journal(Report(beside["report"]))] if options.report else []))
     if job.scene is None and job.tidy != TidyOptions():
         log.info("The agreement is with the input as tidied.")
@@ -134,7 +141,3 @@ def _beside(target: Path, options: ShrinkOptions) -> dict[str, Path]:
     """The other files that are asked for, by option."""
     endings = {"report": "html", "destination": "destination.npy"}
     return {name: Path(f"{target}.{ending}") for name, ending in endings.items() if getattr(options, name)}
-
-
-def _format_of(target: Path) -> str:
-    return "sog" if is_streamed(target) else format_of(target)

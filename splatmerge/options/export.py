@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from splatmerge.options.field import PRIMITIVES
 from splatmerge.options.option import option
 from splatmerge.options.parser import Command
+from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.shipping import ShippingOptions, TidyOptions
 
 LEVEL_HELP = (
@@ -16,10 +17,13 @@ LEVEL_HELP = (
 class ExportOptions:
     """Conversion."""
 
-    source: str = option("", "a model folder, PLY, SOG, SPZ, .glb, .splat or checkpoint", position="IN")
+    source: tuple[str, ...] = option(
+        (), "a model folder, PLY, SOG, SPZ, .glb, .splat or checkpoint; several are joined", position="IN"
+    )
     target: str = option(
         "",
-        "the file to write: .ply, .compressed.ply, .sog, .spz, .glb, .splat or lod-meta.json",
+        "the file to write: .ply, .compressed.ply, .sog, .spz, .glb, .splat, .html, lod-meta.json or "
+        "tileset.json",
         position="OUT",
     )
     iteration: int = option(-1, "the saved step to take from a model folder; -1 is the highest", minimum=-1)
@@ -32,7 +36,7 @@ class ExportOptions:
     )
     axes: str = option(
         "x,y,z",
-        "the new axes in terms of the old: x,-y,-z goes between PLY's and Niantic's SPZ axes, and x,z,-y "
+        "the new axes in terms of the old: x,-y,-z turns a model over, and x,z,-y goes "
         "from z-up to y-up; write --axes=-x,y,z if the first is negative",
         metavar="X,Y,Z",
     )
@@ -41,7 +45,7 @@ class ExportOptions:
     filter_variance: float | None = option(None, "likewise, with a filter of this many px²", minimum=0.001)
     cameras: str | None = option(
         None,
-        "bake a colour field for the views in this cameras.json; by default the model folder's",
+        "a cameras.json, to bake a colour field for and to find up by; by default the model folder's",
         metavar="FILE",
     )
     bake_iterations: int | None = option(
@@ -63,8 +67,8 @@ class ExportOptions:
 
 EXPORT = Command(
     "export",
-    "Convert a model to the format that OUT's suffix names.",
+    "Convert a model, or several joined, to the format that OUT's suffix names.",
     "scan.ply scan.spz",
-    (ExportOptions, ShippingOptions, TidyOptions),
+    (ExportOptions, ShippingOptions, TidyOptions, PlacingOptions, PublishingOptions),
     without=("max_bytes", "pack_iterations"),
 )

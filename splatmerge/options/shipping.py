@@ -27,11 +27,17 @@ class ShippingOptions:
     )
     sog_version: int = option(2, "the most viewers read 2; 3 is the newest", choices=(2, 3))
     spz_version: int = option(3, "3 is gzip, which older viewers read too; 4 is zstd", choices=(3, 4))
+    spz_axes: str | None = option(
+        None,
+        "rub is the format's own, with y up; ply suits Babylon.js and splat-transform; by default rub, "
+        "unless the input is an SPZ that does not name its axes",
+        choices=("rub", "ply"),
+    )
 
     @property
     def versions(self) -> dict[str, Any]:
         """As keywords for writing a file."""
-        return {"sog_version": self.sog_version, "spz_version": self.spz_version}
+        return {"sog_version": self.sog_version, "spz_version": self.spz_version, "spz_axes": self.spz_axes}
 
 
 @dataclass(frozen=True)

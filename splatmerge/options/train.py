@@ -10,6 +10,7 @@ from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.options.option import option
 from splatmerge.options.parser import Command
 from splatmerge.options.pipeline import DeviceOptions, PipelineOptions
+from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.run import MergeRunOptions, PhotoFreeOptions, RunOptions
 from splatmerge.options.shipping import DEFAULT_FORMAT, FORMAT_NAMES, ShippingOptions, TidyOptions
 from splatmerge.options.vgg import VggOptions
@@ -63,8 +64,8 @@ class ShrinkOptions:
     source: str = option("", "a model's file or folder, or a folder of models", position="IN")
     target: str = option(
         "",
-        "the file to write: .sog, .spz, .compressed.ply, .glb, .splat or .ply; "
-        "DIR/lod-meta.json for levels that stream; or a folder",
+        "the file to write: .sog, .spz, .compressed.ply, .glb, .splat, .ply, or .html for a page; "
+        "DIR/lod-meta.json or DIR/tileset.json for levels that stream; or a folder",
         position="OUT",
     )
     format: str = option(DEFAULT_FORMAT, "of the files, if OUT is a folder", choices=FORMAT_NAMES)
@@ -81,10 +82,12 @@ SHRINK = Command(
     "Make a model smaller, with its photos (-s) or without. Give --max_bytes, --keep or --target_points.",
     "scan.ply small.sog --max_bytes 2MB",
     (
-        *(ShrinkOptions, ShippingOptions, TidyOptions, MergeOptions, ModelOptions),
+        *(ShrinkOptions, ShippingOptions, TidyOptions, PlacingOptions, PublishingOptions),
+        *(MergeOptions, ModelOptions),
         *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions, VggOptions),
     ),
-    main="format report overwrite max_bytes box sphere drop_floaters keep target_points min_psnr effort "
+    main="upright scale rotate translate geo "
+    "format report overwrite max_bytes box sphere drop_floaters keep target_points min_psnr effort "
     "perceptual source_path sh_degree cameras device iterations",
     without=MERGE.without,
     defaults=MERGE_DEFAULTS,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splatmerge.evaluation.renders import Renders
+from splatmerge.evaluation.renders import are_renders
 from splatmerge.kernels.kdtree import morton_order
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.options.optimization import OptimizationOptions
@@ -60,7 +60,7 @@ class PackJob:
 
     @property
     def photos(self) -> bool:
-        return not isinstance(self.views, Renders)
+        return not are_renders(self.views)
 
     def storable(self, gaussians: Gaussians) -> Gaussians:
         """The rows and the primitive that the format keeps. Raises now what writing any such model would."""
@@ -74,7 +74,7 @@ class PackJob:
 
     def written(self, gaussians: Gaussians) -> bytes:
         """The file as `save_gaussians` writes it, whatever it would have to clip."""
-        file, how = io.BytesIO(), Encoding(**self.format_options | {"clip": True})
+        file, how = io.BytesIO(), replace(Encoding(**self.format_options), clip=True)
         self.format.write(self.format.ready(gaussians.to("cpu")), file, how)
         return file.getvalue()
 

@@ -19,7 +19,8 @@ from splatmerge.packing.order import shortest_path
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import sog_codes, sog_writer, spz
 from splatmerge.scene.model_io.comments import users_comments
-from splatmerge.scene.model_io.formats import Encoding
+from splatmerge.scene.model_io.formats import Encoding, find_format
+from splatmerge.scene.model_io.pieces import Pieces
 
 # The widest steps, beyond which the curvature says little about the loss.
 MAX_QUAT_STEP, MAX_SCALE_STEP, MAX_OPACITY_STEP, MAX_COLOUR_STEP = 0.24, 0.8, 0.25, 0.6
@@ -192,7 +193,7 @@ class Spz:
             sh=sh,
         )
         file = io.BytesIO()
-        spz.write(model.to("cpu"), file, self.encoding.clip, self.encoding.spz_version)
+        find_format("spz").write(Pieces.of(model), file, self.encoding)
         return file.getvalue()
 
 

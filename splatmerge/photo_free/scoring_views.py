@@ -10,6 +10,7 @@ from splatmerge.photo_free.viewpoints import CHOICE, Viewpoints
 from splatmerge.scene.camera_placement import Layout, near_cameras, upright
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.vertical import PLY_UP, find_vertical
 
 COUNT = 16
 PLACED_COUNT = 48  # placed views differ more, and a place with many parts needs one for each
@@ -20,9 +21,6 @@ SIDES = (32, 400)  # pixels; within these, four to a Gaussian, so that a small m
 KNOWN_SIDE, PLACED_SIDE = 1024, 640
 RECOVERED_REACH = 2.0  # times as far as training views stray: the real cameras were about that far off
 SHOWN = 3  # the first views are for people to look at
-DEFAULT_UP = (0.0, -1.0, 0.0)  # in a PLY, as COLMAP leaves it
-FLAT = 0.4  # a model stands on ground if its least variance is below this share of the next
-GROUND_REACH = 2.0  # core radii within which a place is flattest along its vertical
 
 
 def side_for(gaussians: Gaussians, most: int = SIDES[1]) -> int:
@@ -38,13 +36,14 @@ def near_known(known: Sequence[Camera], layout: Layout, rng: np.random.Generator
 
 
 def from_viewpoints(
-    found: Viewpoints, up: Sequence[float] | None, size: int, rng: np.random.Generator
+    found: Viewpoints, gaussians: Gaussians, size: int, rng: np.random.Generator
 ) -> list[Camera]:
-    """Upright test cameras for a model with no known ones. `up` is the vertical in its file, if any."""
+    """Upright test cameras for a model with no known ones."""
     found = replace(found, candidates=CHOICE * PLACED_COUNT)  # from more, only the widest would be taken
     layout, cameras = found.layout, found.cameras(PLACED_COUNT, PLACED_COUNT, size, rng, RECOVERED_REACH)
-    vertical = np.array(up) if up else _vertical(layout, cameras)
-    cameras.sort(key=lambda camera: -_appeal(camera, layout, vertical))
+    guess = find_vertical(gaussians)
+    vertical = guess.up if guess.sure else np.array(PLY_UP)
+    cameras.sort(key=lambda camera: -appeal(camera, layout, vertical))
     return [upright(camera, vertical) for camera in cameras]
 
 
@@ -57,17 +56,7 @@ def _with_close_ones(cameras: list[Camera], layout: Layout) -> list[Camera]:
     return cameras[:-CLOSE_COUNT] + [advanced(camera) for camera in cameras[-CLOSE_COUNT:]]
 
 
-def _vertical(layout: Layout, cameras: Sequence[Camera]) -> np.ndarray:
-    """The up direction: the ground's normal on the cameras' side, or the usual one if there is no ground."""
-    points = layout.points[layout.distances <= GROUND_REACH * layout.core] - layout.centre
-    spreads, axes = np.linalg.eigh(points.T @ points)
-    if spreads[0] >= FLAT * spreads[1]:
-        return np.array(DEFAULT_UP)
-    heights = [(camera.centre - layout.centre) @ axes[:, 0] for camera in cameras]
-    return axes[:, 0] * math.copysign(1, np.median(heights))
-
-
-def _appeal(camera: Camera, layout: Layout, up: np.ndarray) -> float:
+def appeal(camera: Camera, layout: Layout, up: np.ndarray) -> float:
     """How well a view shows the model to a person: best if level and holding much of its middle."""
     subject = camera.in_view(layout.points)[layout.distances <= layout.core].mean()
     return float(subject * (1 - (camera.world_to_camera[2, :3] @ up) ** 2))

@@ -197,7 +197,7 @@ def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOption
     return Places(
         found.description,
         partial(found.cameras, count, growth * count, options.teacher_size or 1),
-        partial(from_viewpoints, found, gaussians.metadata.up, side_for(gaussians, PLACED_SIDE)),
+        partial(from_viewpoints, found, gaussians, side_for(gaussians, PLACED_SIDE)),
         found.survey,
     )
 

@@ -29,6 +29,7 @@ from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.pipeline.checking import checked_settings
 from splatmerge.pipeline.job import BlockHost, Job
 from splatmerge.pipeline.models import Input, Model
+from splatmerge.pipeline.placing import checked_placement
 from splatmerge.pipeline.preparing import warn_of_seen_test_views
 from splatmerge.pipeline.resolving import fitted_to, resolve, setup_of
 from splatmerge.pipeline.scenes import Scene
@@ -39,7 +40,6 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import decode, encode, to_dataset_frame
 from splatmerge.scene.model_io.pieces import Pieces
-from splatmerge.scene.model_io.save import check_place
 from splatmerge.scene.tidy import tidied_pieces, tidied_with_lineage
 from splatmerge.scene.views import Split
 from splatmerge.utils.command import warnings_only
@@ -105,13 +105,13 @@ class BlockMerge:
         learns_from = Source.PHOTOS if self.data else Source.PATCH
         settings = resolve(MERGE, given, Model.of(self.sample, self.provenance), learns_from, self.kind)
         count = final_counts(settings.merge, pieces.rows)[0]  # these refuse now what they would hours later
-        if self.streamed:
-            check_place(Pieces.of(self.sample), "sog")
+        photos = self.data.split(settings, device) if self.data else None
+        self.placement = checked_placement(job, Pieces.of(self._shapes), photos, settings)
         for suffix in () if self.streamed else settings.merge_run.export:
             with warnings_only():
-                encode(self.sample.with_sh_degree(0), suffix, **settings.shipping.versions)
-        if self.data:
-            settings = fitted_to(settings, self.data.split(settings, device).train.cameras, count, self.kind)
+                encode(self.placement.of(self.sample.with_sh_degree(0)), suffix, **settings.shipping.versions)
+        if photos:
+            settings = fitted_to(settings, photos.train.cameras, count, self.kind)
         self.settings = settings.with_defaults(host.kept_defaults())
         self.unsettled = set(OPEN_OPTIONS) - settings.given
         if not settings.chosen.get("scene_transform"):  # an empty one, as in a config.yaml, settles nothing
@@ -131,6 +131,7 @@ class BlockMerge:
         with self.stopwatch.phase("cutting"):
             if store.record("plan") is None:
                 self._cut(store)
+        store.note("placement", {"matrix": self.placement.matrix.tolist()})
         self._open(store)
         if self.blocked.photos:
             if not self.blocked.fits_in_memory:
@@ -221,10 +222,11 @@ class BlockMerge:
         with self.stopwatch.phase("packing"):
             model = self.level(level).joined().to(self.blocked.device)
             if not self.packs_whole:
-                return converted(model, suffix, self.settings)
+                return converted(model, suffix, self.settings, self.placement)
             source = Source.PHOTOS if self.data else Source.RENDERS
             steps = schedule(model.device.type, source, self.settings.chosen)["pack_iterations"]
-            return ship(model, suffix, self.split(model), self.settings.changed(pack_iterations=steps))
+            settings = self.settings.changed(pack_iterations=steps)
+            return ship(model, suffix, self.split(model), settings, self.placement)
 
     def read_back(self, level: int, shipped: Pieces, in_order: bool) -> None:
         """Cut a level's file into blocks to score. Unless rows are `in_order`, each takes its nearest's."""
@@ -244,12 +246,12 @@ class BlockMerge:
             self.blocked.store.put(f"shipped{level}/{block}", part.rebased(self.sample.origin))
 
     def chunks(self, block: int) -> list[bytes]:
-        """A block's streamed levels, each as a .sog. They are also stored decoded, as by `read_back`."""
+        """A block's streamed levels, each packed. They are also stored decoded, as by `read_back`."""
         store, levels = self.blocked.store, range(len(self.blocked.counts(block)))
         chunks = [bytes(store.read(f"packed{level}/{block}") or b"") for level in levels]
         for level in self.levels:
-            decoded = decode(chunks[: level + 1][-1], "sog")
-            store.put(f"shipped{level}/{block}", decoded.rebased(self.sample.origin))
+            decoded = decode(chunks[: level + 1][-1], self.blocked.suffix)
+            store.put(f"shipped{level}/{block}", self.placement.undone(decoded, self.sample.origin))
         return chunks
 
     def score(self, lpips: Lpips | None) -> tuple[list[Quality], int]:

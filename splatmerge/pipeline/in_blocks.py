@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from splatmerge.blocks import cutting
@@ -12,6 +12,7 @@ from splatmerge.blocks.figures import by_block, shipped_count
 from splatmerge.blocks.layers import renders
 from splatmerge.blocks.lineages import scene_events
 from splatmerge.blocks.phases import PHASES
+from splatmerge.blocks.planning import OVERHEADS
 from splatmerge.options.blocks import WorkerOptions
 from splatmerge.options.train import MERGE
 from splatmerge.pipeline.block_merge import KEPT_SAMPLE, BlockMerge
@@ -19,12 +20,11 @@ from splatmerge.pipeline.job import Job, Output
 from splatmerge.pipeline.models import Input
 from splatmerge.pipeline.scoring import job_lpips
 from splatmerge.pipeline.task import Drawing, History, Level, Observer, Outcome, Task, level_iteration
+from splatmerge.publishing.targets import Target
 from splatmerge.scene.lineage import Lineage
-from splatmerge.scene.model_io import open_model, save_gaussians
+from splatmerge.scene.model_io import open_model
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.row_order import written_rows
-from splatmerge.scene.model_io.streamed import INDEX
-from splatmerge.scene.model_io.streamed_writer import loose_size, write_streamed
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -84,11 +84,12 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
     """Cut, merge, write and score. Observers see no steps, and the input's figures only at the end."""
     merge, file = BlockMerge(job, source, job.host(job)), source.provenance.file
     request = {name: value for name, value in merge.settings.values.items() if name not in merge.unsettled}
+    request["placing"] = merge.placement.matrix.round(9).tolist()  # as another machine would find it
     with merge.host.store(request | vars(job.tidy), file.path if file else None) as store:
         merge.prepare(store)
         history = History(input_saw_test_views=source.provenance.saw_test_views)
         task = Task(merge.settings, merge.sample, merge.split(merge.sample), source.provenance, history)
-        task.unsettled, task.stopwatch = merge.unsettled, merge.stopwatch
+        task.unsettled, task.stopwatch, task.placement = merge.unsettled, merge.stopwatch, merge.placement
         with task.stopwatch.paused():
             task.lpips = job_lpips(merge.blocked.photos, merge.settings, merge.blocked.device)
         for observer in observers:
@@ -99,10 +100,10 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
             log.warning("--trace_pairs has no effect on a merge in blocks, where each has its own rounds.")
         merge.merge()
         if job.output.streamed:
-            levels, size = _stream(merge, job.output.streamed)
+            levels, streamed = _stream(merge, job.output.streamed)
         else:
-            levels, size = [_deliver(merge, task, level, job.output) for level in merge.levels], None
-        outcome = _scored(merge, task, levels, size)
+            levels, streamed = [_deliver(merge, task, level, job.output) for level in merge.levels], None
+        outcome = _scored(merge, task, levels, streamed)
         for observer in observers:
             observer.finished(outcome)
     return outcome
@@ -115,7 +116,7 @@ def _drawing(blocked: BlockedScene, kind: str) -> Drawing:
 def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Level:
     """Write a level's files, and read back the one to ship: the first format's, or else the plain model."""
     level, pieces = Level((number + 1) * task.settings.optimization.iterations, {}), merge.level(number)
-    iteration, shipped = level_iteration(level.step, number), None
+    iteration, shipped, placed = level_iteration(level.step, number), None, merge.placement.of_pieces(pieces)
     merged = level.lineage = merge.lineage(number) if output.keeps_destinations else None
     level.events = scene_events(merge.blocked, merge.blocked.finished(number))
     with task.stopwatch.phase("saving"):
@@ -130,9 +131,9 @@ def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Leve
             level.gaussians, level.packed = packed.gaussians, (suffix, packed.data)
             level.descends(merged.then(packed.lineage) if merged else None)
             break
-        packing = _write(merge, number, suffix, paths)
+        packing = _write(merge, number, suffix, paths, output)
         if lineage := merged and (
-            merged.then(packing) if packing else merged.moved(written_rows(pieces, suffix))
+            merged.then(packing) if packing else merged.moved(written_rows(placed, suffix))
         ):
             output.save_destination(task, paths[0], lineage)
         if not shipped:
@@ -146,7 +147,8 @@ def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Leve
         if path := shipped or model:
             level.figures["bytes"], level.files["shipped"] = path.stat().st_size, output.name(path)
             with open_model(path) as file:
-                merge.read_back(number, file.pieces, in_order=not (shipped and merge.packs_whole))
+                pieces = file.pieces.map(lambda piece: merge.placement.undone(piece, merge.sample.origin))
+                merge.read_back(number, pieces, in_order=not (shipped and merge.packs_whole))
         else:
             level.gaussians = level.gaussians or pieces.joined()
             level.figures["bytes"] = len(level.packed[1]) if level.packed else 0
@@ -155,26 +157,28 @@ def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Leve
     return level
 
 
-def _write(merge: BlockMerge, number: int, suffix: str, paths: Sequence[Path]) -> Lineage | None:
+def _write(
+    merge: BlockMerge, number: int, suffix: str, paths: Sequence[Path], output: Output
+) -> Lineage | None:
     """Returns the lineage of the file's rows from the level's, if they were packed and not just converted."""
     packed = merge.packed(number, suffix) if merge.packs_whole else None
     with merge.stopwatch.phase("saving"):
         if packed is None:
-            save_gaussians(merge.level(number), paths[0], **merge.settings.shipping.versions)
+            placed = merge.placement.of_pieces(merge.level(number))
+            output.convert(paths[0], placed, merge.settings.shipping.versions)
         else:
-            with atomic_write(paths[0]) as file:
-                file.write(packed.data)
+            output.write(paths[0], packed.data)
         for path in paths[1:]:
             with paths[0].open("rb") as first, atomic_write(path) as file:
                 shutil.copyfileobj(first, file)
     return packed.lineage if packed else None
 
 
-def _stream(merge: BlockMerge, target: Path) -> tuple[list[Level], int]:
-    """Write a streamed SOG, with a leaf for each block. Returns its levels, and its whole size."""
+def _stream(merge: BlockMerge, target: Target) -> tuple[list[Level], Level]:
+    """Write a leaf for each block. Returns the levels, and the name and size of them all together."""
     steps = merge.settings.optimization.iterations
     levels = [Level((n + 1) * steps, {"bytes": 0}, {"model": f"level {n}"}) for n in merge.levels]
-    with merge.stopwatch.phase("saving"), write_streamed(target, len(levels)) as out:
+    with merge.stopwatch.phase("saving"), target.leaves(len(levels)) as out:
         for block in merge.blocked.blocks:
             chunks = merge.chunks(block)
             if block == merge.blocked.plan.cut.sky:
@@ -182,12 +186,12 @@ def _stream(merge: BlockMerge, target: Path) -> tuple[list[Level], int]:
             else:
                 out.add_leaf(chunks)
             for level, chunk in zip(levels, chunks, strict=False):
-                level.figures["bytes"] += loose_size(chunk)
-    return levels, out.size
+                level.figures["bytes"] += OVERHEADS[target.suffix].size(chunk)
+    return levels, Level(levels[-1].step, {"bytes": out.size}, {"shipped": target.path.name})
 
 
-def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed_size: int | None) -> Outcome:
-    """Score every level. The result is the last, or of a streamed SOG the finest with the bytes of all."""
+def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed: Level | None) -> Outcome:
+    """Score every level. The result is the last, or of those that stream the finest with the bytes of all."""
     (before, *qualities), view_count = merge.score(task.lpips)
     blocked, history = merge.blocked, task.history
     history.before = {"points": sum(blocked.plan.sizes), "bytes": task.provenance.size} | asdict(before)
@@ -197,8 +201,8 @@ def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed_size: i
             task.note_level(level)
     task.note_costs()
     result, number = levels[-1], len(levels) - 1
-    if streamed_size is not None:
-        result = Level(result.step, levels[0].figures | {"bytes": streamed_size}, {"shipped": INDEX})
+    if streamed is not None:
+        result = replace(streamed, figures=levels[0].figures | streamed.figures)
         number, result.events = 0, scene_events(blocked, blocked.finished(0))
     details = by_block(blocked, number)
     details["view_count"] = view_count

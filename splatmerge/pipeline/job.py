@@ -10,21 +10,31 @@ from splatmerge.blocks.blocked_scene import BlockedScene
 from splatmerge.blocks.phases import run_here
 from splatmerge.blocks.store import Store
 from splatmerge.options.parser import Command
+from splatmerge.options.publishing import PlacingOptions
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.stored import NO_HINTS, Hints
 from splatmerge.pipeline.resolving import Values
 from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.task import History, Task
+from splatmerge.publishing.targets import Target
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
+from splatmerge.scene.model_io import save_gaussians
 from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.placement import Capture, Placement, placement_of
+from splatmerge.utils.atomic import atomic_write
 
 
 class Output:
     """Where a job's files go. This one takes none, and the results stay in memory."""
 
-    streamed: Path | None = None  # the lod-meta.json to write, if all levels go into one streamed SOG
+    streamed: Target | None = None  # if all levels go into one output that streams
+
+    def place(self, options: PlacingOptions, model: Pieces, capture: Capture) -> Placement:
+        """The motion that the shipped files get. It may refuse a model that cannot go there."""
+        return placement_of(options, model, capture)
+
     keeps_destinations = True  # it wants to know where each input row has gone
 
     def save(self, task: Task, model: Gaussians | Pieces, iteration: int) -> Path | None:
@@ -37,6 +47,15 @@ class Output:
 
     def save_destination(self, task: Task, file: Path, lineage: Lineage) -> None:
         """Write the row of `file` in which each input row has ended, if that is kept."""
+
+    def write(self, path: Path, data: bytes) -> int:
+        """Write a packed model to one of the `paths`, and return the size of that file."""
+        with atomic_write(path) as file:
+            return file.write(data)
+
+    def convert(self, path: Path, model: Pieces, encoding: Values) -> None:
+        """Like `write`, by plain rounding."""
+        save_gaussians(model, path, **encoding)
 
     def name(self, path: Path) -> str:
         """A file as the summary names it."""
@@ -84,6 +103,7 @@ class Job:
     output: Output = field(default_factory=Output)
     hints: Hints = NO_HINTS  # for reading the model
     tidy: TidyOptions = field(default_factory=TidyOptions)  # what to cut from it first
+    placing: PlacingOptions = field(default_factory=PlacingOptions)  # of the shipped files
     only_packs: bool = False  # keep every Gaussian
     resumes: Interrupted | None = None
     host: Callable[["Job"], BlockHost] = lambda _: BlockHost()  # called only if the scene goes in blocks

@@ -15,6 +15,7 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import decode, encode
 from splatmerge.scene.model_io.row_order import written_rows
+from splatmerge.scene.placement import Placement
 from splatmerge.scene.views import Split
 from splatmerge.training.merge_plan import Goal
 from splatmerge.utils.errors import UserError
@@ -27,7 +28,7 @@ SIZE_TRIALS = 4  # these find the size to within 9%
 @dataclass(frozen=True)
 class Shipped:
     data: bytes
-    gaussians: Gaussians  # decoded, in the frame and on the device of the model that was written
+    gaussians: Gaussians  # decoded, in the frame and on the device of the model before it was placed
     lineage: Lineage  # of its rows, from that model's
 
 
@@ -35,29 +36,32 @@ def pack_job(views: Views, suffix: str, settings: Settings) -> PackJob:
     return PackJob(views, suffix, setup_of(settings), settings.optimization, settings.shipping.versions)
 
 
-def ship(model: Gaussians, suffix: str, split: Split, settings: Settings) -> Shipped:
+def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, placement: Placement) -> Shipped:
     """`model` in a format, fitted to its rounding and to the size or the quality that is asked for."""
     if settings.merge.min_psnr is None:
-        return _packed(model, suffix, split, settings, settings.shipping.max_bytes)
-    return _smallest(model, suffix, split, settings, settings.merge.min_psnr)
+        return _packed(model, suffix, split, settings, placement, settings.shipping.max_bytes)
+    return _smallest(model, suffix, split, settings, placement, settings.merge.min_psnr)
 
 
-def goal_for(split: Split, settings: Settings) -> Goal | None:
+def goal_for(split: Split, settings: Settings, placement: Placement) -> Goal | None:
     """Under `min_psnr`, a count will do if the model agrees that well once it is converted."""
     if settings.merge.min_psnr is None:
         return None
     suffix = next(iter(settings.merge_run.export), None)
 
     def psnr(model: Gaussians) -> float:
-        model = converted(model, suffix, settings).gaussians if suffix and not model.field else model
+        if suffix and not model.field:
+            model = converted(model, suffix, settings, placement).gaussians
         return trial_psnr(model, split, settings)
 
     return Goal(settings.merge.min_psnr + PACKING_DB * (suffix in CONTAINERS), psnr)
 
 
-def _smallest(model: Gaussians, suffix: str, split: Split, settings: Settings, least: float) -> Shipped:
+def _smallest(
+    model: Gaussians, suffix: str, split: Split, settings: Settings, placement: Placement, least: float
+) -> Shipped:
     """Bisect the size, from the plain conversion down."""
-    best = converted(model, suffix, settings)
+    best = converted(model, suffix, settings, placement)
     if (psnr := trial_psnr(best.gaussians, split, settings)) < least:
         raise UserError(
             f"As .{suffix}, even {len(model):,} Gaussians agree with the input to only {psnr:.2f} dB on its "
@@ -67,7 +71,7 @@ def _smallest(model: Gaussians, suffix: str, split: Split, settings: Settings, l
     for _ in range(SIZE_TRIALS * (suffix in CONTAINERS)):
         size = int(math.sqrt(failed * len(best.data)))
         with suppress(UserError):  # the size is below the format's least
-            trial = _packed(model, suffix, split, settings, size)
+            trial = _packed(model, suffix, split, settings, placement, size)
             if trial_psnr(trial.gaussians, split, settings) >= least:
                 best = trial
                 continue
@@ -76,23 +80,27 @@ def _smallest(model: Gaussians, suffix: str, split: Split, settings: Settings, l
 
 
 def _packed(
-    model: Gaussians, suffix: str, split: Split, settings: Settings, max_bytes: int | None
+    model: Gaussians,
+    suffix: str,
+    split: Split,
+    settings: Settings,
+    placement: Placement,
+    max_bytes: int | None,
 ) -> Shipped:
-    job, steps = pack_job(split.train, suffix, settings), settings.shipping.pack_iterations or 0
-    packed = pack(model, job, max_bytes, steps)
-    return _decoded(packed.data, suffix, model, packed.lineage)
+    placed, views = placement.with_views(model, split.train)
+    job, steps = pack_job(views, suffix, settings), settings.shipping.pack_iterations or 0
+    packed = pack(placed, job, max_bytes, steps)
+    return _decoded(packed.data, suffix, model, placement, packed.lineage)
 
 
-def converted(model: Gaussians, suffix: str, settings: Settings) -> Shipped:
+def converted(model: Gaussians, suffix: str, settings: Settings, placement: Placement) -> Shipped:
     """`model` in a format, by plain rounding."""
-    data, lineage = (
-        encode(model, suffix, **settings.shipping.versions),
-        Lineage.start(len(model), model.device),
-    )
-    return _decoded(data, suffix, model, lineage.moved(written_rows(model, suffix)))
+    placed = placement.of(model)
+    lineage = Lineage.start(len(model), model.device).moved(written_rows(placed, suffix))
+    return _decoded(encode(placed, suffix, **settings.shipping.versions), suffix, model, placement, lineage)
 
 
-def _decoded(data: bytes, suffix: str, model: Gaussians, lineage: Lineage) -> Shipped:
+def _decoded(data: bytes, suffix: str, model: Gaussians, placement: Placement, lineage: Lineage) -> Shipped:
     """A format without the antialiasing mark is scored as a viewer with that setting shows it."""
-    decoded = replace(decode(data, suffix).rebased(model.origin), antialiased=model.antialiased)
+    decoded = replace(placement.undone(decode(data, suffix), model.origin), antialiased=model.antialiased)
     return Shipped(data, decoded.to(model.device), lineage)

@@ -13,6 +13,7 @@ from splatmerge.packing.budget import plan_for
 from splatmerge.pipeline.colours import as_configured, field_switch, recolour
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import Input
+from splatmerge.pipeline.placing import checked_placement
 from splatmerge.pipeline.resolving import fitted_to, setup_of
 from splatmerge.pipeline.scoring import drawing, figures_of, lpips_of, surface_before
 from splatmerge.pipeline.screen_filter import as_trained, with_filter_of
@@ -22,7 +23,6 @@ from splatmerge.pipeline.to_size import start_to_size
 from splatmerge.scene.gaussians import method_of
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import Pieces, read_checkpoint
-from splatmerge.scene.model_io.save import check_place
 from splatmerge.scene.tidy import tidied_with_lineage
 from splatmerge.training.exposure import ExposureOptimiser
 from splatmerge.training.loop import Loop
@@ -56,8 +56,8 @@ def start(job: Job, task: Task) -> None:
     if job.scene is not None:
         task.gaussians, task.tidying = tidied_with_lineage(task.gaussians, job.tidy)
     state = job.resumes.state.pop("loop") if job.resumes else _recipe_state(task)
-    for suffix in task.settings.merge_run.export:
-        check_place(Pieces.on_demand(task.gaussians), suffix)
+    photos = task.split if job.scene else None
+    task.placement = checked_placement(job, Pieces.on_demand(task.gaussians), photos, task.settings)
     recolour(task)
     if job.only_packs:
         return
@@ -121,7 +121,7 @@ def _merging(task: Task, resumed: bool) -> Loop:
     with task.stopwatch.phase("optimisation"):
         if isinstance(views, Renders) and settings.optimization.iterations:
             views.preload()
-        goal = goal_for(task.split, settings)
+        goal = goal_for(task.split, settings, task.placement)
         return start_merging(task.gaussians, views, options, settings.optimization, setup_of(settings), goal)
 
 
@@ -129,8 +129,8 @@ def _plan_budget(task: Task, max_bytes: int) -> int:
     """Cut the model to the SH bands that make the most of `max_bytes`, and return the count that does."""
     settings, model, (suffix, *_) = task.settings, task.gaussians, task.settings.merge_run.export
     with task.stopwatch.phase("planning"):
-        job = pack_job(task.split.train, suffix, settings)
-        plan = plan_for(model, job, max_bytes, not task.split.teacher)
+        placed, views = task.placement.with_views(model, task.split.train)
+        plan = plan_for(placed, pack_job(views, suffix, settings), max_bytes, not task.split.teacher)
     log.info(f"For {max_bytes:,} bytes of {suffix}: {plan.points:,} Gaussians at SH degree {plan.sh_degree}.")
     if (plan.points, plan.sh_degree) == (len(model), model.sh_degree):  # there is nothing to merge
         settings = settings.with_defaults({"iterations": 0})

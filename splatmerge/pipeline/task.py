@@ -13,6 +13,7 @@ from splatmerge.pipeline.models import Provenance
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage, account_of
+from splatmerge.scene.placement import UNMOVED, Placement
 from splatmerge.scene.views import Split
 from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.errors import UserError
@@ -48,6 +49,7 @@ class Task:
     unsettled: Collection[str] = ()  # options whose values each block finds for itself
     recoloured: bool = False  # the colour model is the one that the settings ask for
     tidying: Lineage | None = None  # of `gaussians`, if they were cut from the input
+    placement: Placement = UNMOVED  # of the shipped files; all work and scoring is done without it
     lpips: Lpips | None = None  # if the input and the results are measured by it
 
     def __post_init__(self) -> None:

@@ -12,7 +12,6 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import load_model
 from splatmerge.training.colour_model import bake_and_compare
 from splatmerge.training.loop import Loop, Progress, Record
-from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.progress import progress_bar
@@ -99,17 +98,15 @@ def _figures(task: Task, model: Gaussians, size: int) -> Record:
 
 def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: Output, level: Level) -> None:
     with task.stopwatch.phase("packing"):
-        shipped = ship(model, suffix, task.split, task.settings)
+        shipped = ship(model, suffix, task.split, task.settings, task.placement)
     paths = output.paths(task, iteration, suffix, len(shipped.gaussians))
     lineage = own.then(shipped.lineage) if (own := task.lineage) else None
     with task.stopwatch.phase("saving"):
-        for path in paths:
-            with atomic_write(path) as file:
-                file.write(shipped.data)
+        sizes = [output.write(path, shipped.data) for path in paths]
         if paths and lineage:
             output.save_destination(task, paths[0], lineage)
     with task.stopwatch.paused():
-        figures = _figures(task, shipped.gaussians, len(shipped.data))
+        figures = _figures(task, shipped.gaussians, max(sizes, default=len(shipped.data)))
     name = output.name(paths[-1]) if paths else None
     if level.packed is None:
         level.gaussians, level.figures, level.packed = shipped.gaussians, figures, (suffix, shipped.data)

@@ -5,18 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
+from splatmerge.options.publishing import PlacingOptions
 from splatmerge.options.stored import write_cfg_args
 from splatmerge.pipeline.job import Output
+from splatmerge.pipeline.resolving import Values
 from splatmerge.pipeline.task import Task
+from splatmerge.publishing.targets import Target
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.baking import bake
 from splatmerge.scene.cameras import evenly
 from splatmerge.scene.exposures import write_exposures
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
-from splatmerge.scene.model_io import is_streamed, save_gaussians
+from splatmerge.scene.model_io import save_gaussians
 from splatmerge.scene.model_io.field_files import save_field_model
 from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.placement import Capture, Placement
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.log import log
 
@@ -29,18 +33,27 @@ def _write_destination(path: Path, lineage: Lineage) -> None:
 
 
 class FileOutput(Output):
-    """One file, or one streamed SOG. The input rows' `destinations` are written if that file is named."""
+    """One file, page or set of streamed levels. The input rows' `destinations` are written if named."""
 
-    def __init__(self, target: Path, destinations: Path | None = None) -> None:
-        self.target, self.streamed = target, target if is_streamed(target) else None
+    def __init__(self, target: Target, destinations: Path | None = None) -> None:
+        self.target, self.streamed = target, target if target.streams else None
         self.destinations, self.keeps_destinations = destinations, destinations is not None
 
+    def place(self, options: PlacingOptions, model: Pieces, capture: Capture) -> Placement:
+        return self.target.place(options, model, capture)
+
     def paths(self, task: Task, iteration: int, suffix: str, count: int) -> list[Path]:
-        return [self.target]
+        return [self.target.path]
 
     def save_destination(self, task: Task, file: Path, lineage: Lineage) -> None:
         if self.destinations:
             _write_destination(self.destinations, lineage)
+
+    def write(self, path: Path, data: bytes) -> int:
+        return self.target.write(data)
+
+    def convert(self, path: Path, model: Pieces, encoding: Values) -> None:
+        self.target.save(model, **encoding)
 
 
 @dataclass

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from splatmerge.options.publishing import PlacingOptions
+from splatmerge.options.shipping import ShippingOptions
 from splatmerge.photo_free.teacher import has_real_cameras
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import model_of
@@ -27,7 +29,7 @@ from splatmerge.utils.ledger import new_ledger
 from splatmerge.utils.log import muted
 
 # These say where things are or what is reported, and leave the files as they are.
-PLACES = (MAY_CHANGE | {"start_checkpoint"}) - {"export", "pack_iterations", "sog_version", "spz_version"}
+PLACES = (MAY_CHANGE | {"start_checkpoint"}) - {"export", "pack_iterations", *ShippingOptions().versions}
 
 
 def digest(files: Iterable[Path]) -> str:
@@ -77,7 +79,9 @@ class Receipt:
 
     @property
     def _request(self) -> dict[str, Any]:
-        return request_of({**self._job.given, **vars(self._job.tidy)}) | self._inputs
+        job, usual = self._job, vars(PlacingOptions())
+        placing = {name: value for name, value in vars(job.placing).items() if value != usual[name]}
+        return request_of({**job.given, **vars(job.tidy), **placing}) | self._inputs
 
     def begin(self) -> dict[str, str]:
         """Take the inputs' checksums before the work, and return them. Without this, none is written."""

@@ -51,6 +51,8 @@ class Metadata:
     comments: tuple[str, ...] = ()  # such as a georeference; not those that Gaussians has a field for
     tables: tuple[Table, ...] = ()
     plain: bool = field(default=False, compare=False)  # known to be trained without antialiasing
+    # It is from an SPZ file that does not name its axes, which may be a PLY's or Niantic's.
+    unnamed_axes: bool = field(default=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.comments or self.tables)
@@ -74,9 +76,13 @@ class Metadata:
         scale = float(np.cbrt(np.linalg.det(similarity[:3, :3])))  # negative for a mirroring
         comments = [(old, _turned_comment(old, similarity[:3, :3] / abs(scale))) for old in self.comments]
         tables = [(old, _moved_table(old, similarity, scale)) for old in self.tables]
+        unturned = np.allclose(similarity[:3, :3] / abs(scale), np.eye(3))
         return (
             Metadata(
-                tuple(new for _, new in comments if new), tuple(new for _, new in tables if new), self.plain
+                tuple(new for _, new in comments if new),
+                tuple(new for _, new in tables if new),
+                self.plain,
+                self.unnamed_axes and unturned,
             ),
             Metadata(tuple(c for c, new in comments if not new), tuple(t for t, new in tables if not new)),
         )

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from splatmerge.kernels.loader.source import Source
 from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.cache import cache_root
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -96,10 +96,7 @@ def cached_binary(source: Source, target: str, fast_math: bool) -> bytes:
 
 
 def cache_folder() -> Path:
-    """$XDG_CACHE_HOME/splatmerge/kernels, which is under ~/.cache by default."""
-    # Unlike Path.home, os.path.expanduser does not raise for an account without a home.
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(root) / "splatmerge" / "kernels"
+    return cache_root() / "kernels"
 
 
 def _options(target: str, fast_math: bool) -> list[bytes]:

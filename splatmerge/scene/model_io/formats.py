@@ -27,10 +27,9 @@ class Encoding:
 
     clip: bool = False  # write a model that the format cannot hold, as closely as it can
     spz_version: int = 3
+    spz_axes: str | None = None  # see `spz.write`
     sog_version: int = 2
-    chunk_degree: int | None = (
-        None  # a SOG is for a streamed one of this SH degree: see `sog_writer.to_files`
-    )
+    chunk_degree: int | None = None  # the file is a chunk, among others of up to this SH degree
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,9 @@ _FORMATS = (
         "SPZ",
         _starts(*spz.STARTS),
         _as_model(spz.open_pieces),
-        lambda pieces, file, how: spz.write(pieces, file, how.clip, how.spz_version),
+        lambda pieces, file, how: spz.write(
+            pieces, file, how.clip, how.spz_version, how.spz_axes, how.chunk_degree
+        ),
         rounds_positions=True,
         keeps_comments=False,
         keeps_surfels=False,

@@ -33,7 +33,9 @@ UPRIGHT = axes_matrix("x,z,-y")  # a node's turn for a model whose z is up, as g
 EVEN_STRETCH = 1e-5  # a node's scales count as equal within this share: a few roundings of float32
 BLOCK_ROWS = 1 << 14  # Gaussians whose colours are converted at once
 
-_SH = [f"{EXTENSION}:SH_DEGREE_{degree}_COEF_{n}" for degree in range(4) for n in range(2 * degree + 1)]
+SH_ATTRIBUTES = [
+    f"{EXTENSION}:SH_DEGREE_{degree}_COEF_{n}" for degree in range(4) for n in range(2 * degree + 1)
+]
 _ROTATION, _SCALE, _OPACITY = (f"{EXTENSION}:{name}" for name in ("ROTATION", "SCALE", "OPACITY"))
 
 
@@ -60,7 +62,7 @@ def _rotated(
 
 
 def _degree(primitive: dict[str, Any]) -> int:
-    return max([0, *(int(name.split("_")[-3]) for name in _SH if name in primitive["attributes"])])
+    return max([0, *(int(name.split("_")[-3]) for name in SH_ATTRIBUTES if name in primitive["attributes"])])
 
 
 def _length(glb: Glb, primitive: dict[str, Any]) -> int:
@@ -70,7 +72,9 @@ def _length(glb: Glb, primitive: dict[str, Any]) -> int:
 def _readers(glb: Glb, primitive: dict[str, Any]) -> list[Callable[[slice], np.ndarray]]:
     """A function that reads rows for each of a primitive's attributes. Indexed ones are read whole."""
     attributes, bands = primitive["attributes"], _degree(primitive) + 1
-    widths = {"POSITION": 3, _SCALE: 3, _ROTATION: 4, _OPACITY: 1} | dict.fromkeys(_SH[: bands**2], 3)
+    widths = {"POSITION": 3, _SCALE: 3, _ROTATION: 4, _OPACITY: 1} | dict.fromkeys(
+        SH_ATTRIBUTES[: bands**2], 3
+    )
     if missing := [name for name in widths if name not in attributes]:
         raise damaged(f"its Gaussians lack {missing[0]}")
     readers = [glb.reader(attributes[name], width) for name, width in widths.items()]
@@ -175,7 +179,7 @@ def _attributes(gaussians: Gaussians, origin: Origin) -> dict[str, np.ndarray]:
     return {
         "POSITION": turned.means.numpy(),
         "COLOR_0": quantise.to_bytes(255 * np.hstack((light, alphas))),  # for viewers that draw points
-        **{name: sh[:, index] for index, name in enumerate(_SH[: sh.shape[1]])},
+        **{name: sh[:, index] for index, name in enumerate(SH_ATTRIBUTES[: sh.shape[1]])},
         _OPACITY: alphas,
         _SCALE: turned.log_scales.exp().numpy(),
         _ROTATION: turned.quats.roll(-1, dims=1).numpy(),  # last, so that a tail of zeros is noticed

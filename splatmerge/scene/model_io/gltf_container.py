@@ -103,6 +103,19 @@ def open_glb(file: BinaryIO) -> Glb:
     return Glb(parse_json(text[: MAX_JSON_BYTES + 1].tobytes().rstrip(b"\0"), "glTF document"), buffer)
 
 
+def header(document: dict[str, Any], buffer_bytes: int) -> bytes:
+    """All of a file that comes before its buffer, whose size is a multiple of four."""
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    text += b" " * (-len(text) % 4)
+    length = _HEADER.size + 2 * _CHUNK.size + len(text) + buffer_bytes
+    if length > MAX_FILE_BYTES:
+        raise UserError(
+            "A .glb file cannot be over 4 GiB. Merge the model further, or lower its --sh_degree."
+        )
+    start = _HEADER.pack(MAGIC, 2, length) + _CHUNK.pack(len(text), _JSON)
+    return start + text + _CHUNK.pack(buffer_bytes, _BINARY)
+
+
 def write(
     file: BinaryIO,
     document: dict[str, Any],
@@ -133,13 +146,5 @@ def write(
         views.append({"buffer": 0, "byteOffset": offset, "byteLength": size, "target": _VERTEX_DATA})
         offset += size
     tables = {"buffers": [{"byteLength": offset}], "bufferViews": views, "accessors": accessors}
-    text = json.dumps(document | tables, separators=(",", ":"), allow_nan=False).encode()
-    text += b" " * (-len(text) % 4)
-    length = _HEADER.size + 2 * _CHUNK.size + len(text) + offset
-    if length > MAX_FILE_BYTES:
-        raise UserError(
-            "A .glb file cannot be over 4 GiB. Merge the model further, or lower its --sh_degree."
-        )
-    file.write(_HEADER.pack(MAGIC, 2, length) + _CHUNK.pack(len(text), _JSON) + text)
-    file.write(_CHUNK.pack(offset, _BINARY))
+    file.write(header(document | tables, offset))
     write_columns(file, [view["byteLength"] for view in views], ([*part.values()] for part in parts))

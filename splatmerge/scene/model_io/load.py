@@ -18,6 +18,7 @@ from splatmerge.scene.model_io import (
     foreign,
     nest,
     other_columns,
+    page_reader,
     streamed,
     trainers,
 )
@@ -159,6 +160,8 @@ def _open_file(file: BinaryIO, path: Path, level: int | None) -> LoadedModel:
         raise FormatError("is empty. Copy, download or export it again.")
     if start.startswith(_LFS_START):
         raise FormatError("is a Git LFS pointer, not the model itself. Run git lfs pull.")
+    if start.startswith(page_reader.START):
+        return page_reader.open_file(file, path)
     if streamed.recognises(file, path):
         return streamed.open_level(file, path, level)
     for entry in BY_SUFFIX.values():

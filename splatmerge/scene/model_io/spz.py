@@ -1,4 +1,8 @@
-"""Niantic's SPZ: fixed-point values. As in PlayCanvas's tools, axes are a PLY's, unless it names others."""
+"""Niantic's SPZ: fixed-point values.
+
+Its specified axes are right, up and back. Many tools keep a PLY's, so only a file that names its axes is
+turned on reading. Those that are written here name theirs, if they are turned.
+"""
 
 from dataclasses import replace
 from typing import BinaryIO
@@ -7,12 +11,13 @@ import numpy as np
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io import spz_container as container
 from splatmerge.scene.model_io.limits import FormatError
 from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.scene.model_io.pieces import Pieces
-from splatmerge.scene.model_io.transform import transform_pieces
+from splatmerge.scene.model_io.transform import transform_gaussians, transform_pieces
 from splatmerge.scene.model_io.wide import CUT_OFF, Subject
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
@@ -28,6 +33,7 @@ MAX_LOG_SCALE = MIN_LOG_SCALE + 255 / 16
 SH_STEP = 4
 
 AXES_EXTENSION = 0xADBE0003  # SPZ_ADOBE_coordinate_system
+RIGHT_UP_BACK = 4  # its code for the specified axes
 
 _ROTATION_BITS = (2, 1, 9, 1, 9, 1, 9)  # the largest component's index, then three signs and magnitudes
 _MAGNITUDE_STEPS = 511 * np.sqrt(2)
@@ -71,7 +77,8 @@ def _to_ply_axes(code: int) -> np.ndarray:
 def open_pieces(file: BinaryIO) -> Pieces:
     header, tables = container.open_tables(file)
     extensions = dict(header.extensions)
-    axes = _to_ply_axes(int.from_bytes(extensions.pop(AXES_EXTENSION, b"")[:4], "little"))
+    code = int.from_bytes(extensions.pop(AXES_EXTENSION, b"")[:4], "little")
+    axes, metadata = _to_ply_axes(code), Metadata(unnamed_axes=not code)
     if extensions:
         kinds = ", ".join(f"{kind:#010x}" for kind in [*extensions][:4])
         log.warning(
@@ -88,7 +95,7 @@ def open_pieces(file: BinaryIO) -> Pieces:
         sh = np.hstack((dc, rest.astype(np.float32) / 128 - 1)).reshape(n, -1, 3)
         quats, log_scales = _decode_quats(rotation, header.version), scale / 16 + MIN_LOG_SCALE
         gaussians = quantise.from_arrays(means, log_scales, quats, alpha[:, 0] / 255, sh, origin)
-        return replace(gaussians, antialiased=header.antialiased)
+        return replace(gaussians, antialiased=header.antialiased, metadata=metadata)
 
     return transform_pieces(Pieces.decoded(header.count, decode), axes)
 
@@ -121,14 +128,34 @@ def _fractional_bits(pieces: Pieces, ranges: quantise.Ranges) -> int:
     return bits
 
 
-def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool, version: int) -> None:
-    """Write a finite model with unit quaternions, as version 3 or 4."""
+def write(
+    gaussians: Gaussians | Pieces,
+    file: BinaryIO,
+    clip: bool,
+    version: int,
+    axes: str | None,
+    degree: int | None = None,
+) -> None:
+    """Write a finite model with unit quaternions, as version 3 or 4, with the `axes` "rub" or "ply".
+
+    By default they are the former, but a model from an SPZ file that does not name its own keeps those.
+    Higher bands of zeros bring it up to a `degree`.
+    """
+    if axes not in ("rub", "ply", None):
+        raise UserError(f"Cannot write SPZ with the axes {axes!r}. Choose rub or ply.")
     if version not in (3, 4):
         raise UserError(f"Cannot write SPZ version {version}. Choose 3 or 4.")
     pieces, ranges = Pieces.of(gaussians), quantise.Ranges("SPZ", clip)
+    if degree and degree > pieces.like.sh_degree:
+        pieces = pieces.map(lambda piece: piece.with_sh_degree(degree))
     bits = _fractional_bits(pieces, ranges)
+    turned = axes == "rub" or (axes is None and not pieces.like.metadata.unnamed_axes)
 
     def encode(piece: Gaussians) -> list[bytes]:
+        if turned:  # half a turn is its own inverse, and changes only signs
+            origin = (piece.origin[0], -piece.origin[1], -piece.origin[2])
+            bare = replace(piece, metadata=Metadata())
+            piece = transform_gaussians(bare, _to_ply_axes(RIGHT_UP_BACK), origin)
         log_scales = ranges.log_scales(piece, MIN_LOG_SCALE, MAX_LOG_SCALE, ".compressed.ply")
         sh = ranges.sh(piece, 0.5 / DC_FACTOR, 1.0)
         fixed = np.rint(user_positions(piece) * 2.0**bits).astype("<i4")
@@ -145,4 +172,7 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool, version: in
     header = container.Header(
         version, pieces.survey.count, pieces.like.sh_degree, bits, pieces.like.antialiased
     )
+    if turned:
+        named = (AXES_EXTENSION, RIGHT_UP_BACK.to_bytes(4, "little"))
+        header = replace(header, extended=True, extensions=(named,))
     container.write(file, header, pieces.each(encode))

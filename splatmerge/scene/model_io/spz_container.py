@@ -121,8 +121,7 @@ def open_tables(file: BinaryIO) -> tuple[Header, list[FileTable]]:
                 header = _parse_header(stream.read(_HEADER.size), file_bytes)
                 scratch.table(_blocks(stream, sum(header.sizes())), _BYTE)
                 extensions = stream.read(MAX_HEADER_BYTES)  # reaching the end also verifies the checksum
-                if not header.extended:
-                    _exactly(extensions, 0)
+                _exactly(stream.read(1) if header.extended else extensions, 0)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise damaged("its gzip stream is broken") from error
     return _with_extensions(header, extensions), [
@@ -163,13 +162,17 @@ def write(file: BinaryIO, header: Header, parts: Iterable[Sequence[bytes]]) -> N
     scratch = ScratchFile()
     columns = zip(*([scratch.table([rows], _BYTE) for rows in part] for part in parts), strict=True)
     arrays = [tables for tables in columns if len(tables[0])]
-    flags = _ANTIALIASED if header.antialiased else 0
+    flags = _ANTIALIASED * header.antialiased | _EXTENSIONS * header.extended
+    extensions = b"".join(_EXTENSION.pack(kind, len(data)) + data for kind, data in header.extensions)
     fields = (MAGIC, header.version, header.count, header.sh_degree, header.fractional_bits, flags)
     if header.version < 4:
-        start = np.frombuffer(_HEADER.pack(*fields, 0), _BYTE)
-        _write_gzip(file, itertools.chain([start], (table[:] for tables in arrays for table in tables)))
+        start, tail = (np.frombuffer(data, _BYTE) for data in (_HEADER.pack(*fields, 0), extensions))
+        _write_gzip(
+            file, itertools.chain([start], (table[:] for tables in arrays for table in tables), [tail])
+        )
         return
-    file.write(_HEADER.pack(*fields, len(arrays)) + _HEADER_TAIL.pack(_HEADER.size + _HEADER_TAIL.size))
+    table_start = _HEADER.size + _HEADER_TAIL.size + len(extensions)
+    file.write(_HEADER.pack(*fields, len(arrays)) + _HEADER_TAIL.pack(table_start) + extensions)
     row = file.tell()
     end = row + len(arrays) * _TABLE_ROW.size
     for tables in arrays:

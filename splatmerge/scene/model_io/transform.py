@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from splatmerge.kernels.rasterizer.projection import sh_basis
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import other_columns
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin, user_positions
 from splatmerge.scene.model_io.pieces import Pieces
@@ -66,6 +67,14 @@ def turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
     return torch.cat(bands, dim=1)
 
 
+def moved_metadata(metadata: Metadata, similarity: np.ndarray) -> Metadata:
+    """What still holds after a `similarity` [4,4]. A warning names the rest."""
+    kept, dropped = metadata.transformed(similarity)
+    if dropped:
+        warn_once(f"Dropped what may not hold in the new coordinates: {', '.join(dropped.names())}.")
+    return kept
+
+
 def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin | None = None) -> Gaussians:
     """The model after p → matrix·[p,1], for a similarity [3 or 4,4] of the user's frame. It may mirror.
 
@@ -90,14 +99,11 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
     log_scales = gaussians.log_scales + math.log(abs(signed_scale))
     far = FAR_FOR_DOUBLES if any(gaussians.origin) else FAR_FOR_FLOATS
     means, origin = split_origin(user_positions(gaussians) @ linear.T + shift, log_scales, far, origin)
-    metadata, dropped = gaussians.metadata.transformed(similarity)
-    if dropped:
-        warn_once(f"Dropped what may not hold in the new coordinates: {', '.join(dropped.names())}.")
     return replace(
         other_columns.turned(gaussians, linear / abs(signed_scale)),
         means=means.to(gaussians.device),
         origin=origin,
-        metadata=metadata,
+        metadata=moved_metadata(gaussians.metadata, similarity),
         log_scales=log_scales,
         quats=quats,
         sh=turned_sh(gaussians.sh, linear / abs(signed_scale)),
