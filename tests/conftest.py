@@ -36,16 +36,26 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
-@pytest.fixture(params=["emulated", "cuda"])
-def kernel_device(request):
-    """A device whose tensors go to the CUDA kernels: the CPU under the emulator, then a GPU."""
-    if request.param == "emulated":
+def _kernel_device(name):
+    if name == "emulated":
         with emulated():
             yield torch.device("cpu")
     elif torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["emulated", "cuda"])
+def kernel_device(request):
+    """A device whose tensors go to the CUDA kernels: the CPU under the emulator, then a GPU."""
+    yield from _kernel_device(request.param)
+
+
+@pytest.fixture(params=["emulated", "cuda", "numba"])
+def step_device(request):
+    """A device with a fused step, which `fused_stepper` gives: a `kernel_device`, or the CPU as it is."""
+    yield from [torch.device("cpu")] if request.param == "numba" else _kernel_device(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 from splatmerge.kernels.adam import Rates
+from splatmerge.kernels.loader import runs_kernels
 from splatmerge.merging.merged import starting_logits
 from splatmerge.merging.pairs import cheapest_pairs
 from splatmerge.merging.round import MergeRound, RoundRules
 from splatmerge.rendering import render
 from splatmerge.scene.colour_field import ColourField, FieldConfig
+from splatmerge.training.cpu_step import CpuStepper
+from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import Step
 
 RATES = Rates(1e-3, 5e-3, 1e-3, 2e-2, 5e-3, 1e-3, 5e-2, means_by_size=4e-3, features=5e-3, field=1e-4)
@@ -42,6 +46,15 @@ def steps_over(views, rates=RATES, **settings):
         )
 
     return plan
+
+
+def fused_stepper(device, field=None, surroundings=None, flat=False):
+    """The fused step of a `step_device`."""
+    if runs_kernels(torch.empty(0, device=device)):
+        return FusedStepper(device, field, surroundings)
+    if field or flat:
+        pytest.skip("on a CPU, colour fields and surfels take the autograd step")
+    return CpuStepper(surroundings)
 
 
 def some_pairs(gaussians, count, seed=0):

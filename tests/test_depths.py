@@ -16,11 +16,10 @@ from splatmerge.scene.primitives import GAUSSIAN, SURFEL
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import Split
 from splatmerge.training.exposure import ExposureOptimiser
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper
 from splatmerge.utils.errors import UserError
 from tests.captures import load, numbered, png, save, write_blender, write_colmap
-from tests.runs import Pictures, pictures_of, some_round, steps_over
+from tests.runs import Pictures, fused_stepper, pictures_of, some_round, steps_over
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 from tests.small_scene import HEIGHT, WIDTH, small_model, write_scene
 
@@ -108,7 +107,7 @@ def trained(device, fused, primitive, in_round):
 
     rows = Rows.fresh(random_gaussians(100, scale=0.1).with_primitive(primitive).to(device))
     merge = some_round(rows, 30, 10) if in_round else None
-    stepper = FusedStepper(device) if fused else AutogradStepper()
+    stepper = fused_stepper(device, flat=primitive.flat) if fused else AutogradStepper()
     if fused:
         stepper.capacity = 8  # so that the steps are queued twice
     with torch.no_grad():
@@ -119,8 +118,8 @@ def trained(device, fused, primitive, in_round):
 
 
 @pytest.mark.parametrize(("primitive", "in_round"), [(GAUSSIAN, False), (GAUSSIAN, True), (SURFEL, False)])
-def test_the_fused_step_follows_depths_and_exposures_as_autograd_does(kernel_device, primitive, in_round):
-    losses, moments = trained(kernel_device, True, primitive, in_round)
+def test_the_fused_step_follows_depths_and_exposures_as_autograd_does(step_device, primitive, in_round):
+    losses, moments = trained(step_device, True, primitive, in_round)
     expected_losses, expected = trained(torch.device("cpu"), False, primitive, in_round)
     assert losses == pytest.approx(expected_losses, rel=1e-3)
     for name, moment in moments.items():

@@ -18,13 +18,12 @@ from splatmerge.rendering import BLACK, WHITE, render
 from splatmerge.scene.datasets import pixels as image_files
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.loop import Setup
 from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.step import AutogradStepper
 from splatmerge.utils.errors import UserError
 from tests.captures import edit_json, load, pixels, save, write_colmap, write_nerfstudio
-from tests.runs import Pictures, pictures_of, steps_over, with_field
+from tests.runs import Pictures, fused_stepper, pictures_of, steps_over, with_field
 from tests.scenes import leaves, random_camera, random_gaussians, random_splats, relative_error, ring_cameras
 from tests.small_scene import call, small_model, write_model, write_scene
 
@@ -162,16 +161,16 @@ def views(truth):
 
 
 @pytest.mark.parametrize("kind", ["plain", "alpha", "field", "own loss"])
-def test_both_steps_pass_over_masked_pixels(kernel_device, views, kind):
+def test_both_steps_pass_over_masked_pixels(step_device, views, kind):
     def stepped(seed, fused):
-        device = kernel_device if fused else torch.device("cpu")
+        device = step_device if fused else torch.device("cpu")
         model = random_gaussians(100, sh_degree=0, scale=0.03)
         rows = Rows.fresh((with_field(model, "baseline") if kind == "field" else model).to(device))
         field = rows.gaussians.field and FieldOptimiser(rows.gaussians.field)
         masked = spoilt(views, seed, kind == "alpha")
         loss = (lambda image, target: (image - target).square().mean()) if kind == "own loss" else None
         plan = steps_over(masked.to(device), mask=masked.keep.to(device), loss=loss)
-        stepper = FusedStepper(device, field) if fused else AutogradStepper(field=field)
+        stepper = fused_stepper(device, field) if fused else AutogradStepper(field=field)
         outcome = stepper.run(rows, None, range(1, 2), lambda n: replace(plan(n), background=WHITE))
         return outcome.losses, rows.first.means.cpu()
 

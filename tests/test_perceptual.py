@@ -15,12 +15,11 @@ from splatmerge.kernels.fused_loss.plain import box_blur
 from splatmerge.options.recipes import WORK, Source, schedule
 from splatmerge.scene.rows import Rows
 from splatmerge.training import perceptual
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.loop import Loop
 from splatmerge.training.perceptual import PerceptualTerm, local_moments
 from splatmerge.training.step import AutogradStepper
 from tests.networks import write_narrow_vgg
-from tests.runs import pictures_of, some_round, steps_over
+from tests.runs import fused_stepper, pictures_of, some_round, steps_over
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 from tests.small_scene import call, small_model, with_seeds, write_model, write_scene
 from tests.test_resume import interrupted, result
@@ -133,18 +132,18 @@ def test_half_precision_keeps_the_gradient(term, device):
 
 
 @pytest.mark.parametrize("kind", ["plain", "round", "masked with alpha", "beside a user's loss"])
-def test_the_fused_step_takes_the_term_as_the_autograd_step_does(kernel_device, term, kind):
+def test_the_fused_step_takes_the_term_as_the_autograd_step_does(step_device, term, kind):
     def trained(fused, term):
         views = pictures_of(random_gaussians(150, seed=9), ring_cameras(1, 32, 24, distance=2.0))
-        rows = Rows.fresh(random_gaussians(100, scale=0.1).to(kernel_device))
+        rows = Rows.fresh(random_gaussians(100, scale=0.1).to(step_device))
         merge = some_round(rows, 30, 10) if kind == "round" else None
-        step = replace(steps_over(views.to(kernel_device))(1), perceptual=term)
+        step = replace(steps_over(views.to(step_device))(1), perceptual=term)
         if kind == "masked with alpha":
             target, mask = step.target[..., [0, 1, 2, 0]].contiguous(), step.target[..., 1] < 100
             step = replace(step, target=target, mask=mask, background=(0.2, 0.9, 0.5))
         elif kind == "beside a user's loss":
             step = replace(step, loss=red_error)
-        stepper = FusedStepper(kernel_device) if fused else AutogradStepper()
+        stepper = fused_stepper(step_device) if fused else AutogradStepper()
         with torch.no_grad():
             return stepper.run(rows, merge, range(1, 2), lambda _: step).losses[0], rows.first.sh
 

@@ -11,11 +11,10 @@ from splatmerge.kernels.adam import EPSILON
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import FLAT_LOG_SCALE, SURFEL
 from splatmerge.scene.rows import Rows
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.regulariser import Regularising
 from splatmerge.training.step import AutogradStepper
 from splatmerge.utils.errors import UserError
-from tests.runs import RATES, pictures_of, some_round, steps_over
+from tests.runs import RATES, fused_stepper, pictures_of, some_round, steps_over
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 from tests.small_scene import small_model, write_scene
 from tests.test_step import assert_rows_agree
@@ -56,9 +55,9 @@ def everything(gaussians, step):
     ],
     ids=["plain", "round", "colours", "depths"],
 )
-def test_fused_steps_equal_autograd_steps(kernel_device, views, regulariser, stored, pairs, settings):
+def test_fused_steps_equal_autograd_steps(step_device, views, regulariser, stored, pairs, settings):
     sides = []
-    for device, stepper in ((kernel_device, FusedStepper(kernel_device)), ("cpu", AutogradStepper())):
+    for device, stepper in ((step_device, fused_stepper(step_device)), ("cpu", AutogradStepper())):
         rows = Rows.fresh(model(stored).to(device))
         merge = some_round(rows, pairs, 40) if pairs else None
         start = merge and merge.merged.base.copy("cpu")
@@ -90,13 +89,13 @@ def test_rows_out_of_view_follow_torchs_adam(views):
 
 @pytest.mark.parametrize("name", ["log_scales", "sh"])
 def test_a_row_with_an_infinite_gradient_and_a_step_with_an_infinite_value_are_refused(
-    kernel_device, views, name
+    step_device, views, name
 ):
     def faulty(gaussians, step):
         values = getattr(gaussians, name)[[0, -1]]
         return (values - values.detach()).sqrt().sum() + (torch.inf if step == 2 else 0)
 
-    for device, stepper in ((kernel_device, FusedStepper(kernel_device)), ("cpu", AutogradStepper())):
+    for device, stepper in ((step_device, fused_stepper(step_device)), ("cpu", AutogradStepper())):
         rows = Rows.fresh(model().to(device))
         outcome = stepper.run(rows, None, range(1, 3), steps_over(views.to(device), regulariser=faulty))
         assert (outcome.rejected_rows, outcome.losses[1]) == (2, torch.inf) and rows.last_step.max() == 1

@@ -16,7 +16,7 @@ from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.merge_stage import turn_moments
 from splatmerge.training.step import AutogradStepper, move_along_axes
 from splatmerge.utils.geometry import quats_to_matrices
-from tests.runs import RATES, pictures_of, some_round, steps_over, with_field
+from tests.runs import RATES, fused_stepper, pictures_of, some_round, steps_over, with_field
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 
 
@@ -49,14 +49,14 @@ def assert_rows_agree(actual, expected, start):
         (0, False, {"rates": RATES._replace(means_by_size=0)}),
     ],
 )
-def test_fused_steps_equal_autograd_steps(kernel_device, views, stored, antialiased, settings):
+def test_fused_steps_equal_autograd_steps(step_device, views, stored, antialiased, settings):
     fused, plain = (
-        Rows.fresh(model(stored, antialiased).to(kernel_device)),
+        Rows.fresh(model(stored, antialiased).to(step_device)),
         Rows.fresh(model(stored, antialiased)),
     )
     numbers, settings = range(1, 6), settings | {"gather_stats": True}
-    actual = FusedStepper(kernel_device).run(
-        fused, None, numbers, steps_over(views.to(kernel_device), **settings)
+    actual = fused_stepper(step_device).run(
+        fused, None, numbers, steps_over(views.to(step_device), **settings)
     )
     expected = AutogradStepper().run(plain, None, numbers, steps_over(views, **settings))
     assert actual.losses == pytest.approx(expected.losses, rel=1e-3)
@@ -67,14 +67,14 @@ def test_fused_steps_equal_autograd_steps(kernel_device, views, stored, antialia
 
 
 @pytest.mark.parametrize("rules", [{"quota": 40, "alone": 50}, {"quota": None, "price": 1e-4}], ids=str)
-def test_fused_round_equals_autograd_round(kernel_device, views, rules):
-    fused, plain = Rows.fresh(model().to(kernel_device)), Rows.fresh(model())
+def test_fused_round_equals_autograd_round(step_device, views, rules):
+    fused, plain = Rows.fresh(model().to(step_device)), Rows.fresh(model())
     actual, expected = some_round(fused, 120, **rules), some_round(plain, 120, **rules)
     for merge in (actual, expected):  # away from the starting weights, where the core is the identity
         merge.merged.weights[:, 0] += torch.linspace(-1, 1, 120, device=merge.parents.device)
     start, weights = expected.merged.base.map(torch.clone), expected.merged.weights.clone()
-    outcome = FusedStepper(kernel_device).run(
-        fused, actual, range(1, 6), steps_over(views.to(kernel_device), beta2=0.99)
+    outcome = fused_stepper(step_device).run(
+        fused, actual, range(1, 6), steps_over(views.to(step_device), beta2=0.99)
     )
     wanted = AutogradStepper().run(plain, expected, range(1, 6), steps_over(views, beta2=0.99))
     assert outcome.losses == pytest.approx(wanted.losses, rel=1e-3)
@@ -87,12 +87,12 @@ def test_fused_round_equals_autograd_round(kernel_device, views, rules):
 
 
 @pytest.mark.parametrize(("stored", "pairs"), [(3, 120), (1, 0)])
-def test_fused_steps_by_viewers_rules_equal_autograd_steps(kernel_device, views, stored, pairs):
+def test_fused_steps_by_viewers_rules_equal_autograd_steps(step_device, views, stored, pairs):
     strict = Look(0.1, True, Rules(6.0, True, True, 0.2, 0.9, 5.0, False, 0.9, True))
     looks = (strict, VIEWERS["babylon"].look, None, VIEWERS["spark"].look, strict)
     start, sides = model(stored), []
     start.sh[:, 0] *= 3  # many colours are clamped
-    for device, stepper in ((kernel_device, FusedStepper(kernel_device)), ("cpu", AutogradStepper())):
+    for device, stepper in ((step_device, fused_stepper(step_device)), ("cpu", AutogradStepper())):
         rows, steps = Rows.fresh(start.copy(device)), steps_over(views.to(device))
         merge = some_round(rows, pairs, 40) if pairs else None
         outcome = stepper.run(rows, merge, range(1, 6), lambda n, s=steps: replace(s(n), look=looks[n - 1]))
@@ -107,10 +107,10 @@ def test_fused_steps_by_viewers_rules_equal_autograd_steps(kernel_device, views,
 
 
 @pytest.mark.parametrize("pairs", [0, 60])
-def test_surroundings_are_drawn_and_held_still(kernel_device, views, pairs):
+def test_surroundings_are_drawn_and_held_still(step_device, views, pairs):
     around, results = random_gaussians(100, seed=5, scale=0.1), []
     for stepper, device in (
-        (FusedStepper(kernel_device, surroundings=(held := around.copy(kernel_device))), kernel_device),
+        (fused_stepper(step_device, surroundings=(held := around.copy(step_device))), step_device),
         (AutogradStepper(surroundings=around), "cpu"),
         (AutogradStepper(), "cpu"),
     ):
@@ -172,9 +172,9 @@ def test_an_overflow_regrows_and_redoes_the_step(kernel_device, views):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_non_finite_loss_changes_nothing(kernel_device, views, fused):
-    rows, good = Rows.fresh(model().to(kernel_device)), steps_over(views.to(kernel_device))
-    stepper = FusedStepper(kernel_device) if fused else AutogradStepper()
+def test_a_non_finite_loss_changes_nothing(step_device, views, fused):
+    rows, good = Rows.fresh(model().to(step_device)), steps_over(views.to(step_device))
+    stepper = fused_stepper(step_device) if fused else AutogradStepper()
     outcome = stepper.run(rows, None, range(1, 3), lambda n: replace(good(n), background=(torch.nan, 0, 0)))
     assert torch.tensor(outcome.losses).isnan().all()
     for name, value in model().tensors().items():
@@ -183,10 +183,10 @@ def test_a_non_finite_loss_changes_nothing(kernel_device, views, fused):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_an_overflowing_gradient_is_refused_and_counted(kernel_device, views, fused):
-    rows = Rows.fresh(model().to(kernel_device))
-    stepper = FusedStepper(kernel_device) if fused else AutogradStepper()
-    outcome = stepper.run(rows, None, range(1, 2), steps_over(views.to(kernel_device), ssim_weight=1e25))
+def test_an_overflowing_gradient_is_refused_and_counted(step_device, views, fused):
+    rows = Rows.fresh(model().to(step_device))
+    stepper = fused_stepper(step_device) if fused else AutogradStepper()
+    outcome = stepper.run(rows, None, range(1, 2), steps_over(views.to(step_device), ssim_weight=1e25))
     assert outcome.rejected_rows > 0
     for held in (rows.gaussians, rows.first, rows.second):
         assert all(value.isfinite().all() for value in held.tensors().values())

@@ -12,13 +12,12 @@ from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.scene.cameras import composite
 from splatmerge.scene.rows import Rows
 from splatmerge.training.field_step import FieldOptimiser
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.loop import Setup
 from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.step import AutogradStepper
 from splatmerge.training.user_loss import loss_and_gradient
 from splatmerge.utils.errors import UserError
-from tests.runs import pictures_of, some_round, steps_over, with_field
+from tests.runs import fused_stepper, pictures_of, some_round, steps_over, with_field
 from tests.scenes import random_gaussians, relative_error, ring_cameras
 
 BLACK = (0.0, 0.0, 0.0)
@@ -40,7 +39,7 @@ def trained(views, device, fused, loss, kind="plain"):
     rows = Rows.fresh((with_field(model, "add") if kind == "field" else model).to(device))
     merge = some_round(rows, 30, 10) if kind == "round" else None
     field = FieldOptimiser(rows.gaussians.field) if kind == "field" else None
-    stepper = FusedStepper(device, field) if fused else AutogradStepper(field=field)
+    stepper = fused_stepper(device, field) if fused else AutogradStepper(field=field)
     with torch.no_grad():
         losses = stepper.run(rows, merge, range(1, 3), steps_over(views.to(device), loss=loss)).losses
     moments = {name: value for name, value in rows.first.tensors().items() if value.numel()}
@@ -49,8 +48,8 @@ def trained(views, device, fused, loss, kind="plain"):
 
 
 @pytest.mark.parametrize("kind", ["plain", "round", "field"])
-def test_the_fused_step_follows_a_users_loss_as_the_autograd_step_does(kernel_device, views, kind):
-    losses, moments = trained(views, kernel_device, True, red_error, kind)
+def test_the_fused_step_follows_a_users_loss_as_the_autograd_step_does(step_device, views, kind):
+    losses, moments = trained(views, step_device, True, red_error, kind)
     expected_losses, expected = trained(views, torch.device("cpu"), False, red_error, kind)
     tolerance = 0.05 if kind == "field" else 5e-3  # the field's kernels run at reduced precision
     assert losses == pytest.approx(expected_losses, rel=tolerance)

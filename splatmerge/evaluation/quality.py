@@ -67,11 +67,19 @@ def psnr(image: Tensor, target: Tensor) -> Tensor:
     return -10 * (image - target).square().mean().clamp_min(MIN_SQUARED_ERROR).log10()
 
 
+def _ssim(image: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None or not image.is_cpu or image.shape != target.shape:
+        return ssim(image, target, mask)
+    from splatmerge.kernels.cpu.loss import CpuLoss  # on demand: Numba is slow to load
+
+    return image.new_tensor(CpuLoss().ssim(image, target))
+
+
 @torch.no_grad()
 def compare(image: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
     """PSNR, SSIM and L1 [3] of two images [3,H,W], left on their device."""
     ours, theirs = kept(image, mask), kept(target, mask)
-    return torch.stack((psnr(ours, theirs), ssim(image, target, mask), (ours - theirs).abs().mean()))
+    return torch.stack((psnr(ours, theirs), _ssim(image, target, mask), (ours - theirs).abs().mean()))
 
 
 def is_blank(mask: Tensor | None) -> bool:

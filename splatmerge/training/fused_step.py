@@ -11,6 +11,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -35,11 +36,10 @@ from splatmerge.merging.merged import MergedGaussians
 from splatmerge.merging.round import MergeRound
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.rows import Rows
-from splatmerge.training.exposure import exposure_gradient
 from splatmerge.training.field_step import FieldOptimiser, FusedField
+from splatmerge.training.image_loss import differentiate_image
 from splatmerge.training.regulariser import GEOMETRY, Regularising
-from splatmerge.training.step import Outcome, Step, depth_errors, without_masked
-from splatmerge.training.user_loss import loss_and_gradient
+from splatmerge.training.step import Outcome, Step, depth_errors
 
 _DRAW, _UPDATE = struct.Struct("3iI4f"), struct.Struct(f"{len(Rates._fields)}f2if")
 _VALUES = (*GEOMETRY, "sh")  # in the order of the kernels' struct
@@ -165,7 +165,9 @@ class _Pipeline:
             self.still.project(viewer)(view=pack_view(blind, settings, 0) if step.alone else view)
         frame.build_lists(camera, step.background, settings.rules)
         frame.blend(self.image, self.maps[0] if self.maps else None)
-        grad_exposure = self._differentiate(step, loss)
+        self.grad_image, grad_exposure = differentiate_image(
+            step, self.image, self.loss.run, loss, self.grad_image
+        )
         surface = self._differentiate_shape(step, loss)
         frame.blend_backward(self.image, self.grad_image, self.moments, self.masses, *surface)
         regularised = self._regularise(step, loss)
@@ -191,28 +193,6 @@ class _Pipeline:
         if gradients:
             loss.add_(value)
         return [gradients.get(name) for name in _VALUES]
-
-    def _differentiate(self, step: Step, loss: Tensor) -> Tensor | None:
-        """Add the image's loss to `loss`, and leave its gradient in `grad_image`. Returns the exposure's."""
-        image, target = without_masked(step.camera.exposed(self.image), step.target, step.mask)
-        if step.loss is None:
-            self.loss.run(
-                image, target, step.background, step.ssim_weight, loss, self.grad_image, step.rms_share
-            )
-        else:
-            value, gradient = loss_and_gradient(step.loss, image, target, step.background)
-            loss += value
-            self.grad_image = gradient.contiguous()
-        if step.perceptual:
-            value, gradient = step.perceptual(image, target, step.background)
-            loss += value
-            self.grad_image += gradient
-        if step.mask is not None:
-            self.grad_image *= step.mask
-        if (exposure := step.camera.exposure) is None:
-            return None
-        grad, self.grad_image = self.grad_image, torch.tensordot(exposure[:, :3], self.grad_image, 1)
-        return exposure_gradient(self.image, grad) if step.learn_exposure else None
 
     def _differentiate_shape(self, step: Step, loss: Tensor) -> tuple[Tensor, ...]:
         """Add the surface's and the depth's losses to `loss`. Returns `maps` if they have a gradient."""
@@ -243,7 +223,7 @@ class _Pipeline:
 class FusedStepper:
     """Takes steps with the fused kernels."""
 
-    STRIDE = 100  # steps queued between looks at the GPU: the wait then costs well under 1%
+    STRIDE: ClassVar[int] = 100  # steps queued between looks at the GPU: the wait then costs well under 1%
 
     def __init__(
         self, device: torch.device, field: FieldOptimiser | None = None, surroundings: Gaussians | None = None

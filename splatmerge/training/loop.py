@@ -24,7 +24,7 @@ from splatmerge.training.field_step import FieldOptimiser
 from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.training.regulariser import Regulariser
-from splatmerge.training.step import AutogradStepper, Outcome, Step
+from splatmerge.training.step import AutogradStepper, Outcome, Step, Stepper
 from splatmerge.training.user_densify import Densify
 from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
@@ -151,7 +151,7 @@ def position_rate(options: OptimizationOptions, extent: float, progress: float) 
 class Loop:
     """Trains a plan's rows on `views`. All randomness follows from the seed and the step's number."""
 
-    stepper: FusedStepper | AutogradStepper
+    stepper: Stepper
     exposures: ExposureOptimiser | None = None  # without it, the cameras' exposures are held still
 
     def __init__(
@@ -164,17 +164,18 @@ class Loop:
         compile_all(self.gaussians.device)
 
     def _choose_stepper(self) -> None:
-        """Take the fused step where its kernels can run this model, and else the autograd step."""
-        means, field, views, setup = self.gaussians.means, self.gaussians.field, self.views, self.setup
-        fused = runs_kernels(means) and setup.rasterizer == "native" and not setup.autograd
-        fused &= not (field and field.per_pixel)
-        fused &= (
-            not setup.regulariser or self.gaussians.features is None
-        )  # their kernel takes no other gradient
+        """Take a fused step where the device's kernels can run this model, and else the autograd step."""
+        model, field, views, setup = self.gaussians, self.gaussians.field, self.views, self.setup
+        fused = setup.rasterizer == "native" and not setup.autograd and not (field and field.per_pixel)
+        fused &= not setup.regulariser or model.features is None  # their kernel takes no other gradient
         self._field = FieldOptimiser(field) if field else None
         around = views.surroundings if isinstance(views, Surrounded) else None
-        if fused:
-            self.stepper = FusedStepper(means.device, self._field, around)
+        if fused and runs_kernels(model.means):
+            self.stepper = FusedStepper(model.device, self._field, around)
+        elif fused and not field and not model.primitive.flat:
+            from splatmerge.training.cpu_step import CpuStepper  # on demand: Numba is slow to load
+
+            self.stepper = CpuStepper(around)
         else:
             self.stepper = AutogradStepper(setup.rasterizer, self._field, around)
 

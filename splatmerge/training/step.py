@@ -1,12 +1,12 @@
 """One training step through autograd: render, loss, backward, update.
 
 This is the step to edit for what neither `--loss` nor `--regulariser` can say (run with `--autograd`). It
-runs on any back end, and it is the twin of the fused step.
+runs on any back end, and it is the twin of the fused steps, fused_step.py and cpu_step.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -75,6 +75,23 @@ class Outcome(NamedTuple):
 
     losses: list[float]
     rejected_rows: int  # row updates refused for a non-finite gradient
+
+    @classmethod
+    def of(cls, steps: Iterable[tuple[float, int]]) -> "Outcome":
+        """From each step's loss and refused rows."""
+        results = list(steps)
+        return cls([loss for loss, _ in results], sum(rejected for _, rejected in results))
+
+
+class Stepper(Protocol):
+    """A back end's way to train."""
+
+    STRIDE: ClassVar[int]  # the most steps for one `run`
+
+    def run(
+        self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
+    ) -> Outcome:
+        """Take the steps `plan(number)`, inside the round `merge` if there is one."""
 
 
 def without_masked(image: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -163,7 +180,8 @@ def move_along_axes(
     model.means += transposed_times(axes.mT, move).where(gaps[:, None] > 0, 0)
 
 
-def _penalty(step: Step, *parts: Gaussians) -> Penalty:
+def penalty_of(step: Step, *parts: Gaussians) -> Penalty:
+    """The step's regulariser, on the rows of all `parts`."""
     return (
         Regularising(parts).penalty(step.regulariser, step.number) if step.regulariser else Penalty(0.0, {})
     )
@@ -208,7 +226,9 @@ def _gather_stats(rows: Rows, grad_centres: Tensor, radii: Tensor, camera: Camer
 class AutogradStepper:
     """Takes steps with PyTorch's autograd."""
 
-    STRIDE = 5  # steps in one `run`: they are slow, and progress and Ctrl-C should be seen soon
+    STRIDE: ClassVar[int] = (
+        5  # steps in one `run`: they are slow, and progress and Ctrl-C should be seen soon
+    )
 
     def __init__(
         self,
@@ -263,19 +283,19 @@ class AutogradStepper:
         self, rows: Rows, merge: MergeRound | None, numbers: range, plan: Callable[[int], Step]
     ) -> Outcome:
         """Take the steps `plan(number)`, inside the round `merge` if there is one."""
-        with torch.enable_grad():
-            results = [
-                self._plain_step(rows, plan(n)) if merge is None else self._round_step(rows, merge, plan(n))
-                for n in numbers
-            ]
-        return Outcome([loss for loss, _ in results], sum(rejected for _, rejected in results))
+        return Outcome.of(self.step(rows, merge, plan(number)) for number in numbers)
+
+    @torch.enable_grad()
+    def step(self, rows: Rows, merge: MergeRound | None, step: Step) -> tuple[float, int]:
+        """Take one step. Returns its loss, and the rows that were refused."""
+        return self._plain_step(rows, step) if merge is None else self._round_step(rows, merge, step)
 
     def _plain_step(self, rows: Rows, step: Step) -> tuple[float, int]:
         model = _leaves(rows.gaussians)
         drawn = self._drawn(model, step)
         probe = model.means.new_zeros(len(drawn), 2, requires_grad=True)
         loss, radii = self.loss(model, replace(unpainted(drawn), screen_probe=probe), drawn.features, step)
-        penalty = _penalty(step, rows.gaussians)
+        penalty = penalty_of(step, rows.gaussians)
         loss = loss + penalty.value
         if not loss.isfinite():
             return loss.item(), 0
@@ -296,7 +316,7 @@ class AutogradStepper:
         if features is not None and drawn.features is not None:
             features = torch.cat((drawn.features, features))
         loss, _ = self.loss(model, splats, features, step)
-        penalty = _penalty(step, rows.gaussians, merge.merged.base)
+        penalty = penalty_of(step, rows.gaussians, merge.merged.base)
         loss = loss + penalty.value
         if not loss.isfinite():
             merge.decisions.update(sampling, torch.full_like(logits, sampling.price))  # no gradient at all

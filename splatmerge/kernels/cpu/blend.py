@@ -21,12 +21,14 @@ from splatmerge.kernels.cpu.lanes import (
     gather,
     lane_numbers,
     lanes,
+    load_some,
     lowest_bit,
     maximum,
     minimum,
     on_stack,
     prefetch,
     scatter,
+    store_some,
     total,
     vec3,
     where,
@@ -312,12 +314,15 @@ def scores(part: int, parts: int, lists: Lists, image: np.ndarray, mask: np.ndar
 
 
 @kernel
-def add_entries(part: int, parts: int, lists: Lists, entries: np.ndarray, sums: np.ndarray) -> None:
-    """Add `entries` [E,C] to a part of the rows of `sums` [N,C], in the entries' order."""
-    first, end = share(part, parts, len(sums))
+def sum_entries(
+    part: int, parts: int, lists: Lists, entries: np.ndarray, sums: np.ndarray, touched: np.ndarray
+) -> None:
+    """Sum `entries` [E,C] in order for a part of the rows of `sums` [N,C], and mark those `touched`."""
+    (first, end), own = share(part, parts, len(sums)), lane_numbers() < sums.shape[1]
     for entry in range(np.uint64(lists.starts[-1])):
         row = lists.rows[entry]
         if lists.patches[entry] and first <= row < end:
             prefetch(sums, lists.rows[entry + np.uint64(AHEAD)])
-            for column in range(np.uint64(sums.shape[1])):
-                sums[row, column] += entries[entry, column]
+            before = load_some(sums, row, 0, own & (lanes(touched[row]) > 0))
+            store_some(sums, row, 0, own, before + load_some(entries, entry, 0, own))
+            touched[row] = True

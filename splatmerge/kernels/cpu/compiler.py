@@ -68,4 +68,5 @@ class _Notice(event.Listener):
         return
 
 
-event.register("numba:compile", _Notice())
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)

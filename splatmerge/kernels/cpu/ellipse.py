@@ -89,7 +89,7 @@ def shrunk(f: Footprint, most: float) -> Footprint:
 
 @inline
 def shrunk_backward(f: Footprint, most: float, grad: Vec3) -> Vec3:
-    """From the gradient (xx, xy, yy) of `shrunk` to that of `f`. The long axis can only turn."""
+    """From the gradient (xx, xy, yy) of `shrunk` to that of a larger `f`, whose long axis can only turn."""
     large = largest_variance(f, 0.0)
     small = minimum(f.determinant / large, most)
     gain = (most - small) / (large - small)
@@ -97,4 +97,4 @@ def shrunk_backward(f: Footprint, most: float, grad: Vec3) -> Vec3:
     along = dot(grad * vec3(1, 2, 1), onto_long)
     across = (1 - gain) * (grad.x + grad.z - along)
     free = gain * grad + across * vec3(1, 0, 1) - (gain * along + across) * onto_long
-    return where(large > most, where(small < most, free, 0), grad)
+    return where(small < most, free, 0)

@@ -1,39 +1,30 @@
 """The buffers that one view is drawn in, and the passes over them. They serve again for the next view."""
 
-import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from splatmerge.kernels.cpu import blend
+from splatmerge.kernels.cpu.backward import SH, backward
 from splatmerge.kernels.cpu.binning import list_rows
+from splatmerge.kernels.cpu.buffers import Buffers
 from splatmerge.kernels.cpu.project import COLUMNS, Screen, project
 from splatmerge.kernels.cpu.source import Source, table_of
 from splatmerge.kernels.cpu.threads import in_parts, parts_for
 from splatmerge.kernels.cpu.view import View
 from splatmerge.kernels.rasterizer.interface import Colour
 
-CACHE_LINE = 64  # bytes
-HEADROOM = 1.25  # of a buffer that grows, so that it seldom has to
 LEAST_ROWS, LEAST_ENTRIES = 4096, 2048  # for a thread
 
 
-class Buffers:
-    """Named arrays that are kept, as the first touch of fresh memory costs more than most kernels' work."""
+class Gradients(NamedTuple):
+    """Of the T rows of a source that a view touched."""
 
-    def __init__(self) -> None:
-        self._bytes: dict[str, np.ndarray] = {}
-
-    def get(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
-        """An array that holds anything."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if name not in self._bytes or len(self._bytes[name]) < size:
-            room = np.empty(int(HEADROOM * size) + CACHE_LINE, np.uint8)
-            self._bytes[name] = room[-room.ctypes.data % CACHE_LINE :]
-        return self._bytes[name][:size].view(dtype).reshape(shape)
+    rows: np.ndarray  # [T] int64, in order
+    table: np.ndarray  # [T,C] with the columns of backward.py. The frame's next pass overwrites it
 
 
 class Frame:
@@ -50,7 +41,7 @@ class Frame:
         count, get = sum(len(source.means) for source in sources), self._buffers.get
         table, tiles = get("table", (count, COLUMNS)), get("tiles", (count, 4), np.int16)
         self.screen = Screen(table, tiles, np.zeros(count, np.int32), get("keys", (count,), np.int64))
-        self._view, self._drawn, offset = view, 0, 0
+        self._view, self._sources, self._drawn, offset = view, sources, 0, 0
         for source in sources:
             own = slice(offset, offset + len(source.means))
             screen, parts = (
@@ -95,17 +86,43 @@ class Frame:
         )
         return image, alpha
 
-    def add_gradients(self, sums: np.ndarray, image: Tensor, upstream: Tensor) -> None:
-        """Add to `sums` [N,SUMS], given the blended image and its gradient, both [3,H,W]."""
-        self._add(blend.gradients, sums, table_of(image), table_of(upstream))
+    def gradients(self, image: Tensor, upstream: Tensor, sources: int = 1) -> list[Gradients]:
+        """Of the first so many `sources`, given the blended image and its gradient, both [3,H,W]."""
+        sums, touched = self._sums(blend.gradients, blend.SUMS, table_of(image), table_of(upstream))
+        found, view, offset = [], self._view, 0
+        for index, source in enumerate(self._sources[:sources]):
+            own = slice(offset, offset + len(source.means))
+            rows, colours = np.flatnonzero(touched[own]), min(3 * view.coefficients, source.sh.shape[1]) or 3
+            table = self._buffers.get(f"gradients {index}", (len(rows), SH + colours))
+            in_parts(
+                backward,
+                parts_for(len(rows), LEAST_ROWS),
+                view,
+                source,
+                self.screen.table[own],
+                sums[own],
+                rows,
+                table,
+            )
+            found.append(Gradients(rows, table))
+            offset = own.stop
+        return found
 
-    def add_scores(self, sums: np.ndarray, image: Tensor, mask: Tensor | None) -> None:
-        """Add sensitivity and removal error to `sums` [N,2], over the pixels of `mask` [H,W]."""
+    def scores(self, image: Tensor, mask: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+        """The rows [T] that are blended, and their two scores [T,2] within `mask` [H,W]."""
         kept = np.ones(image[0].numel(), np.uint8) if mask is None else mask.numpy().ravel().view(np.uint8)
-        self._add(blend.scores, sums, table_of(image), kept)
+        sums, touched = self._sums(blend.scores, 2, table_of(image), kept)
+        rows = np.flatnonzero(touched)
+        return rows, sums.take(rows, 0)
 
-    def _add(self, kernel: Callable[..., None], sums: np.ndarray, *images: np.ndarray) -> None:
-        entries = self._buffers.get("entries", (len(self.lists.rows), sums.shape[1]))
+    def _sums(
+        self, kernel: Callable[..., None], columns: int, *images: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's sums [N,columns] of what `kernel` gives its entries, and the rows [N] with any."""
+        count, get = len(self.screen.radii), self._buffers.get
+        entries, sums = get("entries", (len(self.lists.rows), columns)), get("sums", (count, columns))
         in_parts(kernel, self._parts, self.lists, *images, entries)
         # Each part reads all the entries, so more parts than threads would only add work.
-        in_parts(blend.add_entries, min(self._parts, torch.get_num_threads()), self.lists, entries, sums)
+        touched, parts = np.zeros(count, bool), min(self._parts, torch.get_num_threads())
+        in_parts(blend.sum_entries, parts, self.lists, entries, sums, touched)
+        return sums, touched

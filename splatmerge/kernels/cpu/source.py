@@ -29,7 +29,6 @@ class Source(NamedTuple):
     quats: np.ndarray
     opacities: np.ndarray
     sh: np.ndarray
-    stored: bool = True  # the scales are logarithms, and the opacities logits
     # Of a round's merged Gaussians, as in merging/merged.py:
     terms: np.ndarray = table_of(None)
     sh_gaps: np.ndarray = table_of(None)
@@ -37,6 +36,7 @@ class Source(NamedTuple):
     # In place of scales and quats, and of harmonics:
     covariances: np.ndarray = table_of(None)
     colours: np.ndarray = table_of(None)
+    stored: bool = True  # the scales are logarithms, and the opacities logits
 
     @classmethod
     def of(cls, splats: Splats) -> "Source":
@@ -54,20 +54,22 @@ class Gaussian(NamedTuple):
 
 
 @inline
+def read_scales(source: Source, batch: Batch) -> Vec3:
+    scales = gather3(source.scales, batch, 0) if len(source.scales) else vec3(1, 1, 1)
+    return vec3(exp(scales.x), exp(scales.y), exp(scales.z)) if source.stored else scales
+
+
+@inline
 def read_gaussian(source: Source, batch: Batch) -> Gaussian:
-    mean, scales = gather3(source.means, batch, 0), vec3(1, 1, 1)
+    mean = gather3(source.means, batch, 0)
     core, change = Symmetric(vec3(1, 1, 1), vec3(0, 0, 0)), lanes(0)
     if len(source.covariances):
         upper, lower = gather3(source.covariances, batch, 0), gather3(source.covariances, batch, 3)
         core = Symmetric(vec3(upper.x, lower.x, lower.z), vec3(lower.y, upper.z, upper.y))
-    else:
-        scales = gather3(source.scales, batch, 0)
-    if source.stored:
-        scales = vec3(exp(scales.x), exp(scales.y), exp(scales.z))
     if len(source.terms):
         merged = merged_at(source.terms, source.weights, batch)
         mean, core, change = mean + merged.change * merged.offset, merged.core, merged.change
-    return Gaussian(mean, scales, core, change)
+    return Gaussian(mean, read_scales(source, batch), core, change)
 
 
 @inline

@@ -8,13 +8,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from splatmerge.kernels.fused_loss.plain import C1, C2, MIN_SQUARED_ERROR, RADIUS, WINDOW, plain_photo_loss
+from splatmerge.kernels.fused_loss.plain import (
+    C1,
+    C2,
+    MIN_SQUARED_ERROR,
+    RADIUS,
+    WINDOW,
+    check_shapes,
+    plain_photo_loss,
+)
 from splatmerge.kernels.loader import Module, runs_kernels
 
 # Tiles small enough that a 512² image gives each multiprocessor of a large GPU several blocks.
 _SSIM_WIDTH, _SSIM_HEIGHT, _SSIM_THREADS = 64, 16, 160
 _GRADIENT_TILE, _GRADIENT_THREADS = 32, 128
-_MAX_PIXELS = 2**28  # the kernels index the target's bytes with an int
 
 _module = Module(
     Path(__file__).with_name("loss.cu"),
@@ -55,7 +62,7 @@ class LossKernels:
         rms_share: float = 0.0,
     ) -> None:
         """Add the loss to `loss_out` [1], and overwrite `grad_out` [3, H, W] with its gradient."""
-        height, width, channels = _check_shapes(image, target)
+        height, width, channels = check_shapes(image, target)
         if grad_out.shape != image.shape or loss_out.numel() != 1:
             raise ValueError("grad_out must have the image's shape, and loss_out one element.")
         tiles_across = -(-width // _SSIM_WIDTH)
@@ -82,7 +89,7 @@ def photo_loss(
     `image` is float [3, H, W]; it is clamped to [0, 1], with no gradient outside, and a NaN in it gives a
     NaN loss. `target` is uint8 [H, W, 3], or [H, W, 4] to be composited over `background` (r, g, b).
     """
-    _check_shapes(image, target)
+    check_shapes(image, target)
     if runs_kernels(image) and image.dtype == torch.float32:
         return _FusedLoss.apply(image, target, background, ssim_weight, rms_share)
     return plain_photo_loss(image, target, background, ssim_weight, rms_share)
@@ -104,14 +111,3 @@ class _FusedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
         return ctx.saved_tensors[0] * upstream, None, None, None, None
-
-
-def _check_shapes(image: Tensor, target: Tensor) -> tuple[int, int, int]:
-    if target.ndim == 3 and target.dtype == torch.uint8:
-        height, width, channels = target.shape
-        if image.shape == (3, height, width) and channels in (3, 4) and 0 < height * width <= _MAX_PIXELS:
-            return height, width, channels
-    raise ValueError(
-        f"The loss needs an image [3, H, W] and a uint8 target [H, W, 3 or 4] of 1 to {_MAX_PIXELS} pixels, "
-        f"not {list(image.shape)} and {target.dtype} {list(target.shape)}."
-    )

@@ -16,6 +16,7 @@ BOX = 5  # pixels across; it holds most of that window's weight
 C1 = 0.01**2
 C2 = 0.03**2
 MIN_SQUARED_ERROR = 1e-10  # added under the RMS error's root, which has no slope at 0
+MAX_PIXELS = 2**28  # the kernels index the target's bytes with an int
 
 
 def ssim(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -61,6 +62,18 @@ def plain_photo_loss(
     if rms_share:
         pixels = pixels.lerp((errors.square().mean() + MIN_SQUARED_ERROR).sqrt(), rms_share)
     return (1 - ssim_weight) * pixels + ssim_weight * (1 - ssim(clamped, photo))
+
+
+def check_shapes(image: Tensor, target: Tensor) -> tuple[int, int, int]:
+    """The height, width and channels of a `target` that suits the `image`."""
+    if target.ndim == 3 and target.dtype == torch.uint8:
+        height, width, channels = target.shape
+        if image.shape == (3, height, width) and channels in (3, 4) and 0 < height * width <= MAX_PIXELS:
+            return height, width, channels
+    raise ValueError(
+        f"The loss needs an image [3, H, W] and a uint8 target [H, W, 3 or 4] of 1 to {MAX_PIXELS} pixels, "
+        f"not {list(image.shape)} and {target.dtype} {list(target.shape)}."
+    )
 
 
 class _Blur(torch.autograd.Function):
