@@ -76,7 +76,7 @@ def test_blocks_start_by_themselves_unless_something_needs_the_whole(source, mon
         assert ("The worst of" in said.out) == cut
     assert "--merge_points_num needs it whole" in said.err
     assert source.with_name("0.ply").read_bytes() == source.with_name("1.ply").read_bytes()
-    assert source.with_name("1.ply.html").read_text().count('class="after"') == 3
+    assert source.with_name("1.ply.html").read_text().count('class="after"') == 4
     for flags in (("--min_psnr", 30, "--blocks", 2), ("--workers", 2, "--blocks", 1)):
         assert shrink(source, source.with_name("no.ply"), *flags) == 2
         assert flags[0] in capsys.readouterr().err

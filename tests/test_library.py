@@ -202,6 +202,7 @@ def test_training_counts_on_from_a_model(data, tmp_path):
     saved = splatmerge.load(write_model(tmp_path, small_model(seed=1), step=30), **CPU)
     seen = []
     result = splatmerge.train(data, saved, iterations=40, progress=seen.append, **CPU)
-    assert (seen[0].done, seen[-1].done) == (35, 40) and result.after.psnr > result.before.psnr
+    steps = [status.done for status in seen if status.phase == "train" and status.done]
+    assert (steps[0], steps[-1]) == (35, 40) and result.after.psnr > result.before.psnr
     with pytest.raises(UserError, match="at step 30 already"):
         splatmerge.train(data, saved, iterations=30, **CPU)

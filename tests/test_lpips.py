@@ -20,7 +20,7 @@ from splatmerge.evaluation import lpips, vgg_file
 from splatmerge.evaluation.vgg import read_vgg
 from splatmerge.options.vgg import VggOptions
 from splatmerge.utils.errors import UserError
-from splatmerge.utils.progress import reporting_to
+from splatmerge.utils.progress import whole_job
 from tests.networks import WIDTH, narrow_weights, real_vgg, write_narrow_vgg
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
 
@@ -133,12 +133,12 @@ def test_a_download_is_made_once_and_silently_with_progress(weights, tmp_path, m
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        with reporting_to(seen.append):
+        with whole_job(seen.append):
             path = vgg_file.fetched_weights(None)
         count = len(requests)
         assert vgg_file.fetched_weights(None) == path and len(requests) == count
         server.shutdown()
-    assert path.read_bytes() == data and seen[-1].done == seen[-1].total == len(data)
+    assert path.read_bytes() == data and seen[-2].done == seen[-2].total == len(data)
     assert capfd.readouterr() == ("", "")
 
 

@@ -17,7 +17,7 @@ from splatmerge.scene.model_io.save import encode
 from splatmerge.training.loop import Setup
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.geometry import covariance_matrices
-from splatmerge.utils.progress import reporting_to
+from splatmerge.utils.progress import whole_job
 from tests.model_files import job_for
 from tests.scenes import random_gaussians, ring_cameras
 
@@ -108,7 +108,7 @@ def test_training_makes_up_for_rounding_with_the_users_loss(model, views, read):
         assert 0.95 * 5200 * bool(steps) <= len(data) <= 5200
         return evaluate(read(data, "sog"), views, BLACK).psnr
 
-    with reporting_to(lambda status: phases.add(status.phase)):
+    with whole_job(lambda status: phases.add(status.phase)):
         gains = [psnr(seed, 32) - psnr(seed, 0) for seed in range(3)]  # one palette may be lucky by 1 dB
     assert len(calls) == 3 * 32 and "pack" in phases
     assert sum(gains) / 3 > 0.2

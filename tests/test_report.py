@@ -15,7 +15,8 @@ from PIL import Image
 import train_merge
 from splatmerge.runs.folder import BEFORE_VIEWS, REPORT
 from splatmerge.runs.report.charts import ticks
-from splatmerge.runs.report.page import ERROR_COLOURS, error_map
+from splatmerge.runs.report.headline import download_text, size_text
+from splatmerge.runs.report.pictures import ERROR_COLOURS, error_map
 from splatmerge.scene.model_io import load_model
 from tests.browser import browser_page
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
@@ -74,23 +75,70 @@ def test_the_page_works_in_a_browser(finished):
         assert [page.title(), page.inner_text("h1"), page.inner_text("#scene")] == [ODD_NAME] * 3
         assert ODD_NAME in page.inner_text("#options")
         assert f"{read_json(finished / 'summary.json')['after']['psnr']:.2f}" in page.inner_text("#figures")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 11
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth == 32)")
         assert page.locator("#rounds svg").count() == 4 and page.locator(".warning").count() == 0
 
-        page.select_option("#view", index=1)
+        page.click("#chooser button >> nth=1")
         pair = page.locator(".pair:visible")
-        for position, kind, other in (("100", "before", "after"), ("0", "after", "before")):
-            pair.locator("input").fill(position)
+        for key, kind, other in (("End", "before", "after"), ("Home", "after", "before")):
+            pair.locator(".divider").press(key)
             shown = np.array(Image.open(io.BytesIO(pair.screenshot())).convert("RGB").resize((32, 24)))
             errors = [abs(shown - pictures(finished, name)[1]).mean() for name in (kind, other)]
             assert errors[0] < errors[1]
         assert problems == []
 
 
+def test_the_divider_follows_a_mouse_a_finger_and_the_keys_on_a_phone(finished):
+    with browser_page() as (page, problems):
+        page.set_viewport_size({"width": 360, "height": 740})
+        page.goto((finished / REPORT).as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        pair, touch = page.locator(".pair:visible"), page.context.new_cdp_session(page)
+        pair.scroll_into_view_if_needed()
+        box = pair.bounding_box()
+
+        def at(percent, rise=0):
+            return {"x": box["x"] + box["width"] * percent / 100, "y": box["y"] + box["height"] / 2 - rise}
+
+        def swipe(*points):
+            for kind, point in zip(("touchStart", *["touchMove"] * len(points)), points, strict=False):
+                touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+            touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+        def cut():
+            return int(pair.locator(".divider").get_attribute("aria-valuenow"))
+
+        page.mouse.move(**at(50))
+        page.mouse.down()
+        page.mouse.move(**at(20))
+        assert cut() == 20
+        page.mouse.up()
+        page.mouse.move(**at(90))
+        page.keyboard.press("ArrowRight")
+        assert cut() == 25
+        touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+        swipe(at(40), at(60), at(80))
+        assert cut() == 80
+        swipe(at(10), at(10, 40), at(10, 80))  # this scrolls the page
+        assert cut() == 80 and problems == []
+
+
+def test_the_page_opens_with_what_a_client_asks(finished):
+    summary, html = read_json(finished / "summary.json"), html_of(finished)
+    size, worst = summary["after"]["bytes"], summary["after"]["worst_psnr"]
+    opening = html[: html.index("<h2>Figures")]
+    assert f"<dd>{size / 1000:.1f} kB" in opening and "Download on a phone" in opening
+    assert f"Worst view: {worst:.1f} dB against the photo" in opening and 'id="plan"' not in html
+    assert (size_text(999), size_text(2_040_000), size_text(203_400)) == ("999 bytes", "2.0 MB", "203 kB")
+    assert [download_text(n) for n in (9, 2_000_000, 750_000_000)] == ["under 0.1 s", "1.6 s", "10.0 min"]
+
+
 def test_before_is_the_input_and_the_curves_follow_the_rounds(finished):
     # The photos are the input's own renders.
-    assert np.array_equal(pictures(finished, "before"), pictures(finished, "target"))
-    assert not np.array_equal(pictures(finished, "after"), pictures(finished, "target"))
+    before, after, photos = (np.array(pictures(finished, kind)[:2]) for kind in ("before", "after", "target"))
+    assert (
+        abs(before - photos).mean() < abs(after - photos).mean() and not pictures(finished, "error")[0].any()
+    )
     counts = [record["count"] for record in records(finished, "round")]
     assert [record["points"] for record in records(finished, "sample")] == [200, *counts, 60]
     assert not (finished / BEFORE_VIEWS).exists()
@@ -120,7 +168,7 @@ def test_the_report_is_of_the_final_model_with_all_its_files(merge, tmp_path, fl
 
 def test_figures_without_photos_are_called_agreement(merge, tmp_path):
     assert merge(tmp_path, "--iterations", 4, photos=False) == 0
-    assert "agreement with the input" in html_of(tmp_path) and "The photo" not in html_of(tmp_path)
+    assert "agreement with the input" in html_of(tmp_path) and "the photo" not in html_of(tmp_path)
 
 
 def test_a_resumed_run_has_the_same_pictures_and_logs_each_step_once(merge, finished, tmp_path, monkeypatch):
@@ -136,12 +184,16 @@ def test_a_resumed_run_has_the_same_pictures_and_logs_each_step_once(merge, fini
     assert histograms == [record["decision_histogram"] for record in records(finished, "round")]
 
 
-def test_damaged_renders_cost_only_the_pictures(merge, tmp_path, monkeypatch, capsys):
+def test_damaged_renders_cost_only_the_inputs_pictures(merge, tmp_path, monkeypatch, capsys):
     stop_before_the_summary(merge, tmp_path, monkeypatch)
     (tmp_path / BEFORE_VIEWS).write_bytes((tmp_path / BEFORE_VIEWS).read_bytes()[:500])
     assert call(train_merge, "--resume", "-m", tmp_path) == 0
-    assert "no pictures" in capsys.readouterr().err
-    assert not pictures(tmp_path, "after") and 'id="rounds"' in html_of(tmp_path)
+    assert "photos in place of the input" in capsys.readouterr().err
+    assert (
+        not pictures(tmp_path, "before")
+        and pictures(tmp_path, "photo")
+        and 'id="rounds"' in html_of(tmp_path)
+    )
 
 
 def test_a_report_that_fails_does_not_lose_the_run(merge, tmp_path, monkeypatch):

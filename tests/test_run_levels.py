@@ -39,7 +39,7 @@ def test_each_level_is_saved_scored_and_listed_once_even_after_a_resume(merge, t
         (0.25, 8, 50),
         (0.1, 12, 20),
     ]
-    table = capsys.readouterr().out.rpartition("Took")[2]
+    table = capsys.readouterr().out.rpartition("Scored on")[2]
     for level in levels:
         assert len(load_gaussians(out / level["model"])) == level["points"]
         assert len(load_gaussians(out / level["exports"]["spz"]["path"])) == level["points"]

@@ -41,7 +41,7 @@ from splatmerge.scene.model_io import decode
 from splatmerge.scene.model_io.formats import find_format
 from splatmerge.training.loop import Record
 from splatmerge.utils.errors import UserError
-from splatmerge.utils.progress import Listener, reporting_to
+from splatmerge.utils.progress import Listener, whole_job
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -186,7 +186,7 @@ def _given(
 
 def _result(job: Job, progress: Listener | None) -> Result:
     given = job.model if isinstance(job.model, Gaussians) else None
-    with reporting_to(progress):  # the attributes stay behind, as the rows' lineage brings them
+    with whole_job(progress):  # the attributes stay behind, as the rows' lineage brings them
         outcome = run(replace(job, model=replace(given, attributes={})) if isinstance(given, Model) else job)
     task, surface = outcome.task, outcome.details.get("surface")
     device = (given or task.gaussians).device

@@ -43,8 +43,8 @@ def on_photos(blocked: BlockedScene, kinds: Sequence[str], lpips: Lpips | None) 
 
 def agreements(
     blocked: BlockedScene, kinds: Sequence[str], model: Gaussians, lpips: Lpips | None
-) -> tuple[list[Quality], int]:
-    """Like `on_photos`, against the input; and the number of views, which are those of a merge whole.
+) -> tuple[list[Quality], Views]:
+    """Like `on_photos`, against the input; and the views, which are those of a merge whole.
 
     `model` is the input, or as large a sample of it as can be held. The `kinds` are its levels in order.
     """
@@ -63,7 +63,7 @@ def agreements(
         found.append(_with_lpips(agreement, blocked, kind, views.counted, lpips))
     one = sample_views(finest.counted, 1)  # the input differs from its own renders by rounding alone
     before = _on_views(blocked, INPUT, one, lpips)
-    return [before, *found], len(finest.counted.cameras)
+    return [before, *found], finest.counted
 
 
 def by_block(blocked: BlockedScene, level: int) -> Record:

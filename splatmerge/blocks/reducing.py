@@ -17,6 +17,7 @@ from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import lineage_of
+from splatmerge.training.loop import finish
 from splatmerge.training.merge_plan import start_merging
 
 DRAFT_ROWS = 2_000_000  # of all drafts together
@@ -115,6 +116,5 @@ def _merged(
     changes |= {"keep": None, "target_points": min(count, len(model))}
     settings = blocked.settings.changed(**changes)
     loop = start_merging(model, views, settings.merge, settings.optimization, blocked.setup)
-    while not loop.done:
-        loop.advance(loop.total_steps)
+    finish(loop, "merge")
     return loop.gaussians, lineage_of(loop.plan.stage.rows)

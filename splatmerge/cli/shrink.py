@@ -31,12 +31,20 @@ from splatmerge.utils.command import USER_ERROR_STATUS, explain
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import require_no_input
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import WholeJob, whole_job
 from splatmerge.workers.blocks import Workers
 
 WRITTEN = "written"  # among the blocks: the receipt of a file that has yet to be scored
 
 
 def shrink(config: Configuration) -> int:
+    with whole_job() as progress:
+        status = _shrink(config, progress)
+    log.info(progress.closing_line())
+    return status
+
+
+def _shrink(config: Configuration, progress: WholeJob) -> int:
     options, tidy, photos = config[ShrinkOptions], config[TidyOptions], bool(config.values["source_path"])
     source, target = as_path(options.source), as_path(options.target)
     given = {name: value for name, value in config.chosen.items() if name in MERGE.options}
@@ -58,7 +66,7 @@ def shrink(config: Configuration) -> int:
     job = Job(MERGE, given, source, Scene() if photos else None, hints=config.hints, tidy=tidy)
     job = replace(job, placing=config[PlacingOptions])
     if source.is_dir() and kind is None:
-        return _shrink_folder(source, target, job, config)
+        return _shrink_folder(source, target, job, config, progress)
     if "format" in config.given and options.format != target_of(target, config[PublishingOptions]).suffix:
         raise UserError(
             f"{target} is not a name for --format {options.format}. For one file, the suffix is enough."
@@ -68,10 +76,11 @@ def shrink(config: Configuration) -> int:
     return 0
 
 
-def _shrink_folder(source: Path, target: Path, job: Job, config: Configuration) -> int:
+def _shrink_folder(source: Path, target: Path, job: Job, config: Configuration, progress: WholeJob) -> int:
     pairs, rows = pairs_in(source, target, config.values["format"]), []
     for number, (file, out) in enumerate(pairs, 1):
         log.info(f"[{number}/{len(pairs)}] {file}")
+        progress.next_input(len(pairs) / number - 1)
         row: Record = {"name": str(out.relative_to(target))}
         try:
             row |= _shrink_unless_done(file, out, job, config)

@@ -30,6 +30,7 @@ from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import note_own
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import whole_job
 from splatmerge.utils.signals import SIGNAL_STATUS
 from splatmerge.utils.user_code import absolute_name
 from splatmerge.utils.version import identity
@@ -96,9 +97,14 @@ def _run_in_folder(config: Configuration) -> int:
         stack.callback(keeper.close)
         record = [InputRecord(folder, model)] if model and not stopped else []
         try:
-            run(job, [keeper, *record, Checkpoints(folder, keeper, earlier.get("kept_checkpoints"), stack)])
+            with whole_job() as progress:
+                run(
+                    job,
+                    [keeper, *record, Checkpoints(folder, keeper, earlier.get("kept_checkpoints"), stack)],
+                )
         except Stopped as stop:
             return SIGNAL_STATUS + stop.args[0]
+        log.info(progress.closing_line())
     return 0
 
 

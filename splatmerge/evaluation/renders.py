@@ -31,14 +31,14 @@ class Renders:
         self._device, self._store = gaussians.device, store
         self._images: dict[int, Tensor] = {}
         sizes = accumulate(PIXEL_BYTES * pixel_count([camera]) for camera in cameras)
-        self._kept = sum(size <= CACHE_BYTES[self._device.type] for size in sizes)
+        self.kept = sum(size <= CACHE_BYTES[self._device.type] for size in sizes)
 
     def image(self, index: int) -> Tensor:
         if index in self._images:
             return self._images[index].to(self._device)
         assert self._gaussians is not None
         image = render_rgba(self.cameras[index], self._gaussians)
-        if index < self._kept:
+        if index < self.kept:
             self._images[index] = image.to(self._store)
         if len(self._images) == len(self.cameras):
             self._gaussians = None
@@ -46,8 +46,8 @@ class Renders:
 
     def preload(self) -> None:
         """Draw the views that are kept."""
-        with progress_bar("render", self._kept, unit="view") as bar:
-            for index in range(self._kept):
+        with progress_bar("render", self.kept, unit="view") as bar:
+            for index in range(self.kept):
                 self.image(index)
                 bar.update()
 

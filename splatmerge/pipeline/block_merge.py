@@ -35,6 +35,7 @@ from splatmerge.pipeline.resolving import fitted_to, resolve, setup_of
 from splatmerge.pipeline.scenes import Scene
 from splatmerge.pipeline.screen_filter import as_fitted, as_trained, log_filter, with_filter
 from splatmerge.pipeline.shipping import Shipped, converted, ship
+from splatmerge.pipeline.workload import expect_blocks
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
@@ -46,6 +47,7 @@ from splatmerge.utils.command import warnings_only
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import begin_phase
 from splatmerge.utils.stopwatch import Stopwatch
 
 CUT_SAMPLE = 500_000  # rows that place the cuts: some hundreds for each block of the largest scenes
@@ -128,6 +130,7 @@ class BlockMerge:
 
     def prepare(self, store: Store) -> None:
         """Cut the scene, and check it against its photos. Nothing that `store` holds is done again."""
+        begin_phase("cut")
         with self.stopwatch.phase("cutting"):
             if store.record("plan") is None:
                 self._cut(store)
@@ -136,6 +139,7 @@ class BlockMerge:
         if self.blocked.photos:
             if not self.blocked.fits_in_memory:
                 self._phase("draft")
+            begin_phase("check")
             with self.stopwatch.phase("input check"):
                 self._check_input()
         else:
@@ -145,7 +149,9 @@ class BlockMerge:
     def merge(self) -> None:
         count = len(self.blocked.blocks)
         log.info(f"Merging {sum(self.blocked.plan.sizes):,} Gaussians in {count} block{'s' * (count > 1)}.")
+        expect_blocks(self.blocked, self.packs_whole)
         self._phase("survey")
+        begin_phase("plan")
         with self.stopwatch.phase("planning"), warnings_only():
             if self.blocked.unfinished("shares", [0]):
                 self.blocked.store.note("shares/0", shares_of(self.blocked))
@@ -162,6 +168,7 @@ class BlockMerge:
             self._phase("pack")
 
     def _phase(self, name: str) -> None:
+        begin_phase(name)
         with self.stopwatch.phase(name):
             self.host.run(self.blocked, name)
 
@@ -219,6 +226,7 @@ class BlockMerge:
 
     def packed(self, level: int, suffix: str) -> Shipped:
         """A level as one file that is held in memory."""
+        begin_phase("pack")
         with self.stopwatch.phase("packing"):
             model = self.level(level).joined().to(self.blocked.device)
             if not self.packs_whole:
@@ -254,13 +262,14 @@ class BlockMerge:
             store.put(f"shipped{level}/{block}", self.placement.undone(decoded, self.sample.origin))
         return chunks
 
-    def score(self, lpips: Lpips | None) -> tuple[list[Quality], int]:
-        """The whole input's quality and each level's, once all are read back; and the number of views."""
+    def score(self, lpips: Lpips | None) -> tuple[list[Quality], Views]:
+        """The whole input's quality and each level's, once all are read back; and the scored views."""
         self._phase("score")
         blocked, kinds = self.blocked, [f"shipped{level}" for level in self.levels]
+        begin_phase("score")
         with self.stopwatch.phase("score"):
             if blocked.photos:
-                return on_photos(blocked, kinds, lpips), len(blocked.photos.scored.cameras)
+                return on_photos(blocked, kinds, lpips), blocked.photos.scored
             return agreements(
                 blocked, kinds, self.pieces.sample(blocked_scene.HELD_ROWS).to(blocked.device), lpips
             )

@@ -28,6 +28,7 @@ from splatmerge.scene.model_io.row_order import written_rows
 from splatmerge.utils.atomic import atomic_write
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import begin_phase
 
 WHOLE_OPTIONS = (
     "min_psnr",
@@ -99,6 +100,7 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
         if merge.settings.merge.trace_pairs:
             log.warning("--trace_pairs has no effect on a merge in blocks, where each has its own rounds.")
         merge.merge()
+        begin_phase("save")
         if job.output.streamed:
             levels, streamed = _stream(merge, job.output.streamed)
         else:
@@ -192,7 +194,7 @@ def _stream(merge: BlockMerge, target: Target) -> tuple[list[Level], Level]:
 
 def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed: Level | None) -> Outcome:
     """Score every level. The result is the last, or of those that stream the finest with the bytes of all."""
-    (before, *qualities), view_count = merge.score(task.lpips)
+    (before, *qualities), scored = merge.score(task.lpips)
     blocked, history = merge.blocked, task.history
     history.before = {"points": sum(blocked.plan.sizes), "bytes": task.provenance.size} | asdict(before)
     for number, level in enumerate(levels):
@@ -205,10 +207,9 @@ def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed: Level 
         result = replace(streamed, figures=levels[0].figures | streamed.figures)
         number, result.events = 0, scene_events(blocked, blocked.finished(0))
     details = by_block(blocked, number)
-    details["view_count"] = view_count
     notes = [blocked.store.record(f"{phase}/{block}") or {} for phase in PHASES for block in blocked.blocks]
     if on_gpu := [note for note in notes if "device" in note]:
         details["device"] = on_gpu[-1]["device"]
         details["peak_gpu_bytes"] = max(note["peak_gpu_bytes"] for note in on_gpu)
     records = [{"kind": "block"} | row for row in details["blocks"]]
-    return Outcome(task, levels, result, _drawing(blocked, f"shipped{number}"), records, details)
+    return Outcome(task, levels, result, _drawing(blocked, f"shipped{number}"), scored, records, details)

@@ -35,6 +35,7 @@ from splatmerge.training.recipe import initial_gaussians
 from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import begin_phase
 
 EFFORT = ("teacher_views", "teacher_size", "iterations")  # what a CPU has less of
 # A merge keeps its input's exposures, so that its figures before and after differ by the model alone.
@@ -168,6 +169,7 @@ def without_photos(command: Command, given: Values, model: Gaussians, placed: Pl
     device = choose_device(settings.pipeline.device)
     gaussians = with_filter(model.copy(device), settings)
     log_filter(model, provenance, settings)
+    begin_phase("place")
     split = teacher_views(
         with_filter_of(gaussians, as_trained(model, provenance, settings)), settings, placed
     )

@@ -19,8 +19,10 @@ from splatmerge.pipeline.starting import look_at_input, start
 from splatmerge.pipeline.task import Observer, Outcome, Task
 from splatmerge.pipeline.warm_up import warming_up
 from splatmerge.pipeline.whole import complete
+from splatmerge.pipeline.workload import time_drawing
 from splatmerge.scene.model_io import open_model
 from splatmerge.utils.device import choose_device
+from splatmerge.utils.progress import begin_phase
 
 
 @torch.no_grad()
@@ -41,7 +43,9 @@ def run(job: Job, observers: Sequence[Observer] = ()) -> Outcome:
             stack.enter_context(warming_up(choose_device(job.given.get("device", "auto"))))
             task = prepare(job, source)
             _add_lpips(task)
+            begin_phase("check")
             look_at_input(job, task, source, observers)
+            time_drawing(task)
         del source
     start(job, task)
     return complete(task, job.output, observers)

@@ -41,12 +41,13 @@ def lpips_of(gaussians: Gaussians, split: Split, settings: Settings, lpips: Lpip
     if lpips is None:
         return None
     background, rasterizer = settings.scene.background, settings.pipeline.rasterizer
-    model, views = gaussians.rebased(split.origin), _counted(split)
+    model, views = gaussians.rebased(split.origin), counted_views(split)
     renders = (rendered_bytes(camera, model, background, rasterizer) for camera in views.cameras)
     return lpips.mean(renders, views, background)
 
 
-def _counted(split: Split) -> Views:
+def counted_views(split: Split) -> Views:
+    """Those that `quality` is taken on."""
     return split.scored.counted if isinstance(split.scored, Reference) else split.scored
 
 
@@ -55,11 +56,6 @@ def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings) -> float:
     assert split.trials is not None
     found = quality(gaussians, replace(split, test=split.trials), settings)
     return min(found.psnr, found.subject_psnr or 0)
-
-
-def scored_count(split: Split) -> int:
-    """The number of views that `quality` is taken on."""
-    return len(_counted(split).cameras)
 
 
 def seen_share(split: Split) -> float | None:

@@ -20,6 +20,7 @@ from splatmerge.pipeline.screen_filter import as_trained, with_filter_of
 from splatmerge.pipeline.shipping import goal_for, pack_job
 from splatmerge.pipeline.task import Observer, Task
 from splatmerge.pipeline.to_size import start_to_size
+from splatmerge.pipeline.workload import expect_work
 from splatmerge.scene.gaussians import method_of
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import Pieces, read_checkpoint
@@ -30,6 +31,7 @@ from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.recipe import start_training
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+from splatmerge.utils.progress import begin_phase
 
 
 def look_at_input(job: Job, task: Task, source: Input | None, observers: Sequence[Observer]) -> None:
@@ -59,6 +61,7 @@ def start(job: Job, task: Task) -> None:
     photos = task.split if job.scene else None
     task.placement = checked_placement(job, Pieces.on_demand(task.gaussians), photos, task.settings)
     recolour(task)
+    expect_work(task, job.only_packs)
     if job.only_packs:
         return
     loop = task.loop = _merging(task, resumed=bool(job.resumes)) if task.settings.merges else _training(task)
@@ -68,6 +71,8 @@ def start(job: Job, task: Task) -> None:
         loop.load_state_dict(state)
     elif job.model is not None and not task.settings.merges:
         log.info(f"Training goes on from step {loop.step}, with the optimiser's moments starting from zero.")
+    if state:  # only now is it known how far the loop has come
+        expect_work(task)
 
 
 def _first_step(task: Task) -> int:
@@ -117,9 +122,11 @@ def _merging(task: Task, resumed: bool) -> Loop:
         largest = final_counts(settings.merge, len(task.gaussians))[0]
         task.settings = fitted_to(settings, views.cameras, largest, task.gaussians.device.type)
     settings = task.settings
+    expect_work(task, budgeted=count)
     options = replace(settings.merge, target_points=count or settings.merge.target_points)
     with task.stopwatch.phase("optimisation"):
         if isinstance(views, Renders) and settings.optimization.iterations:
+            begin_phase("render")
             views.preload()
         goal = goal_for(task.split, settings, task.placement)
         return start_merging(task.gaussians, views, options, settings.optimization, setup_of(settings), goal)
@@ -128,6 +135,7 @@ def _merging(task: Task, resumed: bool) -> Loop:
 def _plan_budget(task: Task, max_bytes: int) -> int:
     """Cut the model to the SH bands that make the most of `max_bytes`, and return the count that does."""
     settings, model, (suffix, *_) = task.settings, task.gaussians, task.settings.merge_run.export
+    begin_phase("plan")
     with task.stopwatch.phase("planning"):
         placed, views = task.placement.with_views(model, task.split.train)
         plan = plan_for(placed, pack_job(views, suffix, settings), max_bytes, not task.split.teacher)

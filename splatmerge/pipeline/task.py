@@ -10,7 +10,7 @@ from splatmerge.evaluation.lpips import Lpips
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.options.settings import Settings
 from splatmerge.pipeline.models import Provenance
-from splatmerge.scene.cameras import Camera
+from splatmerge.scene.cameras import Camera, Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage, account_of
 from splatmerge.scene.placement import UNMOVED, Placement
@@ -103,6 +103,7 @@ class Outcome:
     levels: list[Level]  # that this call made, largest first
     result: Level  # the one that the summary's `after` describes
     draw: Drawing  # renders the result
+    scored: Views  # that its figures were taken on
     records: list[Record]  # the rounds and trials, or the blocks
     details: Record  # further entries for the summary
 

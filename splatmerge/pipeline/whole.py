@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from splatmerge.pipeline.job import Output
-from splatmerge.pipeline.scoring import drawing, figures_of, lpips_of, surface_after
+from splatmerge.pipeline.scoring import counted_views, drawing, figures_of, lpips_of, surface_after
 from splatmerge.pipeline.screen_filter import as_fitted
 from splatmerge.pipeline.shipping import ship
 from splatmerge.pipeline.task import Level, Observer, Outcome, Task, level_iteration
@@ -14,7 +14,7 @@ from splatmerge.training.colour_model import bake_and_compare
 from splatmerge.training.loop import Loop, Progress, Record
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
-from splatmerge.utils.progress import progress_bar
+from splatmerge.utils.progress import begin_phase, progress_bar
 
 
 def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outcome:
@@ -24,6 +24,7 @@ def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outco
         observer.started(task)
     if loop:
         name = task.settings.command.name
+        begin_phase(name)
         with progress_bar(name, loop.total_steps, unit="step", initial=loop.step) as bar:
             while not loop.done:
                 progress = _advance(task, loop, observers)
@@ -32,6 +33,7 @@ def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outco
                 records += progress.records
                 if any(record["kind"] == "level" for record in progress.records):
                     levels.append(_deliver(task, loop.gaussians.copy(), loop.step, output))
+                    begin_phase(name)
                 for observer in observers:
                     observer.stepped(task, progress)
     last = _deliver(task, loop.gaussians if loop else task.gaussians, loop.step if loop else 0, output)
@@ -39,7 +41,15 @@ def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outco
     assert last.gaussians is not None
     surface = surface_after(task.history.surface, last.gaussians, task.split, task.settings)
     details = {"surface": asdict(surface)} if surface else {}
-    outcome = Outcome(task, [*levels, last], last, drawing(last.gaussians, task.settings), records, details)
+    outcome = Outcome(
+        task,
+        [*levels, last],
+        last,
+        drawing(last.gaussians, task.settings),
+        counted_views(task.split),
+        records,
+        details,
+    )
     for observer in observers:
         observer.finished(outcome)
     return outcome
@@ -61,6 +71,7 @@ def _advance(task: Task, loop: Loop, observers: Sequence[Observer]) -> Progress:
 def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
     """Save a level and pack it in each format. The first file that can be made is the one to ship."""
     iteration, suffixes = level_iteration(step, len(task.history.levels)), task.settings.merge_run.export
+    begin_phase("save")
     model = as_fitted(model, task.settings)
     level = Level(step, {}, gaussians=model)
     level.descends(task.lineage)
@@ -92,11 +103,13 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
 
 
 def _figures(task: Task, model: Gaussians, size: int) -> Record:
+    begin_phase("score")
     scored = (model, task.split, task.settings)
     return figures_of(*scored, size) | {"lpips": lpips_of(*scored, task.lpips)}
 
 
 def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: Output, level: Level) -> None:
+    begin_phase("pack")
     with task.stopwatch.phase("packing"):
         shipped = ship(model, suffix, task.split, task.settings, task.placement)
     paths = output.paths(task, iteration, suffix, len(shipped.gaussians))
@@ -119,6 +132,7 @@ def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: O
 
 def _baked(task: Task, model: Gaussians, level: Level) -> Gaussians:
     """With harmonics in place of its colour field, which no shipped format holds."""
+    begin_phase("bake")
     with task.stopwatch.phase("baking"):
         baked, agreement = bake_and_compare(model, task.split.train.cameras, task.settings.scene.sh_degree)
     level.files["baked"] = figures_of(baked, task.split, task.settings) | {"agreement": agreement}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from splatmerge.merging.strategies import STRATEGIES, strategy_of
-from splatmerge.pipeline.scoring import scored_count, seen_share
+from splatmerge.pipeline.scoring import seen_share
 from splatmerge.pipeline.task import Outcome
 from splatmerge.scene import lineage
 from splatmerge.scene.views import AGREEMENT
@@ -66,7 +66,7 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "antialiased": model.antialiased,
         "filter_variance": model.dilation,
         "views": split.scored_name,
-        "view_count": scored_count(split),
+        "view_count": len(outcome.scored.cameras),
         "input_saw_test_views": history.input_saw_test_views,
         "steps": result.step - history.first_step,
         "seconds": sum(history.phase_seconds.values()),
@@ -109,14 +109,10 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"The training views saw {summary['seen_share']:.0%} of the surface that was scored.")
     if summary.get("shipped") != summary.get("model"):
         lines.append(f"After is {PurePath(summary['shipped']).name}, decoded.")
-    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in summary["phase_seconds"].items())
-    lines += [_MEANINGS[summary["views"]], f"Took {summary['seconds']:.1f} s: {phases}."]
+    lines.append(_MEANINGS[summary["views"]])
     if summary.get("train_test_exp"):
         halves = ", and only the right half of a test view is scored" * (summary["views"] == "test")
-        lines.insert(
-            -1,
-            f"Each render has its photo's exposure{halves}. No viewer applies one: see In viewers.",
-        )
+        lines.append(f"Each render has its photo's exposure{halves}. No viewer applies one: see In viewers.")
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
     if summary.get("antialiased"):

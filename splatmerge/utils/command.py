@@ -5,8 +5,10 @@ import gc
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
@@ -41,6 +43,12 @@ class _Console(logging.Handler):
 
 
 _console = _Console(logging.INFO)
+_start: ContextVar[float] = ContextVar("start")
+
+
+def command_start() -> float:
+    """When the running command began, before it loaded torch, by `time.perf_counter`; outside one, now."""
+    return _start.get(time.perf_counter())
 
 
 def set_quiet(quiet: bool) -> None:
@@ -73,6 +81,7 @@ def run_command(work: Callable[[], int | None]) -> int:
     # Read when torch loads, inside `work`. Threads that spin while they wait crawl on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     outer_handlers, outer_level, outer_quiet = list(log.handlers), log.level, is_quiet()
+    start = _start.set(time.perf_counter())
     log.addHandler(_console)
     log.setLevel(logging.DEBUG)
     try:
@@ -90,6 +99,7 @@ def run_command(work: Callable[[], int | None]) -> int:
     finally:
         if _console not in outer_handlers:
             log.removeHandler(_console)
+        _start.reset(start)
         log.setLevel(outer_level)
         set_quiet(outer_quiet)
 

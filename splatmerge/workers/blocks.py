@@ -5,6 +5,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 
@@ -176,7 +177,7 @@ def _counting(blocked: BlockedScene, phase: str) -> Iterator[None]:
                 if last:
                     break
 
-    counter = threading.Thread(target=count)
+    counter = threading.Thread(target=copy_context().run, args=(count,))  # so that it finds the job's bar
     counter.start()
     try:
         yield

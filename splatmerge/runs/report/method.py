@@ -1,6 +1,6 @@
 """The report's account of the method: what decided the merges, how that was learned, and where they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from html import escape
 from itertools import groupby
@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.pipeline.scoring import drawing
-from splatmerge.pipeline.task import Outcome
+from splatmerge.pipeline.task import Drawing, Outcome
 from splatmerge.runs.report.charts import line_chart, lines_chart
-from splatmerge.runs.report.page import data_uri
+from splatmerge.runs.report.pictures import SMALL_QUALITY, data_uri
 from splatmerge.runs.summary import account_line
-from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import SH_C0, Gaussians
 
 Record = Mapping[str, Any]
+Picturing = Callable[[Drawing], np.ndarray]  # a model in the view that the report opens on
 
 MOST_LINES = 64  # in a chart: more would be a solid block
 MERGED_COLOUR, KEPT_COLOUR = "#e0662b", "#2f7fd1"
@@ -27,12 +26,12 @@ HELD_COLOURS = ((50, 30, 130), (40, 130, 170), (80, 195, 110), (250, 230, 50))  
 FULL_SHARE = 0.99  # of the Gaussians lie within the scale, so that a few huge ones do not flatten it
 
 
-def method_section(outcome: Outcome, records: Sequence[Record], camera: Camera, background: Colour) -> str:
+def method_section(outcome: Outcome, records: Sequence[Record], pictured: Picturing) -> str:
     """HTML, which is empty if the run has none of these things. `records` are as in metrics.jsonl."""
     account = outcome.account
     text = f'<p id="account">{escape(account_line(account))}</p>' if account else ""
     moments = [record for record in records if record["kind"] == "pairs"]
-    parts = text + _holdings(outcome, camera, background) + "".join(map(_round_charts, _by_round(moments)))
+    parts = text + _holdings(outcome, pictured) + "".join(map(_round_charts, _by_round(moments)))
     return parts and f"<h2>The method</h2>{parts}"
 
 
@@ -44,17 +43,17 @@ def coloured_by(model: Gaussians, counts: Tensor, most: int) -> Gaussians:
     return replace(model, sh=sh[:, None], field=None, features=None)
 
 
-def _holdings(outcome: Outcome, camera: Camera, background: Colour) -> str:
+def _holdings(outcome: Outcome, pictured: Picturing) -> str:
     model, lineage = outcome.result.gaussians, outcome.result.lineage
     if model is None or lineage is None or len(model) != len(lineage.leads):  # reading drops broken rows
         return ""
     counts = lineage.inputs_held()
     most = max(2, int(np.quantile(counts.cpu().numpy(), FULL_SHARE)))
-    (image,) = drawing(coloured_by(model, counts, most), outcome.task.settings)([camera], background)
+    image = pictured(drawing(coloured_by(model, counts, most), outcome.task.settings))
     scale = ", ".join(f"rgb{colour}" for colour in HELD_COLOURS)
     return (
-        f'<figure id="holdings" style="max-width: {60 * camera.width / camera.height:.0f}vh">'
-        f'<img alt="inputs in each Gaussian" src="{data_uri(image.cpu().numpy())}">'
+        f'<figure id="holdings" style="max-width: {60 * image.shape[1] / image.shape[0]:.0f}vh">'
+        f'<img alt="inputs in each Gaussian" src="{data_uri(image, quality=SMALL_QUALITY)}">'
         '<figcaption class="note">Inputs that each Gaussian holds, on a logarithmic scale: 1 '
         f'<span class="scale" style="background: linear-gradient(to right, {scale})"></span> '
         f"{most:,} or more.</figcaption></figure>"

@@ -1,26 +1,28 @@
 """The report's HTML, with its pictures inside. Every text that a user chose passes through `escape`."""
 
-import base64
-import io
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from html import escape
-from pathlib import Path
+from pathlib import Path, PurePath
 from string import Template
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from splatmerge.options.option import as_typed
 from splatmerge.options.settings import Settings
 from splatmerge.runs.report.charts import histogram, line_chart
+from splatmerge.runs.report.headline import download_text, headline, size_text
+from splatmerge.runs.report.pictures import (
+    ERROR_COLOURS,
+    FULL_ERROR,
+    Comparison,
+    buttons,
+    data_uri,
+    error_maps,
+    slider,
+)
 
 TEMPLATE = Path(__file__).with_name("page.html")
-MAX_SIDE = 1280  # wider than the page shows them
-JPEG_QUALITY = 92
-FULL_ERROR = 0.2  # where the error map's scale ends; the same in every report, so that they can be compared
-ERROR_COLOURS = ((0, 0, 0), (70, 20, 120), (200, 55, 90), (250, 150, 30), (255, 255, 190))
 STUCK_SHIFT = 0.01  # a mean change of logit this small moves a probability by a quarter of a percent at most
 UNDECIDED = 0.4, 0.6  # probabilities this near a coin toss
 UNDECIDED_SHARE = 0.9  # of a round's pairs: with this many undecided, the choice among them is noise
@@ -31,36 +33,11 @@ _QUALITIES = (
     ("PSNR without exposures, as in a viewer", "unexposed_psnr", ".2f"),
     ("SSIM", "ssim", ".4f"),
     ("LPIPS (lower is better)", "lpips", ".4f"),
+    ("Worst twentieth's PSNR", "low_psnr", ".2f"),
     ("Worst view's PSNR", "worst_psnr", ".2f"),
 )
 
 Record = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One view as uint8 [H,W,3]: what it should look like, and as each model renders it."""
-
-    name: str
-    target: np.ndarray
-    before: np.ndarray
-    after: np.ndarray
-
-
-def error_map(image: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The mean absolute difference over the channels, in ERROR_COLOURS. All are uint8 [H,W,3]."""
-    stops = np.linspace(0, 3 * 255 * FULL_ERROR, len(ERROR_COLOURS))
-    sums = np.arange(3 * 255 + 1)
-    table = np.stack([np.interp(sums, stops, channel) for channel in zip(*ERROR_COLOURS, strict=True)], 1)
-    red, green, blue = np.abs(image.astype(np.int16) - target).transpose(2, 0, 1)
-    return table.round().astype(np.uint8).take(red + green + blue, axis=0)
-
-
-def data_uri(pixels: np.ndarray) -> str:
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((MAX_SIDE, MAX_SIDE))
-    image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def page(
@@ -70,10 +47,12 @@ def page(
     comparisons: Sequence[Comparison],
     levels: Sequence[np.ndarray] = (),
     method: str = "",
+    plan: str = "",
 ) -> str:
     """`summary` and `records` are those of summary.json and metrics.jsonl; `levels` has a render of each."""
     values = settings.values
-    target = "photo" if values["source_path"] else "input model"
+    has_photos = bool(values["source_path"])
+    target = "photo" if has_photos else "input model"
     rounds = [record for record in records if record["kind"] == "round"]
     return Template(TEMPLATE.read_text(encoding="utf-8")).substitute(
         title=escape(Path(values["model_path"]).name),
@@ -83,10 +62,14 @@ def page(
             f"{summary['seconds']:.1f} s on {summary['device']}"
         ),
         warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in _warnings(summary, rounds)),
-        figures=_figures(summary, bool(values["source_path"])),
+        headline=headline(summary),
+        shown_as=escape(_shown_as(summary)),
+        plan=plan and f"<h2>Where it was checked</h2>{plan}",
+        figures=_figures(summary, has_photos),
         target=target,
-        view_names="".join(f"<option>{escape(view.name)}</option>" for view in comparisons),
-        views="".join(_view(view, target) for view in comparisons),
+        buttons=buttons(comparisons),
+        views="".join(slider(view, has_photos) for view in comparisons),
+        errors="".join(error_maps(view, has_photos) for view in comparisons),
         pictures_hidden="" if comparisons else "hidden",
         full_error=f"{FULL_ERROR:g}",
         error_colours=", ".join(f"rgb{colour}" for colour in ERROR_COLOURS),
@@ -96,6 +79,10 @@ def page(
         method=method,
         options=_options(settings),
     )
+
+
+def _shown_as(summary: Record) -> str:
+    return f"Figures and pictures are of {PurePath(summary['shipped']).name}, read back."
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]], name: str) -> str:
@@ -152,32 +139,12 @@ def _warnings(summary: Record, rounds: Sequence[Record]) -> list[str]:
     return warnings
 
 
-def _view(view: Comparison, target: str) -> str:
-    def image(pixels: Any, name: str) -> str:
-        return f'<img class="{name}" alt="{name}" draggable="false" src="{data_uri(pixels)}">'
-
-    smaller: Sequence[tuple[str, str]] = (
-        (image(view.target, "target"), f"The {target}"),
-        (image(error_map(view.before, view.target), "error"), "Error before"),
-        (image(error_map(view.after, view.target), "error"), "Error after"),
-    )
-    if target != "photo":  # the input is the target, and the picture before
-        smaller = smaller[2:]
-    figures = "".join(f"<figure>{html}<figcaption>{text}</figcaption></figure>" for html, text in smaller)
-    height, width, _ = view.after.shape
-    return (
-        f'<div class="view"><div class="pair" style="--aspect: {width / height:.4f}">'
-        f"{image(view.after, 'after')}{image(view.before, 'before')}<b>Before</b><b>After</b>"
-        '<input type="range" min="0" max="100" step="0.1" value="50" aria-label="Divider"></div>'
-        f'<div class="three">{figures}</div></div>'
-    )
-
-
 def _levels(levels: Sequence[Record], renders: Sequence[np.ndarray]) -> str:
-    caption = "keep {keep:g}: {points:,} Gaussians, {bytes:,} bytes, {psnr:.2f} dB, SSIM {ssim:.4f}"
+    caption = "keep {keep:g}: {points:,} Gaussians, {psnr:.2f} dB, SSIM {ssim:.4f}"
     figures = "".join(
         f'<figure><img alt="level" src="{data_uri(pixels)}">'
-        f"<figcaption>{caption.format_map(level)}</figcaption></figure>"
+        f"<figcaption>{caption.format_map(level)}, {size_text(level['bytes'])}, "
+        f"{download_text(level['bytes'])} on a phone</figcaption></figure>"
         for level, pixels in zip(levels, renders, strict=False)
     )
     return figures and f'<h2>Levels</h2><div class="three" id="levels">{figures}</div>'

@@ -8,25 +8,22 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from splatmerge.evaluation.quality import quality_of, target_bytes
+from splatmerge.evaluation.quality import quality_of
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.pipeline.scoring import drawing
 from splatmerge.pipeline.task import Drawing, Outcome, Task
-from splatmerge.rendering import BLACK, WHITE
 from splatmerge.runs.folder import BEFORE_VIEWS
 from splatmerge.runs.report.method import method_section
-from splatmerge.runs.report.page import Comparison, page
+from splatmerge.runs.report.page import page
+from splatmerge.runs.report.tour import VIEWS, Tour, backdrop
 from splatmerge.runs.summary import summary_of
-from splatmerge.scene.cameras import Views
 from splatmerge.scene.model_io import load_gaussians
-from splatmerge.scene.views import sample_views
+from splatmerge.scene.views import Selection, sample_views
 from splatmerge.training.loop import Record
 from splatmerge.utils.atomic import atomic_write, write_text
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
-
-DARK = 128  # of 255: a subject below this is shown over white
-VIEWS = 3  # few enough to score after every round, and to send the page by mail
+from splatmerge.utils.progress import begin_phase
 
 
 class Report:
@@ -38,7 +35,7 @@ class Report:
     def __init__(self, page: Path, folder: Path | None = None) -> None:
         self._page, self._folder, self._stored = page, folder, folder and folder / BEFORE_VIEWS
         self._before: list[Tensor] = []
-        self._chosen: tuple[Views, Colour] | None = None
+        self._chosen: tuple[Selection, Colour] | None = None
 
     def see_input(self, task: Task, draw: Drawing) -> None:
         self._before = self._renders(task, draw)
@@ -58,31 +55,25 @@ class Report:
 
     def write(self, outcome: Outcome, records: Sequence[Record]) -> None:
         """Write the page. `records` are as in metrics.jsonl."""
+        begin_phase("report")
         task, summary = outcome.task, summary_of(outcome)
-        views, background = self._views(task)
-        after = [image.cpu().numpy() for image in self._renders(task, outcome.draw)]
-        before = [image.cpu().numpy() for image in self._before] or self._read([a.shape for a in after])
-        photos = (target_bytes(views.image(i), background).cpu().numpy() for i in range(len(after)))
-        targets = before if task.split.teacher else photos
-        names = (camera.name for camera in views.cameras)
-        comparisons = list(map(Comparison, names, targets, before, after))
-        pictures = [level(views.cameras[:1], background)[0].cpu().numpy() for level in self._levels(task)]
-        method = method_section(outcome, records, views.cameras[0], background)
+        tour = Tour(outcome, {} if task.split.teacher else self._input_renders(task))
+        levels = [tour.pictured(level) for level in self._levels(task)]
+        method = method_section(outcome, records, tour.pictured)
+        html = page(task.settings, summary, records, tour.comparisons(), levels, method, tour.plan())
         try:
-            write_text(self._page, page(task.settings, summary, records, comparisons, pictures, method))
+            write_text(self._page, html)
         except UserError as error:
             log.warning(f"{error} The run is complete without its report.")
         else:
             log.info(f"Report: {self._page}")
 
-    def _views(self, task: Task) -> tuple[Views, Colour]:
+    def _views(self, task: Task) -> tuple[Selection, Colour]:
         """Photos; without any, the input's best renders, over a background that it stands out from."""
         if self._chosen is None:
             views, background = task.split.scored, task.settings.scene.background
             if task.split.shown is not None:
-                views, pixels = task.split.shown, task.split.shown.image(0).float()
-                is_dark = (pixels[..., :3].mean(2) * pixels[..., 3]).sum() < DARK * pixels[..., 3].sum()
-                background = WHITE if is_dark else BLACK
+                views, background = task.split.shown, backdrop(task.split.shown)
             self._chosen = sample_views(views, VIEWS), background
         return self._chosen
 
@@ -99,14 +90,19 @@ class Report:
             model = load_gaussians(path).rebased(task.split.origin).to(task.gaussians.device)
             yield drawing(replace(model, antialiased=task.gaussians.antialiased), task.settings)
 
-    def _read(self, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
-        """The stored renders; none if they are lost, or are not of these `shapes`."""
+    def _input_renders(self, task: Task) -> dict[int, np.ndarray | None]:
+        """Those of the report's photos, by their index among the scored views; None if they are lost."""
+        views, _ = self._views(task)
+        images = [image.cpu().numpy() for image in self._before] or self._read()
+        shapes = [(*views.image(index).shape[:2], 3) for index in range(len(views.cameras))]
+        if [image.shape for image in images] == shapes:
+            return dict(zip(views.indices, images, strict=True))
+        log.warning(f"The report shows photos in place of the input: {self._stored} is missing or damaged.")
+        return dict.fromkeys(views.indices)
+
+    def _read(self) -> list[np.ndarray]:
         try:
             with np.load(str(self._stored)) as stored:
-                images = list(stored.values())
+                return list(stored.values())
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-            images = []
-        if [image.shape for image in images] == shapes:
-            return images
-        log.warning(f"The report has no pictures: {self._stored} is missing or damaged.")
-        return []
+            return []
