@@ -129,7 +129,7 @@ def test_a_search_never_looks_at_the_reported_views(monkeypatch):
     found = splatmerge.merge(ball(), min_psnr=22, format="spz", iterations=0, pack_iterations=0, **FEW)
     *trials, reported = seen
     assert len(trials) > 3 and not reported & set().union(*trials)
-    assert found.after == splatmerge.evaluate(found.model, ball(), **FEW)
+    assert found.after == splatmerge.evaluate(found.model, ball(), viewer="any", **FEW)
 
 
 @pytest.mark.parametrize("held", [10_000, 200])

@@ -57,7 +57,19 @@ def test_shrink_fills_a_budget_and_reports_what_compare_finds(scan, scene, tmp_p
 
 def test_shrink_says_if_the_viewer_needs_antialiasing(tmp_path, capsys):
     save_gaussians(small_model(antialiased=True), tmp_path / "scan.ply")
-    assert command("shrink", tmp_path / "scan.ply", tmp_path / "a.splat", "--keep", "10%", *QUICK) == 0
+    assert (
+        command(
+            "shrink",
+            tmp_path / "scan.ply",
+            tmp_path / "a.splat",
+            "--keep",
+            "10%",
+            "--viewer",
+            "reference",
+            *QUICK,
+        )
+        == 0
+    )
     assert len(load_gaussians(tmp_path / "a.splat")) == 20
     assert "needs a viewer with antialiasing" in capsys.readouterr().out
 
@@ -108,7 +120,7 @@ def test_a_merges_summary_is_of_the_first_export(scan, scene, tmp_path, capsys):
     flags = ["-s", scene, "--eval", "--start_checkpoint", scan, "-m", tmp_path / "out", "--iterations", 0]
     assert call(train_merge, *flags, "--keep", 1, "--export", "splat", "spz") == 0
     summary = read_json(tmp_path / "out/summary.json")
-    _, shipped = compared(capsys, scan, tmp_path / "out" / summary["shipped"], "-s", scene)
+    _, shipped = compared(capsys, scan, tmp_path / "out" / summary["shipped"], "-s", scene, "--viewer", "any")
     assert summary["after"] == {"points": 200, "bytes": 200 * 32} | shipped["scores"]["test views"]
     assert summary["after"]["psnr"] < summary["exports"]["spz"]["psnr"] < summary["saved"]["psnr"]
 
@@ -145,7 +157,7 @@ def test_a_packed_model_is_saved_as_its_own_file_until_it_is_changed(scene, tmp_
     data = splatmerge.load_scene(scene, device="cpu")
     result = splatmerge.pack(small_model(), data, max_bytes="3kB", iterations=0)
     assert 0.95 * BUDGET <= splatmerge.save(result.model, tmp_path / "a.sog") <= BUDGET
-    assert splatmerge.evaluate(splatmerge.load(tmp_path / "a.sog"), data) == result.after
+    assert splatmerge.evaluate(splatmerge.load(tmp_path / "a.sog"), data, viewer="any") == result.after
     splatmerge.save(replace(result.model, means=result.model.means + 1), tmp_path / "moved.sog")
     shift = load_gaussians(tmp_path / "moved.sog").means.mean(0) - result.model.means.mean(0)
     torch.testing.assert_close(shift, torch.ones(3), atol=1e-3, rtol=0)

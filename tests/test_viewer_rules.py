@@ -115,9 +115,11 @@ def test_colour_clamps():
 
 
 def test_viewers_round_what_they_hold_and_pass_gradients():
-    model = balls(((0.1234567, 0, 1), 3, 0.5, 1)).map(lambda value: value.clone().requires_grad_())
-    shown = VIEWERS["spark"].shown(replace(model, origin=(100.0, 0.0, 0.0)), "sog")
-    assert shown.means[0, 0].item() == pytest.approx(0.125)  # float16 has sixteenths from 64 to 128
+    model = balls(((0.1234567, 0, 1), 3, 0.5, 1), ((100.12, 0, 1), 3, 0.5, 1)).map(
+        lambda value: value.clone().requires_grad_()
+    )
+    shown = VIEWERS["spark"].shown(model, "sog")
+    assert shown.means[1, 0].item() == pytest.approx(100.125)  # float16 has sixteenths from 64 to 128
     assert ((shown.log_scales[0, 0] + 12) * 254 / 21).item() == pytest.approx(108, abs=1e-4)
     render(AHEAD, shown).image.sum().backward()
     assert model.log_scales.grad.any() and model.means.grad.any()

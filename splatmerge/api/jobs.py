@@ -24,13 +24,14 @@ from splatmerge.options.shipping import DEFAULT_FORMAT
 from splatmerge.options.train import MERGE, TRAIN
 from splatmerge.options.vgg import VggOptions
 from splatmerge.options.viewing import RENDER
+from splatmerge.pipeline.audiences import audience_for, shown_by
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import INHERITED, Model, Provenance, provenance_of
 from splatmerge.pipeline.preparing import with_photos, without_photos
 from splatmerge.pipeline.resolving import Values
 from splatmerge.pipeline.run import run
 from splatmerge.pipeline.scenes import Scene
-from splatmerge.pipeline.scoring import job_lpips, lpips_of, quality
+from splatmerge.pipeline.scoring import job_lpips, shipped_quality
 from splatmerge.pipeline.screen_filter import drawn_beside
 from splatmerge.pipeline.task import Task
 from splatmerge.rendering import BLACK, WHITE
@@ -139,13 +140,16 @@ def train(
     return _result(Job(TRAIN, given, model, data), progress)
 
 
-def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quality:
+def evaluate(
+    model: Gaussians, data: Scene | Gaussians, *, viewer: str | None = None, **options: Any
+) -> Quality:
     """PSNR, SSIM and L1 on the scene's test views, or if it has none on an eighth of its training views.
 
     With a model for `data`, they are the agreement with it, on the views that a merge of it is scored on.
-    LPIPS is measured on a GPU, or with `lpips=True`.
+    LPIPS is measured on a GPU, or with `lpips=True`. A `viewer` draws `model`; "any" adds the PSNR in each.
     """
     vgg = checked_keywords(MERGE, {name: options.pop(name, None) for name in vars(VggOptions())}, "evaluate")
+    audience = audience_for(model, viewer)
     with torch.no_grad():
         if isinstance(data, Gaussians):
             task = without_photos(MERGE, _given(MERGE, options, data, None), data)
@@ -156,18 +160,20 @@ def evaluate(model: Gaussians, data: Scene | Gaussians, **options: Any) -> Quali
             task = with_photos(RENDER, given, model, data)
             drawn = task.gaussians
         device, settings = task.gaussians.device, replace(task.settings, vgg=VggOptions(**vgg))
-        scored = (drawn.to(device), task.split, settings)
-        return replace(quality(*scored), lpips=lpips_of(*scored, job_lpips(task.split, settings, device)))
+        lpips = job_lpips(task.split, settings, device)
+        return shipped_quality(drawn.to(device), task.split, settings, audience, lpips)
 
 
-def render(model: Gaussians, camera: Camera, background: Colour | None = None) -> Tensor:
+def render(
+    model: Gaussians, camera: Camera, background: Colour | None = None, *, viewer: str | None = None
+) -> Tensor:
     """The image [3,H,W] on the model's device, unclamped, and differentiable in its stored values.
 
-    The background is by default the one that the model was trained over.
+    The background is by default the one that the model was trained over. A `viewer` draws it its way.
     """
     if background is None:
         background = WHITE if provenance_of(model).settings.get("white_background") else BLACK
-    return rasterise(camera.relative_to(model.origin), model, background).image
+    return rasterise(camera.relative_to(model.origin), shown_by(viewer, model, model), background).image
 
 
 def _given(

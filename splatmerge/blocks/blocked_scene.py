@@ -75,6 +75,16 @@ class BlockedScene:
     known: Sequence[Camera]  # the capture's training cameras, if anything gives them
     streamed: bool  # the levels are for a viewer that chooses among them by distance
 
+    @cached_property
+    def result_like(self) -> Gaussians:
+        """The sample with the marks of merged rows, which training gives the form that suits viewers."""
+        audience = self.setup.audience
+        return (
+            audience.marked(self.sample)
+            if audience and self.settings.optimization.iterations
+            else self.sample
+        )
+
     @property
     def blocks(self) -> range:
         return range(self.plan.cut.count)
@@ -95,7 +105,8 @@ class BlockedScene:
         return [block for block in blocks if self.store.read(f"{phase}/{block}.json") is None]
 
     def load(self, kind: str, block: int) -> Gaussians:
-        rows = self.store.get(f"{kind}/{block}", self.sample, self.device)
+        like = self.sample if kind in (INPUT, HALO, DRAFT) else self.result_like
+        rows = self.store.get(f"{kind}/{block}", like, self.device)
         if kind == INPUT and len(rows) != self.plan.sizes[block]:
             raise UserError("Its rows were not all saved. Remove the folder of blocks, and start again.")
         return rows
@@ -160,6 +171,9 @@ class BlockedScene:
         parts = [
             self.load(kinds[other] if rank < near else DRAFT, other) for rank, other in enumerate(others)
         ]
+        if self.setup.audience and like.antialiased != self.sample.antialiased:  # unmerged parts too
+            for part in parts:
+                self.setup.audience.prepare(part, self.known)
         return concatenated(parts, like), sum(map(len, parts[:near]))
 
     def in_place(self, kind: str, block: int) -> tuple[Gaussians, int]:

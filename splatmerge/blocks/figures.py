@@ -1,8 +1,10 @@
 """The figures of a scene in blocks: of the whole, and of each block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+
+from torch import Tensor
 
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
 from splatmerge.blocks.cutting import is_wide
@@ -10,29 +12,36 @@ from splatmerge.blocks.layers import renders, whole_layers
 from splatmerge.blocks.store import Record
 from splatmerge.blocks.views import cameras_for_level, close_views
 from splatmerge.evaluation.agreement import Reference
+from splatmerge.evaluation.in_viewers import with_viewers
 from splatmerge.evaluation.lpips import Lpips
 from splatmerge.evaluation.quality import Quality, quality_of
 from splatmerge.photo_free.teacher import scoring_cameras
+from splatmerge.rendering.viewers import Viewer
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.subject import subject_of
 from splatmerge.scene.views import sample_views
 
 
-def _with_lpips(
+def _completed(
     found: Quality, blocked: BlockedScene, kind: str, views: Views, lpips: Lpips | None
 ) -> Quality:
-    background = blocked.setup.background
+    """`found` with LPIPS, and for a result, with its PSNR in each viewer."""
+    background, audience = blocked.setup.background, None if kind == INPUT else blocked.setup.audience
+
+    def in_viewer(viewer: Viewer, suffix: str) -> Iterator[Tensor]:
+        return renders(blocked, kind, views.cameras, background, partial(viewer.shown, suffix=suffix))
+
     distance = (
         lpips.mean(renders(blocked, kind, views.cameras, background), views, background) if lpips else None
     )
-    return replace(found, lpips=distance)
+    return with_viewers(replace(found, lpips=distance), audience, in_viewer, views, background)
 
 
 def _on_views(blocked: BlockedScene, kind: str, views: Views, lpips: Lpips | None) -> Quality:
     background = blocked.setup.background
     found = quality_of(renders(blocked, kind, views.cameras, background), views, background)
-    return _with_lpips(found, blocked, kind, views, lpips)
+    return _completed(found, blocked, kind, views, lpips)
 
 
 def on_photos(blocked: BlockedScene, kinds: Sequence[str], lpips: Lpips | None) -> list[Quality]:
@@ -60,7 +69,7 @@ def agreements(
             smaller = cameras_for_level(blocked, cameras, level, shipped_count(blocked, level))
             views = Reference(partial(whole_layers, blocked, INPUT), subject, smaller)
         agreement = views.agreement(partial(whole_layers, blocked, kind), background)
-        found.append(_with_lpips(agreement, blocked, kind, views.counted, lpips))
+        found.append(_completed(agreement, blocked, kind, views.counted, lpips))
     one = sample_views(finest.counted, 1)  # the input differs from its own renders by rounding alone
     before = _on_views(blocked, INPUT, one, lpips)
     return [before, *found], finest.counted

@@ -101,7 +101,9 @@ def pack_levels(blocked: BlockedScene, block: int) -> Record:
         model = blocked.load(blocked.finished(level), block)
         views = Renders(model, cameras_for_level(blocked, cameras, level, count), blocked.image_store)
         model, moved = blocked.placement.with_views(model, views)
-        job = PackJob(moved, blocked.suffix, blocked.setup, options, encoding)
+        # All chunks must have one mark, so none is converted on its own.
+        setup = blocked.setup if model.antialiased else replace(blocked.setup, audience=None)
+        job = PackJob(moved, blocked.suffix, setup, options, encoding)
         budget = budgets and budgets[block][level] + spare * (level == 0)
         packed = pack(model, job, budget, blocked.patch["pack_iterations"])
         spare += budget - len(packed.data) if budget else 0

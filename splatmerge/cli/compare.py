@@ -16,13 +16,15 @@ from splatmerge.evaluation.quality import Quality, rendered_bytes
 from splatmerge.options.parser import Configuration
 from splatmerge.options.scoring import CompareOptions
 from splatmerge.options.vgg import VggOptions
+from splatmerge.pipeline.audiences import audience_for
 from splatmerge.pipeline.models import Model, as_path, load
 from splatmerge.pipeline.preparing import exposures_of, warn_of_seen_test_views, with_photos
 from splatmerge.pipeline.resolving import resolve
 from splatmerge.pipeline.scenes import Scene
-from splatmerge.pipeline.scoring import lpips_of, quality
+from splatmerge.pipeline.scoring import in_each_viewer, shipped_quality
 from splatmerge.pipeline.screen_filter import as_trained, drawn_beside, has_own_filter
 from splatmerge.rendering import BLACK, WHITE
+from splatmerge.rendering.viewers import REFERENCE, VIEWERS
 from splatmerge.scene.camera_json import read_cameras_json
 from splatmerge.scene.camera_placement import DISTANCES, orbit, upright
 from splatmerge.scene.model_io.origin import user_positions
@@ -50,19 +52,29 @@ def compare(config: Configuration) -> None:
     measured = all(score["lpips"] is not None for row in rows for score in row["scores"].values())
     basis = "the photos" if photos else "the input, by view and background"
     hint = "" if measured or photos or config.values["lpips"] is not None else "; --lpips adds LPIPS"
+    if (viewer := VIEWERS.get(config.values["viewer"], REFERENCE)) is not REFERENCE:
+        basis += f", as {viewer.title} draws them"
     print(f"PSNR in dB / SSIM{' / LPIPS' * measured} against {basis}{hint}")
     cell = "{psnr:>8.2f} / {ssim:.3f}" + " / {lpips:.3f}" * measured
     columns = "".join(name.rjust(len(cell.format_map(score))) for name, score in rows[0]["scores"].items())
     key, label = ("unexposed_psnr", "no exposures") if photos else ("subject_psnr", "subject alone")
-    further = [
-        min((s[key] for s in row["scores"].values() if s[key] is not None), default=None) for row in rows
-    ]
-    columns += f"{label:>15}" * (further[0] is not None)
+    further = {
+        name: heading
+        for name, heading in ((key, label), ("worst_viewer_psnr", "any viewer"))
+        if _lowest(rows[0], name) is not None
+    }
+    columns += "".join(f"{heading:>15}" for heading in further.values())
     print(f"{'Gaussians':>10}{columns}{'bytes':>15}  model")
-    for row, psnr in zip(rows, further, strict=True):
+    for row in rows:
         cells = "".join(cell.format_map(score) for score in row["scores"].values())
-        cells += "" if psnr is None else f"{psnr:>15.2f}"
+        cells += "".join(
+            " " * 15 if (psnr := _lowest(row, name)) is None else f"{psnr:>15.2f}" for name in further
+        )
         print(f"{row['points']:>10,}{cells}{row['bytes']:>15,}  {row['model']}")
+
+
+def _lowest(row: dict[str, Any], figure: str) -> float | None:
+    return min((score[figure] for score in row["scores"].values() if score[figure] is not None), default=None)
 
 
 def _row(path: str, model: Model, scores: dict[str, Quality]) -> dict[str, Any]:
@@ -92,9 +104,10 @@ def _against_photos(config: Configuration, crops: Crops) -> Iterator[dict[str, A
             crops.add_photos(task.split.scored, task.settings)
             lpips = lpips_for(vgg, task.gaussians.device, test_photos=True)
         given |= {name: task.settings.values[name] for name in ("images", "resolution", "train_test_exp")}
-        scored = (task.gaussians, task.split, task.settings)
-        score = replace(quality(*scored), lpips=lpips_of(*scored, lpips))
-        crops.add_model(path, model.provenance.size, task.gaussians, task.split.scored.cameras, task.settings)
+        audience = audience_for(model, config.values["viewer"])
+        score = shipped_quality(task.gaussians, task.split, task.settings, audience, lpips)
+        drawn = audience.shown(task.gaussians) if audience else task.gaussians
+        crops.add_model(path, model.provenance.size, drawn, task.split.scored.cameras, task.settings)
         yield _row(path, model, {f"{task.split.scored_name} views": score})
 
 
@@ -119,7 +132,9 @@ def _against_input(config: Configuration, crops: Crops) -> Iterator[dict[str, An
     crops.add_model(options.input, loaded.provenance.size, first, shown, settings)
     for path in options.models:
         model = load(path, device=device, yaml=config.nest_yaml)
-        drawn = drawn_beside(model.rebased(first.origin), model.provenance, first, settings)
+        marked = drawn_beside(model.rebased(first.origin), model.provenance, first, settings)
+        audience = audience_for(model, config.values["viewer"])
+        drawn = audience.shown(marked) if audience else marked
         scores = {}
         for (name, own), (shade, background) in product(views.items(), (("black", BLACK), ("white", WHITE))):
             score = own.agreement(layers_of(drawn, rasterizer), background)
@@ -127,6 +142,7 @@ def _against_input(config: Configuration, crops: Crops) -> Iterator[dict[str, An
                 rendered_bytes(camera, drawn, background, rasterizer) for camera in own.counted.cameras
             )
             distance = lpips.mean(renders, own.counted, background) if lpips else None
-            scores[f"{name}, {shade}"] = replace(score, lpips=distance)
+            score = replace(score, lpips=distance)
+            scores[f"{name}, {shade}"] = in_each_viewer(score, marked, audience, own.counted, background)
         crops.add_model(path, model.provenance.size, drawn, shown, settings)
         yield _row(path, model, scores)

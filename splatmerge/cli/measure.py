@@ -27,7 +27,7 @@ def measure(config: Configuration, folder: Path) -> dict[str, Any]:
     model = load_model(Path(config.values["model_path"]))
     task = in_its_scene(config, model)
     device = task.gaussians.device
-    scores = json.loads((folder / "results.json").read_bytes())[method_folder(model)]
+    scores = json.loads((folder / "results.json").read_bytes())[method_folder(model, task.settings)]
     summary = _summary(model.folder, model.path)
     own = summary and model.folder and model.folder.samefile(folder)
     maker = summary if summary and own else identity()

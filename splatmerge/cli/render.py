@@ -14,6 +14,7 @@ from splatmerge.evaluation.surface import surface_maps
 from splatmerge.options.parser import Configuration
 from splatmerge.options.settings import Settings
 from splatmerge.options.viewing import RenderOptions, RerenderOptions
+from splatmerge.pipeline.audiences import audience_of, shown_by
 from splatmerge.pipeline.colours import as_configured
 from splatmerge.pipeline.models import as_path, model_of, stored_options
 from splatmerge.pipeline.preparing import with_photos
@@ -63,9 +64,9 @@ def render_model(config: Configuration) -> None:
     cameras = [camera.relative_to(model.origin) for camera in cameras]
     if config.chosen.get("ignore_principal_point"):
         cameras = [camera.centred() for camera in cameras]
-    folder = Path(options.output_dir or _home(file) / "cameras" / method_folder(file))
+    folder = Path(options.output_dir or _home(file) / "cameras" / method_folder(file, settings))
     inner = "" if options.output_dir else "renders"
-    gaussians = as_configured(model, settings).to(device)
+    gaussians = _as_drawn(model, settings, model).to(device)
     with replacing_files(folder, [] if options.output_dir else [f"{inner}/{NUMBERED}"]) as new:
         _write_renders(new / inner, cameras, gaussians, settings)
         if options.maps:
@@ -84,7 +85,7 @@ def _render_video(config: Configuration, file: LoadedModel, target: Path) -> Non
         else:
             model, own = model_of(file), file.folder and file.folder / CAMERAS
             settings = resolve(config.command, config.chosen, model)
-            gaussians = as_configured(model, settings).to(choose_device(settings.pipeline.device))
+            gaussians = _as_drawn(model, settings, model).to(choose_device(settings.pipeline.device))
             listed = as_path(options.cameras) if options.cameras else own if own and own.is_file() else None
             cameras = cameras_without_scene(gaussians, listed)
         write_flight(target, gaussians, cameras, settings, options.video_seconds)
@@ -106,7 +107,7 @@ def rerender(config: Configuration) -> None:
             "There are no test views: the model was trained without --eval. Add --eval here to render the "
             "views that it would have held out."
         )
-    name = f"rerender_stride_{options.stride}{_own_name(file)}"
+    name = f"rerender_stride_{options.stride}{_own_name(file)}{_viewer_name(task.settings)}"
     folder, views = Path(options.output_dir or _home(file, path) / name), task.split.test
     with replacing_files(folder) as new:
         mean = write_strided(new, task.gaussians, views, options.stride, task.settings, file.iteration)
@@ -128,16 +129,23 @@ def in_its_scene(config: Configuration, file: LoadedModel) -> Task:
         raise UserError(f"{recorded} Name it with -s, or render without it by --cameras FILE.json.")
     # Each photo is used once, so none is kept on the GPU.
     given = config.chosen | {"source_path": source, "eval": config.values["eval"], "data_device": "cpu"}
-    task = with_photos(
-        config.command, given, model_of(file), Scene(), config.values.get("detect_settings", False)
-    )
-    task.gaussians = as_configured(task.gaussians, task.settings)
+    model = model_of(file)
+    task = with_photos(config.command, given, model, Scene(), config.values.get("detect_settings", False))
+    task.gaussians = _as_drawn(task.gaussians, task.settings, model)
     return task
 
 
-def method_folder(file: LoadedModel) -> str:
+def _as_drawn(gaussians: Gaussians, settings: Settings, loaded: Gaussians) -> Gaussians:
+    return shown_by(settings.pipeline.viewer, as_configured(gaussians, settings), loaded)
+
+
+def method_folder(file: LoadedModel, settings: Settings) -> str:
     """The name under test/ and train/ of a model's renders, and so of its scores."""
-    return f"ours_{file.iteration or 0}{_own_name(file)}"
+    return f"ours_{file.iteration or 0}{_own_name(file)}{_viewer_name(settings)}"
+
+
+def _viewer_name(settings: Settings) -> str:
+    return "" if audience_of(settings) is None else f"_{settings.pipeline.viewer}"
 
 
 def _own_name(file: LoadedModel) -> str:
@@ -166,7 +174,7 @@ def _render_splits(task: Task, options: RenderOptions, root: Path, file: LoadedM
     wanted = (("train", split.train, options.skip_train), ("test", split.test, options.skip_test))
     for name, views, skipped in wanted:
         if views.cameras and not skipped:
-            folder, count = root / name / method_folder(file), len(views.cameras)
+            folder, count = root / name / method_folder(file, task.settings), len(views.cameras)
             # Old images would be scored with these. renders/ is filled last, so half a set is never scored.
             old = [f"{side}/{NUMBERED}" for side in ("gt", MASK_FOLDER, "renders")]
             with replacing_files(folder, old) as new:

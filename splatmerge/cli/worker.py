@@ -14,6 +14,7 @@ from filelock import FileLock
 from splatmerge.cli import run
 from splatmerge.cli.measure import measure
 from splatmerge.evaluation.input_check import SETTINGS
+from splatmerge.options.pipeline import ANY_VIEWER
 from splatmerge.options.stored import read_stored
 from splatmerge.options.viewing import RENDER
 from splatmerge.runs.folder import BLOCKS, SUMMARY
@@ -56,10 +57,16 @@ def _shipped_file(folder: Path) -> list[str]:
     stored = read_stored(folder)
     if not stored.get("export"):
         return []
-    suffix, exports = stored["export"][0], (read_record(folder / SUMMARY) or {}).get("exports", {})
+    summary = read_record(folder / SUMMARY) or {}
+    suffix, exports = stored["export"][0], summary.get("exports", {})
     if suffix not in exports:  # its PLY must not stand in for it
         raise UserError(f"The run could not write its {suffix} file: {folder / LOG} says why.")
-    drawn_as = {name: stored[name] for name in SETTINGS}  # not every format records antialiasing
+    drawn_as = {name: stored[name] for name in SETTINGS}
+    drawn_as["antialiasing"] = summary.get(
+        "antialiased", stored["antialiasing"]
+    )  # not every format records it
+    if (viewer := stored.get("viewer", ANY_VIEWER)) != ANY_VIEWER:
+        drawn_as["viewer"] = viewer
     return flags(RENDER, {"model_path": folder / exports[suffix]["path"], "output_dir": folder} | drawn_as)
 
 

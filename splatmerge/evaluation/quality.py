@@ -33,6 +33,8 @@ class Quality:
     unexposed_psnr: float | None = None  # under learned exposures: without them, as a viewer draws the model
     low_psnr: float | None = None  # against a model: the mean of the worst twentieth of the views
     lpips: float | None = None  # if it was measured
+    viewer_psnrs: dict[str, float] | None = None  # for any viewer: in each one that opens the file, by name
+    worst_viewer_psnr: float | None = None  # the lowest of those
 
 
 def to_bytes(image: Tensor) -> Tensor:

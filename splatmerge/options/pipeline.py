@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from splatmerge.options.option import option
 
 MAX_SEED = 2**31 - 1  # leaves room to combine a seed with a step in 64 bits
+ANY_VIEWER = "any"
+VIEWER_NAMES = ("playcanvas", "supersplat", "spark", "babylon", "cesium", "reference")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class PipelineOptions(DeviceOptions):
         "native",
         "inria uses an installed diff-gaussian-rasterization, for rendering and plain training",
         choices=("native", "inria"),
+    )
+    viewer: str | None = option(
+        None,
+        "train for and draw as this viewer; by default any for a run that ships a file other than a .ply, "
+        "and otherwise reference",
+        choices=(ANY_VIEWER, *VIEWER_NAMES),
     )
     antialiasing: bool = option(False, "use the opacity-compensating screen filter of Mip-Splatting")
     filter_variance: float | None = option(

@@ -20,7 +20,7 @@ MAX_BYTES = 1 << 20  # a real one has a few kilobytes; anything this large is so
 # How a run read its scene if its config.yaml is older than these options.
 BEFORE_OPTIONS = {"masks": "background", "ignore_split_files": True, "ignore_unlisted_masks": True}
 # And how it trained.
-IMPLIED = {"spz_axes": "ply", "adam_beta2": 0.999, "rms_share": 0.0, **BEFORE_OPTIONS}
+IMPLIED = {"spz_axes": "ply", "adam_beta2": 0.999, "rms_share": 0.0, "viewer": "reference", **BEFORE_OPTIONS}
 IMPLIED_ROUNDS = {"merge_rounds": 10, "merge_share": 0.5}  # if it reduced
 
 # What the reference's scripts expect to find in cfg_args, in its order.

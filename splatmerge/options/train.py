@@ -43,7 +43,7 @@ MERGE = Command(
         *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions, VggOptions),
     ),
     main="source_path model_path resolution eval keep target_points max_psnr_drop max_bytes effort strategy "
-    "perceptual start_checkpoint resume overwrite export cameras blocks device iterations yaml",
+    "perceptual start_checkpoint resume overwrite export viewer cameras blocks device iterations yaml",
     without=("opacity_cull", "scale_cull", "field_from_iter"),
     ignored={
         "opacity_reset_interval": "a merge never resets opacities",
@@ -88,7 +88,7 @@ SHRINK = Command(
     ),
     main="upright scale rotate translate geo "
     "format report overwrite max_bytes box sphere drop_floaters keep target_points min_psnr effort "
-    "perceptual source_path sh_degree cameras device iterations",
+    "viewer perceptual source_path sh_degree cameras device iterations",
     without=MERGE.without,
     defaults=MERGE_DEFAULTS,
     scheduled=MERGE.scheduled,

@@ -72,6 +72,13 @@ class PackJob:
                 gaussians = kept.joined().to(gaussians.device)
         return self.format.storable(gaussians)
 
+    def for_tuning(self, gaussians: Gaussians) -> Gaussians:
+        """The model in the form that suits its viewers. It shares tensors with `gaussians`."""
+        model = replace(gaussians)
+        if self.setup.audience:
+            self.setup.audience.prepare(model, self.views.cameras)
+        return model
+
     def written(self, gaussians: Gaussians) -> bytes:
         """The file as `save_gaussians` writes it, whatever it would have to clip."""
         file, how = io.BytesIO(), replace(Encoding(**self.format_options), clip=True)

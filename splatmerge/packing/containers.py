@@ -71,8 +71,7 @@ def _codebook_coding(values: Tensor, max_step: float) -> Coding:
 
 def _codebook(values: Tensor, codes: np.ndarray) -> np.ndarray:
     """`values` [256], in which those that no code names repeat a neighbour, which deflates to nothing."""
-    used = np.flatnonzero(np.bincount(codes.ravel()))
-    return values.numpy()[used[np.searchsorted(used, np.arange(len(values))).clip(max=len(used) - 1)]]
+    return sog_codes.nearest_used(values.numpy(), codes)
 
 
 class Sog:

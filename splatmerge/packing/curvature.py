@@ -4,7 +4,7 @@ Noise is sent back through the rasteriser, shaped as the loss weighs errors. The
 gradients is then the curvature, so that a change δ costs about δᵀ·H·δ. N = Gaussians, K = SH coefficients.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -82,8 +82,9 @@ def measure(gaussians: Gaussians, views: Views, setup: Setup, options: Optimizat
             background = setup.background
             if options.random_background:  # the corners of the colour cube in turn, drawn in to its spread
                 background = (0.2 + 0.6 * (index & 1), 0.2 + 0.3 * (index & 2), 0.2 + 0.15 * (index & 4))
+            shown = replace(model, look=setup.look(model, index))
             with torch.enable_grad():
-                image = camera.exposed(render(camera, model, background, rasterizer=setup.rasterizer).image)
+                image = camera.exposed(render(camera, shown, background, rasterizer=setup.rasterizer).image)
             if image.requires_grad:
                 target, mask = composite(views.image(index), background), mask_of(views, index)
                 noise = _noise(image.detach(), target, mask, options, random)

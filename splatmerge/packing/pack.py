@@ -84,7 +84,7 @@ def _in_rows(
             kept = areas.topk(min(count, len(areas))).indices.sort().values
             gaussians, lineage = gaussians.select(kept), lineage.moved(kept)
     if steps and job.suffix == "compressed.ply":  # the only one whose rounding is worth training for
-        tuned = tuned_for_chunks(job, gaussians, steps)
+        tuned = tuned_for_chunks(job, job.for_tuning(gaussians), steps)
         gaussians = tuned if max_bytes is None or job.size(tuned) <= max_bytes else gaussians
     return _plain(job, gaussians, lineage)
 
@@ -168,4 +168,4 @@ def pack(gaussians: Gaussians, job: PackJob, max_bytes: int | None = None, steps
         and job.size(gaussians) <= max_bytes
     ):
         return _plain(job, gaussians, lineage)
-    return _coded(job, gaussians, lineage, max_bytes, steps)
+    return _coded(job, job.for_tuning(gaussians) if steps else gaussians, lineage, max_bytes, steps)

@@ -171,7 +171,9 @@ def tuned_for_chunks(job: PackJob, gaussians: Gaussians, steps: int) -> Gaussian
 
     def error(model: Gaussians) -> float:
         views = sample_views(job.views, TRIAL_VIEWS[model.device.type])
-        return evaluate(as_read(model), views, job.setup.background, job.setup.rasterizer).l1
+        stored, audience = as_read(model), job.setup.audience
+        shown = [viewer.shown(stored, job.suffix) for viewer in audience.viewers] if audience else [stored]
+        return sum(evaluate(one, views, job.setup.background, job.setup.rasterizer).l1 for one in shown)
 
     # Written with these same positions, in this same order, it keeps its chunks and their codes.
     stage = _HeldPositionsAndBands(as_read(gaussians), job.options, steps)

@@ -26,6 +26,7 @@ from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.train import MERGE
 from splatmerge.photo_free.teacher import known_cameras
 from splatmerge.photo_free.viewpoints import layout_of
+from splatmerge.pipeline.audiences import audience_of, check_viewer, warn_of_versions
 from splatmerge.pipeline.checking import checked_settings
 from splatmerge.pipeline.job import BlockHost, Job
 from splatmerge.pipeline.models import Input, Model
@@ -71,9 +72,8 @@ def blocked_scene_of(
     photos = photos and photos.relative_to(sample.origin).with_options(settings.scene)
     known = photos.train.cameras if photos else known_cameras(settings.photo_free, sample, layout_of(sample))
     patch = schedule(kind, Source.PATCH, settings.chosen)
-    return BlockedScene(
-        store, plan, sample, settings, patch, setup_of(settings), device, photos, known, streamed
-    )
+    setup = replace(setup_of(settings), audience=audience_of(settings, streamed=streamed))
+    return BlockedScene(store, plan, sample, settings, patch, setup, device, photos, known, streamed)
 
 
 class BlockMerge:
@@ -115,6 +115,8 @@ class BlockMerge:
         if photos:
             settings = fitted_to(settings, photos.train.cameras, count, self.kind)
         self.settings = settings.with_defaults(host.kept_defaults())
+        check_viewer(self.settings, self.streamed)
+        warn_of_versions(self.settings)
         self.unsettled = set(OPEN_OPTIONS) - settings.given
         if not settings.chosen.get("scene_transform"):  # an empty one, as in a config.yaml, settles nothing
             self.unsettled.add("scene_transform")
@@ -209,7 +211,7 @@ class BlockMerge:
         """The merged blocks, one after another."""
         blocked, cpu = self.blocked, torch.device("cpu")
         loads = [
-            partial(blocked.store.get, f"{blocked.finished(level)}/{b}", blocked.sample, cpu)
+            partial(blocked.store.get, f"{blocked.finished(level)}/{b}", blocked.result_like, cpu)
             for b in blocked.blocks
         ]
         return Pieces.chain([(blocked.counts(b)[level], load) for b, load in enumerate(loads)], loads[0]())
@@ -248,7 +250,8 @@ class BlockMerge:
             nearest = KDTree(self.level(level).joined().means.numpy()).query(model.means.numpy())[1]
             owners = torch.from_numpy(bounds.searchsorted(nearest, "right") - 1)
             parts = (model.select(owners == block) for block in self.blocked.blocks)
-        marked = replace(shipped.like, antialiased=self.blocked.sample.antialiased)  # a .splat has no mark
+        antialiased = shipped.like.antialiased or self.blocked.result_like.antialiased  # a .splat has no mark
+        marked = replace(shipped.like, antialiased=antialiased)
         self.blocked.note_filter(f"shipped{level}", marked)
         for block, part in enumerate(parts):
             self.blocked.store.put(f"shipped{level}/{block}", part.rebased(self.sample.origin))

@@ -18,6 +18,7 @@ from splatmerge.options.settings import Settings
 from splatmerge.options.shipping import DEFAULT_FORMAT
 from splatmerge.options.train import MERGE, NO_EVENTS, TO_SIZE_OPTIONS, TRAIN
 from splatmerge.photo_free.teacher import has_own_camera, teacher_defaults
+from splatmerge.pipeline.audiences import audience_of, check_viewer, default_viewer
 from splatmerge.pipeline.models import provenance_of
 from splatmerge.scene.cameras import Camera, pixel_count
 from splatmerge.scene.gaussians import Gaussians
@@ -52,6 +53,7 @@ def resolve(
         given["export"] = (DEFAULT_FORMAT,)
     primitive = _primitive(given, model)
     values = command.default_values | dict(primitive.recipe)
+    values["viewer"] = default_viewer(given, primitive)
     grows = command is TRAIN and bool(given.keys() & {"target_points", "max_bytes"})
     if command is MERGE or grows or given.get("export"):
         kind = kind or choose_device(given.get("device", "auto")).type
@@ -79,6 +81,7 @@ def resolve(
             log.warning(f"--{name} has no effect without --perceptual.")
     _check_together(settings, photos=source is Source.PHOTOS)
     _check_primitive(settings)
+    check_viewer(settings)
     return settings
 
 
@@ -100,7 +103,7 @@ def setup_of(settings: Settings) -> Setup:
     pipeline, options = settings.pipeline, settings.optimization
     own: dict[str, Any] = functions_in(options, options.params)
     setup = Setup(settings.scene.background, pipeline.seed, pipeline.rasterizer, settings.run.autograd, **own)
-    return replace(setup, perceptual=_perceptual_term(settings))
+    return replace(setup, perceptual=_perceptual_term(settings), audience=audience_of(settings))
 
 
 def _perceptual_term(settings: Settings) -> PerceptualTerm | None:

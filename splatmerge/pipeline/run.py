@@ -9,6 +9,7 @@ import torch
 
 from splatmerge.options.functions import warn_of_unused
 from splatmerge.options.train import MERGE
+from splatmerge.pipeline.audiences import warn_of_versions
 from splatmerge.pipeline.in_blocks import merge_in_blocks, wants_blocks
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import Input
@@ -42,6 +43,7 @@ def run(job: Job, observers: Sequence[Observer] = ()) -> Outcome:
                 return merge_in_blocks(job, source, observers)
             stack.enter_context(warming_up(choose_device(job.given.get("device", "auto"))))
             task = prepare(job, source)
+            warn_of_versions(task.settings)
             _add_lpips(task)
             begin_phase("check")
             look_at_input(job, task, source, observers)

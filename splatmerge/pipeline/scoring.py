@@ -1,5 +1,6 @@
 """The one way in which a job scores a model."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -7,11 +8,15 @@ import torch
 from torch import Tensor
 
 from splatmerge.evaluation.agreement import Reference, layers_of
+from splatmerge.evaluation.in_viewers import with_viewers
 from splatmerge.evaluation.lpips import Lpips, lpips_for
 from splatmerge.evaluation.quality import Quality, evaluate, rendered_bytes
 from splatmerge.evaluation.surface import SurfaceChange, surface_change, surface_sample
+from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.options.settings import Settings
 from splatmerge.pipeline.task import Drawing
+from splatmerge.rendering.audience import Audience
+from splatmerge.rendering.viewers import Viewer
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import PRIMITIVES
@@ -28,6 +33,28 @@ def quality(gaussians: Gaussians, split: Split, settings: Settings) -> Quality:
     if split.exposure_table is None:
         return found
     return replace(found, unexposed_psnr=evaluate(model, unexposed(views), background, rasterizer).psnr)
+
+
+def shipped_quality(
+    gaussians: Gaussians, split: Split, settings: Settings, audience: Audience | None, lpips: Lpips | None
+) -> Quality:
+    """With LPIPS, and as the `audience` sees it: in its one viewer, or with the PSNR in each of them."""
+    model = gaussians.rebased(split.origin)
+    scored = (audience.shown(model) if audience else model, split, settings)
+    found = replace(quality(*scored), lpips=lpips_of(*scored, lpips))
+    return in_each_viewer(found, model, audience, counted_views(split), settings.scene.background)
+
+
+def in_each_viewer(
+    found: Quality, model: Gaussians, audience: Audience | None, views: Views, background: Colour
+) -> Quality:
+    """`found` with the model's PSNR in each viewer, if the `audience` has several."""
+
+    def renders(viewer: Viewer, suffix: str) -> Iterator[Tensor]:
+        shown = viewer.shown(model, suffix)
+        return (rendered_bytes(camera, shown, background, "native") for camera in views.cameras)
+
+    return with_viewers(found, audience, renders, views, background)
 
 
 def job_lpips(split: Split | None, settings: Settings, device: torch.device) -> Lpips | None:
@@ -51,11 +78,15 @@ def counted_views(split: Split) -> Views:
     return split.scored.counted if isinstance(split.scored, Reference) else split.scored
 
 
-def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings) -> float:
-    """What `min_psnr` is held against: the lower of the PSNR and the subject's, on a search's own views."""
+def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings, audience: Audience | None) -> float:
+    """What `min_psnr` is held against: the lower of the PSNR and the subject's, in the worst viewer.
+
+    It is taken on a search's own views.
+    """
     assert split.trials is not None
-    found = quality(gaussians, replace(split, test=split.trials), settings)
-    return min(found.psnr, found.subject_psnr or 0)
+    models = (one.shown(gaussians, audience.suffix) for one in audience.viewers) if audience else [gaussians]
+    found = (quality(model, replace(split, test=split.trials), settings) for model in models)
+    return min(min(one.psnr, one.subject_psnr or 0) for one in found)
 
 
 def seen_share(split: Split) -> float | None:

@@ -8,12 +8,14 @@ from splatmerge.options.settings import Settings
 from splatmerge.packing.budget import PackJob
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.pack import pack
+from splatmerge.pipeline.audiences import audience_of
 from splatmerge.pipeline.resolving import setup_of
 from splatmerge.pipeline.scoring import trial_psnr
 from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.model_io import decode, encode
+from splatmerge.scene.model_io.formats import find_format
 from splatmerge.scene.model_io.row_order import written_rows
 from splatmerge.scene.placement import Placement
 from splatmerge.scene.views import Split
@@ -33,7 +35,8 @@ class Shipped:
 
 
 def pack_job(views: Views, suffix: str, settings: Settings) -> PackJob:
-    return PackJob(views, suffix, setup_of(settings), settings.optimization, settings.shipping.versions)
+    setup = replace(setup_of(settings), audience=audience_of(settings, suffix))
+    return PackJob(views, suffix, setup, settings.optimization, settings.shipping.versions)
 
 
 def ship(model: Gaussians, suffix: str, split: Split, settings: Settings, placement: Placement) -> Shipped:
@@ -52,7 +55,7 @@ def goal_for(split: Split, settings: Settings, placement: Placement) -> Goal | N
     def psnr(model: Gaussians) -> float:
         if suffix and not model.field:
             model = converted(model, suffix, settings, placement).gaussians
-        return trial_psnr(model, split, settings)
+        return trial_psnr(model, split, settings, None if model.field else audience_of(settings, suffix))
 
     return Goal(settings.merge.min_psnr + PACKING_DB * (suffix in CONTAINERS), psnr)
 
@@ -61,18 +64,19 @@ def _smallest(
     model: Gaussians, suffix: str, split: Split, settings: Settings, placement: Placement, least: float
 ) -> Shipped:
     """Bisect the size, from the plain conversion down."""
-    best = converted(model, suffix, settings, placement)
-    if (psnr := trial_psnr(best.gaussians, split, settings)) < least:
+    best, audience = converted(model, suffix, settings, placement), audience_of(settings, suffix)
+    if (psnr := trial_psnr(best.gaussians, split, settings, audience)) < least:
+        hint = " That is in a web viewer; --viewer reference goes by our own pictures." * bool(audience)
         raise UserError(
             f"As .{suffix}, even {len(model):,} Gaussians agree with the input to only {psnr:.2f} dB on its "
-            "subject. Lower --min_psnr, or choose a more precise format."
+            f"subject. Lower --min_psnr, or choose a more precise format.{hint}"
         )
     failed = LEAST_PACKED_SHARE * len(best.data)
     for _ in range(SIZE_TRIALS * (suffix in CONTAINERS)):
         size = int(math.sqrt(failed * len(best.data)))
         with suppress(UserError):  # the size is below the format's least
             trial = _packed(model, suffix, split, settings, placement, size)
-            if trial_psnr(trial.gaussians, split, settings) >= least:
+            if trial_psnr(trial.gaussians, split, settings, audience) >= least:
                 best = trial
                 continue
         failed = size
@@ -102,5 +106,7 @@ def converted(model: Gaussians, suffix: str, settings: Settings, placement: Plac
 
 def _decoded(data: bytes, suffix: str, model: Gaussians, placement: Placement, lineage: Lineage) -> Shipped:
     """A format without the antialiasing mark is scored as a viewer with that setting shows it."""
-    decoded = replace(placement.undone(decode(data, suffix), model.origin), antialiased=model.antialiased)
+    decoded = placement.undone(decode(data, suffix), model.origin)
+    if not find_format(suffix).marks_antialiasing:
+        decoded = replace(decoded, antialiased=model.antialiased)
     return Shipped(data, decoded.to(model.device), lineage)

@@ -108,7 +108,7 @@ def _training(task: Task) -> Loop:
     with task.stopwatch.phase("optimisation"):
         if settings.trains_to_size:
             return start_to_size(task.gaussians, views, settings)
-        setup = setup_of(settings)
+        setup = replace(setup_of(settings), audience=None)  # the recipe is the reference's
         return start_training(task.gaussians, views, settings.optimization, setup, step, field_switch=switch)
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from splatmerge.pipeline.audiences import audience_of
 from splatmerge.pipeline.job import Output
-from splatmerge.pipeline.scoring import counted_views, drawing, figures_of, lpips_of, surface_after
+from splatmerge.pipeline.scoring import counted_views, drawing, figures_of, shipped_quality, surface_after
 from splatmerge.pipeline.screen_filter import as_fitted
 from splatmerge.pipeline.shipping import ship
 from splatmerge.pipeline.task import Level, Observer, Outcome, Task, level_iteration
+from splatmerge.rendering.audience import Audience
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import load_model
 from splatmerge.training.colour_model import bake_and_compare
@@ -41,11 +43,12 @@ def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outco
     assert last.gaussians is not None
     surface = surface_after(task.history.surface, last.gaussians, task.split, task.settings)
     details = {"surface": asdict(surface)} if surface else {}
+    audience = _audience(task, last.packed[0] if last.packed else None)
     outcome = Outcome(
         task,
         [*levels, last],
         last,
-        drawing(last.gaussians, task.settings),
+        drawing(audience.shown(last.gaussians) if audience else last.gaussians, task.settings),
         counted_views(task.split),
         records,
         details,
@@ -102,10 +105,15 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
     return level
 
 
-def _figures(task: Task, model: Gaussians, size: int) -> Record:
+def _audience(task: Task, suffix: str | None) -> Audience | None:
+    """Of an export, or else of the saved model, which is for viewers only if nothing is exported."""
+    return audience_of(task.settings, suffix) if suffix or not task.settings.merge_run.export else None
+
+
+def _figures(task: Task, model: Gaussians, size: int, suffix: str | None = None) -> Record:
     begin_phase("score")
-    scored = (model, task.split, task.settings)
-    return figures_of(*scored, size) | {"lpips": lpips_of(*scored, task.lpips)}
+    found = shipped_quality(model, task.split, task.settings, _audience(task, suffix), task.lpips)
+    return {"points": len(model)} | asdict(found) | {"bytes": size}
 
 
 def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: Output, level: Level) -> None:
@@ -119,7 +127,7 @@ def _export(task: Task, model: Gaussians, suffix: str, iteration: int, output: O
         if paths and lineage:
             output.save_destination(task, paths[0], lineage)
     with task.stopwatch.paused():
-        figures = _figures(task, shipped.gaussians, max(sizes, default=len(shipped.data)))
+        figures = _figures(task, shipped.gaussians, max(sizes, default=len(shipped.data)), suffix)
     name = output.name(paths[-1]) if paths else None
     if level.packed is None:
         level.gaussians, level.figures, level.packed = shipped.gaussians, figures, (suffix, shipped.data)

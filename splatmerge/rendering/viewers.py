@@ -29,9 +29,10 @@ class Viewer:
     marked_variance: float = 0.0  # px², of the compensated filter for a file that is marked antialiased
     reads_mark: Collection[str] = ()  # the formats in which it does
     opens: Mapping[str, Versions] = field(default_factory=dict)  # by suffix
+    streams: Collection[str] = ()  # the formats in whose chunks it streams levels of detail
     draws_surfels: bool = False  # if not, it takes them for flat Gaussians
     scale_steps: int = 0  # that it rounds log scales to, across LOG_SCALES
-    half_centres: bool = False  # it rounds centres to float16
+    half_centres: bool = False  # it rounds centres to float16. We do so in the frame that we hold them in
 
     def reads(self, suffix: str, version: int | None = None) -> bool:
         """Whether it opens a format, and that `version` of it if one is given."""
@@ -55,8 +56,7 @@ class Viewer:
             )
         means, log_scales = model.means, model.log_scales
         if self.half_centres:
-            origin = means.new_tensor(model.origin)
-            means = _rounded_to(means, (means + origin).half().float() - origin)
+            means = _rounded_to(means, means.half().float())
         if self.scale_steps:
             low, high = LOG_SCALES
             step = (high - low) / self.scale_steps
@@ -80,6 +80,7 @@ _PLAYCANVAS = Viewer(
     marked_variance=0.1,
     reads_mark=(*_PLYS, "sog", "spz"),
     opens=_PLYS | {"sog": (2, 3), "spz": (3,), "glb": ()},  # SPZ 4 needs a zstd module from the page
+    streams=("sog",),
     draws_surfels=True,
     scale_steps=255,
 )
@@ -109,6 +110,7 @@ _VIEWERS = (
         marked_variance=0.1 / 4,
         reads_mark=("spz",),
         opens=_PLYS | {"sog": (2,), "spz": (3, 4), "splat": (), "glb": ()},
+        streams=("sog",),
     ),
     Viewer(
         "cesium",
@@ -120,6 +122,7 @@ _VIEWERS = (
             Rules(32 / math.pi, min_variance=1.7 / 16, margin=1.2, max_radius=578, clamps_base=True),
         ),
         opens={"spz": (3,)},  # inside 3D Tiles
+        streams=("spz",),
     ),
     REFERENCE,
 )

@@ -9,6 +9,7 @@ import torch
 from splatmerge.merging.strategies import STRATEGIES, strategy_of
 from splatmerge.pipeline.scoring import seen_share
 from splatmerge.pipeline.task import Outcome
+from splatmerge.rendering.viewers import REFERENCE, VIEWERS
 from splatmerge.scene import lineage
 from splatmerge.scene.views import AGREEMENT
 from splatmerge.utils.version import identity
@@ -42,6 +43,7 @@ _ROWS = (
     ("Gaussians", "points", "{:,}"),
     ("Bytes", "bytes", "{:,}"),
     ("PSNR", "psnr", "{:.2f} dB"),
+    ("Any viewer", "worst_viewer_psnr", "{:.2f} dB"),
     ("Subject", "subject_psnr", "{:.2f} dB"),
     ("In viewers", "unexposed_psnr", "{:.2f} dB"),
     ("Worst 5%", "low_psnr", "{:.2f} dB"),
@@ -63,6 +65,7 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "before": history.before,
         "after": result.figures,
         "primitive": model.primitive.name,
+        "viewer": settings.pipeline.viewer,
         "antialiased": model.antialiased,
         "filter_variance": model.dilation,
         "views": split.scored_name,
@@ -103,6 +106,12 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"{label:<10}" + "".join(f"{cell:>17}" for cell in cells).rstrip())
     if "account" in summary:
         lines.append(account_line(summary["account"]))
+    viewer = summary.get("viewer", REFERENCE.name)
+    if by_viewer := after.get("viewer_psnrs"):
+        each = ", ".join(f"{VIEWERS[name].title} {psnr:.2f}" for name, psnr in by_viewer.items())
+        lines.append(f"Any viewer is the lowest PSNR as we imitate them: {each}.")
+    elif viewer in VIEWERS and viewer != REFERENCE.name:
+        lines.append(f"After is scored as {VIEWERS[viewer].title} draws it, by our imitation.")
     if surface := summary.get("surface"):
         lines.append(_SURFACE.format(**surface))
     if "seen_share" in summary:
@@ -115,7 +124,7 @@ def closing_table(summary: Mapping[str, Any]) -> str:
         lines.append(f"Each render has its photo's exposure{halves}. No viewer applies one: see In viewers.")
     if summary["peak_gpu_bytes"] is not None:
         lines.append(f"Peak GPU memory: {summary['peak_gpu_bytes'] / 1e9:.2f} GB.")
-    if summary.get("antialiased"):
+    if summary.get("antialiased") and viewer == REFERENCE.name:
         lines.append(
             f"The model needs a viewer with antialiasing on, at {summary['filter_variance']:g} px² "
             "(in PlayCanvas: antiAlias, antiAliasFilterSize). In others its small Gaussians look too thick."

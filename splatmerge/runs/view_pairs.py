@@ -50,7 +50,8 @@ def write_strided(
     for index in range(0, len(views.cameras), stride):
         render, photo = (folder / f"{index:03d}_{side}.png" for side in ("render", "gt"))
         scores[index] = write_pair(render, photo, gaussians, views, index, settings)
-    mean = Quality(*(fmean(getattr(s, name) for s in scores.values()) for name in ("psnr", "ssim", "l1")))
+    psnr, ssim, l1 = (fmean(getattr(s, name) for s in scores.values()) for name in ("psnr", "ssim", "l1"))
+    mean = Quality(psnr, ssim, l1)
     lines = [
         f"Method: {method_of(gaussians)}",
         f"Iteration: {'unknown' if step is None else step}",

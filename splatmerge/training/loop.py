@@ -14,8 +14,9 @@ from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.merging.round import MergeRound
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
+from splatmerge.rendering.audience import Audience
 from splatmerge.scene.cameras import Views, inverse_depth_of, mask_of
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians, Look
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import Surrounded
@@ -46,6 +47,12 @@ class Setup:
     autograd: bool = False  # use training/step.py even where the fused step could run
     loss: Loss | None = None  # the user's, in place of L1 + SSIM
     perceptual: PerceptualTerm | None = None
+    audience: Audience | None = None  # whose viewers draw the steps
+
+    def look(self, model: Gaussians, number: int) -> Look | None:
+        """How a viewer draws `model` in step `number`; None for the model's own way."""
+        return self.audience.look(model, derive(self.seed, "viewer", number)) if self.audience else None
+
     densify: Densify | None = None  # the user's, in place of each stage's own rule
     regulariser: Regulariser | None = None  # the user's, added to the loss
 
@@ -252,6 +259,7 @@ class Loop:
             depth_weight=depth_weight,
             learn_exposure=partial(learns.update, view, number) if learns else None,
             rms_share=options.rms_share,
+            look=self.setup.look(self.gaussians, number),
             regulariser=self.setup.regulariser,
             perceptual=self.setup.perceptual if stage.keeps_grain(number, options.perceptual_steps) else None,
         )

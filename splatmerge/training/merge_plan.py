@@ -14,7 +14,7 @@ from splatmerge.scene.cameras import Views
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import Rows
-from splatmerge.scene.views import sample_views
+from splatmerge.scene.views import Surrounded, sample_views
 from splatmerge.training.growth import Growth
 from splatmerge.training.loop import Loop, Plan, Record, Setup, Task
 from splatmerge.training.merge_stage import MergeStage
@@ -34,12 +34,21 @@ class Goal(NamedTuple):
     psnr: Callable[[Gaussians], float]
 
 
+def _prepare(gaussians: Gaussians, task: Task) -> None:
+    """Give the model, and any surroundings, the form that suits the viewers, if steps will follow."""
+    if (audience := task.setup.audience) and task.optimization.iterations:
+        audience.prepare(gaussians, task.views.cameras)
+        if isinstance(task.views, Surrounded):
+            audience.prepare(task.views.surroundings, task.views.cameras)
+
+
 class MergePlan(Plan):
     """A plan whose stages merge, each with a fresh optimiser."""
 
     task: Task
 
     def _first(self, gaussians: Gaussians, target: int | None) -> None:
+        _prepare(gaussians, self.task)
         self.stage = MergeStage(Rows.followed(gaussians), 0, target, self.task)
 
     def _start(self, gaussians: Gaussians, step: int, target: int | None) -> None:
@@ -86,8 +95,8 @@ class QualitySearch(MergePlan):
 
     def __init__(self, gaussians: Gaussians, task: Task, max_drop: float, goal: Goal | None = None) -> None:
         self.task, self._goal = task, goal
+        self._floor = goal.least if goal else self._on_training_views(gaussians) - max_drop
         self._first(gaussians, max(1, len(gaussians) // 2))
-        self._floor = goal.least if goal else self._psnr() - max_drop
         if goal is None and self._floor + max_drop > SELF_AGREEMENT:
             raise UserError(
                 "--max_psnr_drop needs photos (-s), and these views are as good as the model's own renders. "
@@ -97,10 +106,13 @@ class QualitySearch(MergePlan):
         self._passed = self._copy()
 
     def _psnr(self) -> float:
-        model, setup = self.stage.rows.gaussians, self.task.setup
+        model, audience = self.stage.rows.gaussians, self.task.setup.audience
         if self._goal:
             return self._goal.psnr(model)
-        views = sample_views(self.task.views, SCORING_VIEWS)
+        return self._on_training_views(audience.shown(model) if audience and not model.field else model)
+
+    def _on_training_views(self, model: Gaussians) -> float:
+        views, setup = sample_views(self.task.views, SCORING_VIEWS), self.task.setup
         return evaluate(model, views, setup.background, setup.rasterizer).psnr
 
     def _copy(self) -> Record:
@@ -153,6 +165,7 @@ class ToSize(MergePlan):
     def __init__(
         self, gaussians: Gaussians, peak: int, choose: Callable[[Gaussians], Size], task: Task
     ) -> None:
+        _prepare(gaussians, task)
         self.stage, self._choose = Growth(Rows.followed(gaussians), peak, task), choose
         self._growth_steps = self.stage.last_step
         rest = replace(task.optimization, iterations=task.optimization.iterations - self._growth_steps)

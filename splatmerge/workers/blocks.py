@@ -15,6 +15,7 @@ from splatmerge.blocks.store import FolderStore
 from splatmerge.options.blocks import WorkerOptions
 from splatmerge.options.parser import Configuration
 from splatmerge.options.settings import Settings
+from splatmerge.options.stored import IMPLIED
 from splatmerge.options.sweep import SlurmOptions, SweepOptions
 from splatmerge.options.train import MERGE
 from splatmerge.pipeline.block_merge import OPEN_OPTIONS, blocked_scene_of
@@ -76,9 +77,12 @@ class Workers(BlockHost):
 
     def kept_defaults(self) -> Values:
         earlier = FolderStore(self.folder).record("options") if self._begun else None
-        if self._overwrite or earlier is None or earlier["version"] == VERSION:
+        if self._overwrite or earlier is None:
             return {}
-        return {name: earlier[name] for name in RECIPE if name in earlier}
+        viewer = {"viewer": earlier.get("viewer", IMPLIED["viewer"])}
+        if earlier["version"] == VERSION:
+            return viewer
+        return viewer | {name: earlier[name] for name in RECIPE if name in earlier}
 
     @property
     def _begun(self) -> bool:

@@ -88,7 +88,8 @@ class Report:
             if not (path and path.is_file()):
                 return
             model = load_gaussians(path).rebased(task.split.origin).to(task.gaussians.device)
-            yield drawing(replace(model, antialiased=task.gaussians.antialiased), task.settings)
+            marked = model.antialiased or task.gaussians.antialiased  # not every format has the mark
+            yield drawing(replace(model, antialiased=marked), task.settings)
 
     def _input_renders(self, task: Task) -> dict[int, np.ndarray | None]:
         """Those of the report's photos, by their index among the scored views; None if they are lost."""

@@ -220,11 +220,15 @@ def to_codes(gaussians: Gaussians | Pieces, clip: bool = False, version: int = 2
     if fitter:
         codebook = _codebook(entries := fitter.entries())
         palette = Palette(codes.pop("labels"), _codes(entries, codebook), codebook)
+    stride = CODEBOOK_SIZE // len(colours)  # few colours are set apart, for the sake of `nearest_used`
+    codes["colours"] *= min(stride, CODEBOOK_SIZE - 1)
     return SogCodes(
         **codes,
         bounds=bounds,
         scale_codebook=scales,
-        colour_codebook=colours,
+        colour_codebook=sog_codes.nearest_used(colours.repeat(stride), codes["colours"])
+        if stride > 1
+        else colours,
         palette=palette,
         version=version,
         antialiased=corners.antialiased,

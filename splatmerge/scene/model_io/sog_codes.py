@@ -142,3 +142,13 @@ def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
         metadata=Metadata(codes.comments),
         primitive=codes.primitive,
     )
+
+
+def nearest_used(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """A codebook [256] in which each value that none of `codes` names repeats the nearest that one does.
+
+    Babylon.js reads the colours' codes multiplied by the opacity and divided again, so that they are a little
+    off. Such a code then still names the right colour, or one that is next to it.
+    """
+    used = np.flatnonzero(np.bincount(codes.ravel()))
+    return codebook[used[np.searchsorted(used[:-1] + used[1:], 2 * np.arange(CODEBOOK_SIZE))]]
