@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from splatmerge.options.functions import check_functions
+from splatmerge.options.sweep import SweepOptions
+from splatmerge.sweeps.plan import plan_jobs
+from splatmerge.sweeps.sweep_file import read_grid
 from splatmerge.utils.errors import UserError
 from tests.small_scene import small_model, with_seeds, write_scene
 from tests.sweeps import in_this_process, table
@@ -22,6 +26,13 @@ def test_a_listed_parameter_is_an_axis_and_the_others_come_along(tmp_path):
     ]
     assert [job.setting for job in jobs] == [{"params.weight": 0.001}, {"params.weight": -2}]
     assert jobs[0].folder.name.endswith("_PARAMS.WEIGHT_0.001")
+
+
+def test_the_example_has_three_weights_by_two_seeds(tmp_path):
+    jobs = merges(plan_jobs(read_grid(EXAMPLES / "sweep.yaml"), SweepOptions(), tmp_path))
+    assert len({(job.setting["params.weight"], job.seed) for job in jobs}) == len(jobs) == 6
+    for job in jobs:
+        check_functions(parsed(job, "train_merge"))
 
 
 def test_sizes_are_axes_of_trainings_from_scratch(tmp_path):

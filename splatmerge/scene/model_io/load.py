@@ -94,7 +94,7 @@ def _without_columns(pieces: Pieces, path: Path) -> Pieces:
         return pieces
     log.warning(
         f"The properties {foreign.listed(names)} of {path} are not read, and the output will lack them. "
-        "Only splatmerge export to .ply keeps them."
+        "Only splatmerge export to .ply and the library keep them."
     )
     return pieces.map(other_columns.detached)
 
