@@ -25,7 +25,7 @@ SPEEDS = st.floats(1e-3, 1e3)
 @given(SPEEDS, SPEEDS, st.integers(2, 30))
 def test_once_both_speeds_are_measured_the_estimate_is_exact_on_any_machine(drawing, other, steps):
     phases = [
-        Phase("merge", 50, [9.0] * steps + [3.0] * steps),
+        Phase("merge", 90, [9.0] * steps + [3.0] * steps),
         Phase("pack", 80, [2.0] * 4),
         Phase("score", 0, [7.0]),
     ]
@@ -49,6 +49,14 @@ def test_overdue_work_raises_the_estimate_of_the_like_work_after_it():
     forecast.expect([Phase("plan", 10), Phase("pack", 10)])
     forecast.begin("plan", 0)
     assert forecast.seconds_left(4) == 16 and 40 < forecast.seconds_left(40) < 50
+
+
+def test_a_delay_in_a_little_work_is_not_multiplied():
+    forecast = Forecast("read", 0)
+    forecast.measured(1, 1)
+    forecast.expect([Phase("merge", 1), Phase("pack", 100)])
+    forecast.begin("merge", 0)
+    assert forecast.seconds_left(20) < 125
 
 
 def test_a_slow_start_is_forgotten():

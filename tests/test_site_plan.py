@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from splatmerge.cli import run
 from splatmerge.rendering import render
+from splatmerge.rendering.viewers import VIEWERS
 from splatmerge.runs.report.choosing import quarter_turns, telling_views
 from splatmerge.runs.report.site_plan import overhead
 from splatmerge.scene.camera_placement import look_at, upright
@@ -125,3 +126,26 @@ def test_the_plan_has_the_figures_that_the_run_reports(tmp_path, blocks):
     )
     if blocks == 1:
         assert html.count('class="trained"') == 6 and f"<dd>{summary['seen_share']:.0%}" in html
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_pictures_are_drawn_as_the_named_viewer_does_and_for_any_as_the_worst_does_too(tmp_path, blocks):
+    save_gaussians(row_of(2, rows=200), tmp_path / "in.ply")
+
+    def report(viewer):
+        flags = (
+            f"--keep 0.5 --iterations 0 --teacher_views 4 --teacher_size 24 --blocks {blocks} --device cpu"
+        )
+        files = [str(tmp_path / "in.ply"), str(tmp_path / f"{viewer}.splat")]
+        assert run("shrink", [*files, "--report", "--viewer", viewer, *flags.split()]) == 0
+        return (tmp_path / f"{viewer}.splat.html").read_text("utf-8")
+
+    def first(html, kind):
+        return re.search(f'class="{kind}"[^>]*base64,([^"]*)', html)[1]
+
+    mixed = report("any")
+    figure, title = re.search(r"In the worst viewer</dt><dd>([^<]*)<small>([^<]*)", mixed).groups()
+    named = report(next(name for name, viewer in VIEWERS.items() if viewer.title == title))
+    assert f"Likeness</dt><dd>{figure}" in named and f"as {title} draws it" in named
+    assert first(named, "after") == first(mixed, "other") != first(mixed, "after")
+    assert 'id="worst-viewer"' in mixed and 'id="worst-viewer"' not in named

@@ -4,12 +4,13 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from splatmerge.blocks import cutting
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
 from splatmerge.blocks.figures import by_block, shipped_count
-from splatmerge.blocks.layers import renders
+from splatmerge.blocks.layers import Showing, renders
 from splatmerge.blocks.lineages import scene_events
 from splatmerge.blocks.phases import PHASES
 from splatmerge.blocks.planning import OVERHEADS
@@ -111,8 +112,16 @@ def merge_in_blocks(job: Job, source: Input, observers: Sequence[Observer]) -> O
     return outcome
 
 
-def _drawing(blocked: BlockedScene, kind: str) -> Drawing:
-    return lambda cameras, background: list(renders(blocked, kind, cameras, background))
+def _drawing(blocked: BlockedScene, kind: str, show: Showing | None = None) -> Drawing:
+    return lambda cameras, background: list(renders(blocked, kind, cameras, background, show))
+
+
+def _in_viewers(blocked: BlockedScene, kind: str) -> dict[str, Drawing]:
+    if (audience := blocked.setup.audience) is None:
+        return {}
+    return {
+        v.name: _drawing(blocked, kind, partial(v.shown, suffix=audience.suffix)) for v in audience.viewers
+    }
 
 
 def _deliver(merge: BlockMerge, task: Task, number: int, output: Output) -> Level:
@@ -212,4 +221,7 @@ def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed: Level 
         details["device"] = on_gpu[-1]["device"]
         details["peak_gpu_bytes"] = max(note["peak_gpu_bytes"] for note in on_gpu)
     records = [{"kind": "block"} | row for row in details["blocks"]]
-    return Outcome(task, levels, result, _drawing(blocked, f"shipped{number}"), scored, records, details)
+    kind = f"shipped{number}"
+    return Outcome(
+        task, levels, result, _drawing(blocked, kind), scored, records, details, _in_viewers(blocked, kind)
+    )

@@ -106,6 +106,7 @@ class Outcome:
     scored: Views  # that its figures were taken on
     records: list[Record]  # the rounds and trials, or the blocks
     details: Record  # further entries for the summary
+    in_viewers: Mapping[str, Drawing]  # render the result as each viewer that it is meant for, by name
 
     @property
     def account(self) -> dict[str, int] | None:

@@ -8,8 +8,9 @@ from splatmerge.pipeline.job import Output
 from splatmerge.pipeline.scoring import counted_views, drawing, figures_of, shipped_quality, surface_after
 from splatmerge.pipeline.screen_filter import as_fitted
 from splatmerge.pipeline.shipping import ship
-from splatmerge.pipeline.task import Level, Observer, Outcome, Task, level_iteration
+from splatmerge.pipeline.task import Drawing, Level, Observer, Outcome, Task, level_iteration
 from splatmerge.rendering.audience import Audience
+from splatmerge.rendering.viewers import Viewer
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import load_model
 from splatmerge.training.colour_model import bake_and_compare
@@ -52,6 +53,7 @@ def complete(task: Task, output: Output, observers: Sequence[Observer]) -> Outco
         counted_views(task.split),
         records,
         details,
+        _in_viewers(last.gaussians, audience, task) if audience else {},
     )
     for observer in observers:
         observer.finished(outcome)
@@ -103,6 +105,13 @@ def _deliver(task: Task, model: Gaussians, step: int, output: Output) -> Level:
     if task.settings.merge.level_count > 1:
         task.note_level(level)
     return level
+
+
+def _in_viewers(model: Gaussians, audience: Audience, task: Task) -> dict[str, Drawing]:
+    def shown_by(viewer: Viewer) -> Drawing:
+        return lambda *view: drawing(viewer.shown(model, audience.suffix), task.settings)(*view)
+
+    return {viewer.name: shown_by(viewer) for viewer in audience.viewers}
 
 
 def _audience(task: Task, suffix: str | None) -> Audience | None:

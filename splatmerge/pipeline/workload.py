@@ -16,10 +16,12 @@ from splatmerge.blocks.phases import SCORED_VIEWS, SURVEY_VIEWS
 from splatmerge.blocks.reducing import TUNING_STEPS
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts, plan_rounds
+from splatmerge.options.settings import Settings
 from splatmerge.packing.budget import TRIAL_BYTES
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.pack import MEASURED_VIEWS
 from splatmerge.photo_free.scoring_views import PLACED_COUNT, PLACED_SIDE
+from splatmerge.pipeline.audiences import audience_of
 from splatmerge.pipeline.scoring import drawing
 from splatmerge.pipeline.shipping import SIZE_TRIALS
 from splatmerge.pipeline.task import Task
@@ -39,6 +41,12 @@ TRIAL_VIEWS = 3  # that are drawn to time the rasteriser
 def _pixels(cameras: Sequence[Camera]) -> float:
     """The work of blending one of these views."""
     return PIXEL * pixel_count(cameras) / len(cameras)
+
+
+def _scoring(settings: Settings) -> float:
+    """The renders that a result's score in one view is worth: a mix of viewers adds one for each."""
+    audience = audience_of(settings)
+    return SCORE + (len(audience.viewers) if audience and audience.is_mixed else 0)
 
 
 def time_drawing(task: Task) -> None:
@@ -111,7 +119,7 @@ def _deliveries(task: Task, counts: Sequence[int]) -> Iterator[Phase]:
             if suffix in CONTAINERS:
                 measuring = MEASURED_VIEWS[task.gaussians.device.type] * step
                 yield Phase("pack", trials * (CODING * count + measuring), [step] * steps)
-        yield Phase("score", 0, [targets + len(scored) * SCORE * (count + _pixels(scored))])
+        yield Phase("score", 0, [targets + len(scored) * _scoring(settings) * (count + _pixels(scored))])
         targets = 0  # the input's own renders are drawn once, when they are first needed
 
 
@@ -154,5 +162,7 @@ def _in_blocks(blocked: BlockedScene, packs_whole: bool) -> Iterator[Phase]:
         yield Phase("pack", CODING * total * sum(shares))
     yield each("score", SCORE * SCORED_VIEWS * (1 + len(shares)))
     yield Phase(
-        "score", 0, [PLACED_COUNT * SCORE * (1 + len(shares)) * (total * mean + PIXEL * PLACED_SIDE**2)]
+        "score",
+        0,
+        [PLACED_COUNT * (SCORE + _scoring(settings) * len(shares)) * (total * mean + PIXEL * PLACED_SIDE**2)],
     )

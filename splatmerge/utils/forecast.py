@@ -102,8 +102,11 @@ class Forecast:
             if self.phase.other and waited > opening:  # such work is slower than was thought, later too
                 other.add(waited, self.phase.other)
             due = max(opening, (1 + OVERRUN) * waited * bool(opening)) + _pace(drawing) * self._sums[-1]
-        later = (_pace(other, drawing) * phase.other + _pace(drawing) * work for phase, work in self._later)
-        return max(due - waited, OVERRUN * waited) + sum(later)
+        # A little work says little of much more: its delay may have been a compiler's, which comes once.
+        others = sum(phase.other for phase, _ in self._later)
+        other.add(_pace(drawing) * (untried := max(0, others - other.work)), untried)
+        later = _pace(other, drawing) * others + _pace(drawing) * sum(work for _, work in self._later)
+        return max(due - waited, OVERRUN * waited) + later
 
     def spent(self, now: float) -> dict[str, float]:
         """The seconds so far, by phase."""

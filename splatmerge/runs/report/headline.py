@@ -4,12 +4,19 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from typing import Any
 
+from splatmerge.rendering.viewers import VIEWERS, Viewer
 from splatmerge.scene.views import AGREEMENT
 
 Record = Mapping[str, Any]
 
 PHONE_MBITS, WEAK_MBITS = 10.0, 1.6  # a second: everyday 4G, and the slow 4G that web audits test with
 BYTE_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+
+
+def worst_viewer(summary: Record) -> Viewer | None:
+    """The one with the lowest PSNR, if the file is meant for several."""
+    psnrs = summary["after"].get("viewer_psnrs")
+    return VIEWERS[min(psnrs, key=psnrs.get)] if psnrs else None
 
 
 def _rounded(value: float) -> str:
@@ -58,6 +65,8 @@ def _qualities(summary: Record) -> Iterator[tuple[str, str, str]]:
         if after.get(key) is not None:
             notes = [basis, f"Was {before[key]:.1f} dB" if has_photos and before.get(key) else ""]
             yield title, f"{after[key]:.1f} dB", ". ".join(filter(None, notes))
+    if viewer := worst_viewer(summary):
+        yield "In the worst viewer", f"{after['viewer_psnrs'][viewer.name]:.1f} dB", viewer.title
     if "seen_share" in summary:
         yield "Surface seen", f"{summary['seen_share']:.0%}", "By the training views"
 

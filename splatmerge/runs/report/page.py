@@ -10,8 +10,9 @@ import numpy as np
 
 from splatmerge.options.option import as_typed
 from splatmerge.options.settings import Settings
+from splatmerge.rendering.viewers import REFERENCE, VIEWERS
 from splatmerge.runs.report.charts import histogram, line_chart
-from splatmerge.runs.report.headline import download_text, headline, size_text
+from splatmerge.runs.report.headline import download_text, headline, size_text, worst_viewer
 from splatmerge.runs.report.pictures import (
     ERROR_COLOURS,
     FULL_ERROR,
@@ -33,6 +34,7 @@ _QUALITIES = (
     ("PSNR without exposures, as in a viewer", "unexposed_psnr", ".2f"),
     ("SSIM", "ssim", ".4f"),
     ("LPIPS (lower is better)", "lpips", ".4f"),
+    ("PSNR in the worst viewer", "worst_viewer_psnr", ".2f"),
     ("Worst twentieth's PSNR", "low_psnr", ".2f"),
     ("Worst view's PSNR", "worst_psnr", ".2f"),
 )
@@ -67,6 +69,7 @@ def page(
         plan=plan and f"<h2>Where it was checked</h2>{plan}",
         figures=_figures(summary, has_photos),
         target=target,
+        viewer_switch=_viewer_switch(summary),
         buttons=buttons(comparisons),
         views="".join(slider(view, has_photos) for view in comparisons),
         errors="".join(error_maps(view, has_photos) for view in comparisons),
@@ -82,7 +85,19 @@ def page(
 
 
 def _shown_as(summary: Record) -> str:
-    return f"Figures and pictures are of {PurePath(summary['shipped']).name}, read back."
+    viewer = VIEWERS.get(summary["viewer"], REFERENCE)
+    drawn = "our renderer draws it" if viewer is REFERENCE else f"{viewer.title} draws it, by our imitation"
+    text = f"After is {PurePath(summary['shipped']).name} as {drawn}."
+    each = summary["after"].get("viewer_psnrs") or {}
+    listed = ", ".join(f"{VIEWERS[name].title} {psnr:.1f} dB" for name, psnr in each.items())
+    return text + f" In web viewers, as we imitate them: {listed}." * bool(each)
+
+
+def _viewer_switch(summary: Record) -> str:
+    if (viewer := worst_viewer(summary)) is None:
+        return ""
+    box = '<input type="checkbox" id="worst-viewer">'
+    return f'<label class="switch">{box} Show it as {viewer.title} does, the worst viewer</label>'
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]], name: str) -> str:

@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 
 import numpy as np
@@ -26,7 +26,7 @@ class Comparison:
     target: np.ndarray  # the photo, or without photos the input's render
     before: np.ndarray | None  # with photos, the input's render if it was kept
     after: np.ndarray
-    others: Mapping[str, np.ndarray] = field(default_factory=dict)  # `after` in other viewers, by title
+    in_worst_viewer: np.ndarray | None = None  # `after`, for a file that is meant for several
 
 
 def error_map(image: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -54,11 +54,11 @@ def slider(view: Comparison, has_photos: bool) -> str:
     """The view with a divider between before and after. The photo stands in for a `before` that is gone."""
     left = "Photo" if has_photos and view.before is None else "Before"
     before = _image(view.target if view.before is None else view.before, left.lower(), left)
-    others = "".join(_image(pixels, "other", f"After, in {name}") for name, pixels in view.others.items())
+    other = "" if view.in_worst_viewer is None else _image(view.in_worst_viewer, "other", "After")
     height, width, _ = view.after.shape
     return (
         f'<figure class="view" style="--aspect: {width / height:.4f}">'
-        f'<div class="pair">{_image(view.after, "after", "After")}{others}'
+        f'<div class="pair">{_image(view.after, "after", "After")}{other}'
         f'<div class="left">{before}</div><b>{left}</b><b>After</b>'
         '<div class="divider" role="slider" tabindex="0" aria-valuemin="0" aria-valuemax="100" '
         f'aria-valuenow="50" aria-label="Divider between {left.lower()} and after"></div></div>'

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from splatmerge.evaluation.quality import quality_of
 from splatmerge.kernels.rasterizer.interface import Colour
+from splatmerge.pipeline.audiences import audience_of
 from splatmerge.pipeline.scoring import drawing
 from splatmerge.pipeline.task import Drawing, Outcome, Task
 from splatmerge.runs.folder import BEFORE_VIEWS
+from splatmerge.runs.report.headline import worst_viewer
 from splatmerge.runs.report.method import method_section
 from splatmerge.runs.report.page import page
 from splatmerge.runs.report.tour import VIEWS, Tour, backdrop
 from splatmerge.runs.summary import summary_of
-from splatmerge.scene.model_io import load_gaussians
+from splatmerge.scene.model_io import format_of, load_gaussians
 from splatmerge.scene.views import Selection, sample_views
 from splatmerge.training.loop import Record
 from splatmerge.utils.atomic import atomic_write, write_text
@@ -57,7 +59,7 @@ class Report:
         """Write the page. `records` are as in metrics.jsonl."""
         begin_phase("report")
         task, summary = outcome.task, summary_of(outcome)
-        tour = Tour(outcome, {} if task.split.teacher else self._input_renders(task))
+        tour = Tour(outcome, {} if task.split.teacher else self._input_renders(task), worst_viewer(summary))
         levels = [tour.pictured(level) for level in self._levels(task)]
         method = method_section(outcome, records, tour.pictured)
         html = page(task.settings, summary, records, tour.comparisons(), levels, method, tour.plan())
@@ -89,7 +91,8 @@ class Report:
                 return
             model = load_gaussians(path).rebased(task.split.origin).to(task.gaussians.device)
             marked = model.antialiased or task.gaussians.antialiased  # not every format has the mark
-            yield drawing(replace(model, antialiased=marked), task.settings)
+            model, audience = replace(model, antialiased=marked), audience_of(task.settings, format_of(path))
+            yield drawing(audience.shown(model) if audience else model, task.settings)
 
     def _input_renders(self, task: Task) -> dict[int, np.ndarray | None]:
         """Those of the report's photos, by their index among the scored views; None if they are lost."""

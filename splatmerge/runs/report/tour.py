@@ -10,6 +10,7 @@ from splatmerge.evaluation.quality import kept, psnr, target_bytes, to_floats
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.pipeline.task import Drawing, Outcome
 from splatmerge.rendering import BLACK, WHITE
+from splatmerge.rendering.viewers import Viewer
 from splatmerge.runs.report.choosing import quarter_turns, telling_views
 from splatmerge.runs.report.pictures import Comparison
 from splatmerge.runs.report.site_plan import overhead, plan_figure
@@ -45,8 +46,11 @@ def view_psnrs(draw: Drawing, views: Views, background: Colour) -> np.ndarray:
 class Tour:
     """A few of a result's scored views, and its worst one."""
 
-    def __init__(self, outcome: Outcome, photo_renders: Mapping[int, np.ndarray | None]) -> None:
+    def __init__(
+        self, outcome: Outcome, photo_renders: Mapping[int, np.ndarray | None], worst_viewer: Viewer | None
+    ) -> None:
         """With photos, it shows the scored views in `photo_renders`, which has the input's renders."""
+        self._other = outcome.in_viewers[worst_viewer.name] if worst_viewer else None
         task, self._views = outcome.task, outcome.scored
         self._outcome, self._before, self._bare = outcome, photo_renders, bool(task.split.teacher)
         self._model = outcome.result.gaussians or task.gaussians
@@ -84,7 +88,8 @@ class Tour:
         score = self._psnrs[index]
         note = f"{against} is all masked" if np.isnan(score) else f"{score:.1f} dB against {against}"
         after = self.pictured(self._outcome.draw, index)
-        return Comparison(title, note, target, self._before.get(index), after)
+        other = self.pictured(self._other, index) if self._other else None
+        return Comparison(title, note, target, self._before.get(index), after, other)
 
     def plan(self) -> str:
         """HTML; empty with photos, whose viewpoints the user knows."""
