@@ -13,7 +13,7 @@ from PIL import Image
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.comments import variance_comment
-from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, Palette, SogCodes, nearest_used
+from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, MAX_PALETTE, Palette, SogCodes
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.version import VERSION
 
@@ -130,7 +130,7 @@ def to_files(
         codes = replace(
             codes,
             scale_codebook=_used_only(codes.scale_codebook, codes.scales),
-            colour_codebook=nearest_used(codes.colour_codebook, codes.colours),
+            colour_codebook=_used_only(codes.colour_codebook, codes.colours),
             palette=palette and replace(palette, codebook=_used_only(palette.codebook, palette.entries)),
         )
     grids = images(codes, width)
