@@ -62,7 +62,9 @@ def test_a_plys_axes_go_east_down_and_north(latitude, longitude, height):
 
 
 def test_levels_replace_each_other_within_their_boxes_and_a_budget(tmp_path, capsys):
-    save_gaussians(with_sky(row_of(2, 400, spacing=4)), tmp_path / "a.ply")
+    model = with_sky(row_of(2, 400, spacing=4))
+    model.log_scales[-30:] += 4  # larger than SPZ holds
+    save_gaussians(model, tmp_path / "a.ply")
     index, flags = tmp_path / "out/tileset.json", ["--geo", *PLACE, "--blocks", 3, "--max_bytes", "36kB"]
     assert command("shrink", tmp_path / "a.ply", index, *flags, *QUICK) == 0
     size = sum(file.stat().st_size for file in index.parent.rglob("*") if file.is_file())

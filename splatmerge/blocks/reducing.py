@@ -1,6 +1,7 @@
 """The jobs that change a block: drafting, merging, tuning among its neighbours, and packing."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from splatmerge.scene.lineage import Lineage
 from splatmerge.scene.rows import lineage_of
 from splatmerge.training.loop import finish
 from splatmerge.training.merge_plan import start_merging
+from splatmerge.utils.log import muted
 
 DRAFT_ROWS = 2_000_000  # of all drafts together
 DRAFT_VIEWS = 16  # for each patch
@@ -96,6 +98,8 @@ def pack_levels(blocked: BlockedScene, block: int) -> Record:
     options = replace(settings.optimization, random_background=True)
     cameras = training_cameras(blocked, block, blocked.load(INPUT, block))
     encoding = settings.shipping.versions | ({"chunk_degree": blocked.shares["sh_degree"]} if budgets else {})
+    sky = block == blocked.plan.cut.sky  # better to shrink its largest Gaussians than to fail after the merge
+    encoding |= {"clip": sky}
     spare = 0  # bytes that the coarser levels have left for the finest
     for level, count in reversed([*enumerate(blocked.counts(block))]):
         model = blocked.load(blocked.finished(level), block)
@@ -105,7 +109,8 @@ def pack_levels(blocked: BlockedScene, block: int) -> Record:
         setup = blocked.setup if model.antialiased else replace(blocked.setup, audience=None)
         job = PackJob(moved, blocked.suffix, setup, options, encoding)
         budget = budgets and budgets[block][level] + spare * (level == 0)
-        packed = pack(model, job, budget, blocked.patch["pack_iterations"])
+        with muted() if (block or level) and not sky else nullcontext():  # one chunk warns for all
+            packed = pack(model, job, budget, blocked.patch["pack_iterations"])
         spare += budget - len(packed.data) if budget else 0
         blocked.store.write(f"packed{level}/{block}", packed.data)
     return {}

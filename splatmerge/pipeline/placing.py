@@ -8,6 +8,7 @@ from splatmerge.publishing.capture import recorded_cameras
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.model_io import Pieces, encode
 from splatmerge.scene.model_io.save import check_place
+from splatmerge.scene.model_io.wide import Subject
 from splatmerge.scene.placement import Placement
 from splatmerge.scene.views import Split
 from splatmerge.utils.errors import UserError
@@ -29,6 +30,7 @@ def checked_placement(job: Job, model: Pieces, photos: Split | None, settings: S
     for suffix in settings.merge_run.export if model.like.field is None else ():
         check_place(placed := placement.of_pieces(model), suffix)
         if job.placing.scale != 1:
+            sample = Subject.of(placed).sample if job.output.streamed else placed.sample()  # a sky goes apart
             with muted():
-                encode(placed.sample().with_sh_degree(0), suffix, **settings.shipping.versions)
+                encode(sample.with_sh_degree(0), suffix, **settings.shipping.versions)
     return placement

@@ -10,6 +10,7 @@ import numpy as np
 from splatmerge.evaluation.renders import layer_of
 from splatmerge.kernels.rasterizer.interface import SH_C0, Colour
 from splatmerge.photo_free.scoring_views import appeal
+from splatmerge.photo_free.survey import Survey
 from splatmerge.photo_free.viewpoints import OPEN, layout_of, survey_of
 from splatmerge.rendering import BLACK
 from splatmerge.scene.camera_placement import Layout, look_at, with_near_plane
@@ -18,9 +19,11 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.subject import subject_of
 from splatmerge.scene.vertical import PLY_UP, find_vertical
+from splatmerge.utils.geometry import fibonacci_sphere
 
 CANDIDATES, FINALISTS = 192, 48  # views, and those of them that are drawn
 GLANCE_SIDE = 64  # pixels
+RAYS = 2000  # in all directions, of which about a hundred lie in a view
 NEAREST = 0.2  # core radii: the depth that a glance's near plane suits
 FULLNESS, APPEAL = 4, 0.25  # powers on a view's worth: holes matter much, and its finalists all appeal
 COMPACT = 2.5  # an object's radius over that of its core, at most; a capture's background lies further
@@ -60,7 +63,7 @@ def first_view(model: Gaussians, cameras: Sequence[Camera]) -> FirstView:
     else:
         inside = [camera for camera, share in zip(choices, openness, strict=True) if share < INDOORS]
         finalists = sorted(inside if indoors else choices, key=lambda camera: -appeal(camera, layout, up))
-        best = max(finalists[:FINALISTS], key=lambda camera: _interest(camera, model, layout, indoors))
+        best = max(finalists[:FINALISTS], key=lambda camera: _interest(camera, model, survey, indoors))
         position, target = best.centre, _target(best, layout)
     return FirstView(position + model.origin, target + model.origin, DEGREES, not indoors, background)
 
@@ -70,18 +73,18 @@ def _is_shell(model: Gaussians, layout: Layout) -> bool:
     return layout.body < COMPACT * layout.core and not find_vertical(replace(model, metadata=Metadata())).sure
 
 
-def _interest(camera: Camera, model: Gaussians, layout: Layout, indoors: bool) -> float:
+def _interest(camera: Camera, model: Gaussians, survey: Survey, indoors: bool) -> float:
     """How much there is to see: detail, no holes where the scan ends, and `indoors` a room and not a wall."""
+    layout = survey.layout
     glance = look_at(camera.centre, _target(camera, layout), GLANCE_SIDE, DEGREES)
-    glance = with_near_plane(glance, layout.core * NEAREST)
-    layer = layer_of(glance, model).clamp(0, 1)
+    layer = layer_of(with_near_plane(glance, layout.core * NEAREST), model).clamp(0, 1)
     detail = (layer[:3].diff(dim=1).abs()[..., 1:] + layer[:3].diff(dim=2).abs()[:, 1:]).sqrt().mean()
     worth = float(detail * layer[3].mean() ** FULLNESS)
     if not indoors:
         return worth * appeal(camera, layout, np.array(PLY_UP)) ** APPEAL
-    ranges = (model.means - model.means.new_tensor(camera.centre)).norm(dim=1) / layout.core
-    painted = replace(model, sh=((ranges - 0.5) / SH_C0)[:, None, None].repeat(1, 1, 3))
-    return worth * float(layer_of(glance, painted)[0].quantile(0.25))  # three quarters of it lie this far
+    ways = fibonacci_sphere(RAYS)
+    depths = survey.depths(camera.centre[None], ways[glance.in_view(camera.centre + ways)])
+    return worth * float(np.quantile(depths.clip(max=layout.body), 0.25))  # three quarters lie this far
 
 
 def _from_the_front(points: np.ndarray, elevation: float, radius: float) -> tuple[np.ndarray, np.ndarray]:
