@@ -1,4 +1,4 @@
-"""The KD-tree's kernels and its CPU twin against SciPy and brute force."""
+"""The KD-tree's kernels, for a GPU and for a CPU, against SciPy and brute force."""
 
 import pytest
 import torch
@@ -61,26 +61,20 @@ def check_small_case(device, kind, count, k, seed):
 @small_cases
 @example("lattice", 17, 16, 0)
 @example("one point", 256, 33, 0)
-def test_kernels_are_exact(kernel_device, kind, count, k, seed):
-    check_small_case(kernel_device, kind, count, k, seed)
-
-
-@settings(max_examples=40)
-@small_cases
-def test_twin_is_exact(kind, count, k, seed):
-    check_small_case("cpu", kind, count, k, seed)
+def test_kernels_are_exact(step_device, kind, count, k, seed):
+    check_small_case(step_device, kind, count, k, seed)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_deep_trees_are_exact_and_repeatable(kernel_device, kind):
-    points = cloud(kind, 20_011 if kernel_device.type == "cuda" else 5003)
-    result = nearest_neighbours(points.to(kernel_device), 8)
+def test_deep_trees_are_exact_and_repeatable(step_device, kind):
+    points = cloud(kind, 20_011 if step_device.type == "cuda" else 5003)
+    result = nearest_neighbours(points.to(step_device), 8)
     check(result, points, 8)
-    assert torch.equal(result[1], nearest_neighbours(points.to(kernel_device), 8)[1])
+    assert torch.equal(result[1], nearest_neighbours(points.to(step_device), 8)[1])
 
 
-def test_distances_that_overflow_still_name_points(kernel_device):
-    points = torch.tensor([[3e38, 0, 0], [-3e38, 0, 0], [0, 0, 0]]).repeat(7, 1).to(kernel_device)
+def test_distances_that_overflow_still_name_points(step_device):
+    points = torch.tensor([[3e38, 0, 0], [-3e38, 0, 0], [0, 0, 0]]).repeat(7, 1).to(step_device)
     distances, indices = nearest_neighbours(points, 20)
     assert distances[:, 6:].isinf().all()
     assert indices[0].sort().values.tolist() == list(range(1, 21))

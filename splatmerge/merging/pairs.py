@@ -15,7 +15,7 @@ RELATIVE_WIDENING = 0.1  # of a Gaussian's mean variance: flat ones that nearly 
 COLOUR_TOLERANCE = 0.2  # the squared RGB distance at which similarity falls to 1/e
 MAX_DISCOUNT = 0.9  # of the lesser score, for identical partners: no merge is quite free
 MAX_LOG_PIXELS = 14.0  # scales beyond a million pixels count as that, so that determinants fit float32
-EDGES_AT_ONCE = 1 << 21  # bounds the temporaries of the cost to a few hundred MB
+EDGES_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 21}  # temporaries that fit a cache, and a few hundred MB
 SHUFFLER = 2654435761  # odd, so multiplying permutes 32-bit numbers: ties break in no spatial order
 UNMATCHED = torch.iinfo(torch.int64).max
 
@@ -55,7 +55,8 @@ class Similarity:
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         """ρ [E] for rows a [E] and b [E]: the Bhattacharyya coefficient × exp(−‖Δrgb‖² / tolerance)."""
-        parts = zip(a.split(EDGES_AT_ONCE), b.split(EDGES_AT_ONCE), strict=True)
+        size = EDGES_AT_ONCE[a.device.type]
+        parts = zip(a.split(size), b.split(size), strict=True)
         return torch.cat([self._similarity(*part) for part in parts])
 
     def _similarity(self, a: Tensor, b: Tensor) -> Tensor:

@@ -132,11 +132,11 @@ def inverse_depth_of(views: Views, index: int) -> Tensor | None:
 
 def composite(image: Tensor, background: tuple[float, float, float]) -> Tensor:
     """The float target [3,H,W] for a uint8 image [H,W,3 or 4]: rgb·alpha + background·(1 − alpha)."""
-    values = image.permute(2, 0, 1).float() / 255
+    values = image.permute(2, 0, 1).contiguous() / 255
     if len(values) == 3:
-        return values.contiguous()
+        return values
     alpha = values[3:]
-    return (values[:3] * alpha + values.new_tensor(background)[:, None, None] * (1 - alpha)).contiguous()
+    return (values[:3] * alpha).add_(values.new_tensor(background)[:, None, None] * (1 - alpha))
 
 
 def evenly(cameras: Sequence[Camera], most: int) -> list[Camera]:

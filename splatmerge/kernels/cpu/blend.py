@@ -8,6 +8,7 @@ its own pixels and entries.
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from splatmerge.kernels.cpu.compiler import inline, kernel
 from splatmerge.kernels.cpu.lanes import (
@@ -33,7 +34,7 @@ from splatmerge.kernels.cpu.lanes import (
     vec3,
     where,
 )
-from splatmerge.kernels.cpu.maths import dot, exp
+from splatmerge.kernels.cpu.maths import dot
 from splatmerge.kernels.cpu.project import GATE, OPACITY, REACH, RED, SLACK, X_PER_Y, Y_PER_X, A, B, C, U, V
 from splatmerge.kernels.cpu.threads import share
 from splatmerge.kernels.rasterizer.interface import MAX_ALPHA, MIN_TRANSMITTANCE, TILE, Colour
@@ -48,6 +49,11 @@ AHEAD = 8  # entries between asking for a row of the table and needing it
 # Σh, then Σh·x and so on as if no falloff were lowered, and the gradient of its colour.
 MASS, BY_X, BY_Y, BY_XX, BY_XY, BY_YY, BY_RED = range(7)
 SUMS = 9
+
+# The coefficients of a polynomial that is within 3e-7 of exp(−x/8), the fourth root of the falloff.
+_ROOT_OF_FALLOFF = tuple(
+    Chebyshev.interpolate(lambda x: np.exp(-x / 8), 6, (0, 12)).convert(kind=Polynomial).coef
+)
 
 
 class Lists(NamedTuple):
@@ -160,11 +166,19 @@ def _place_patches(places: Any) -> None:
 
 
 @inline
+def _falloff(x: Lanes) -> Lanes:
+    """exp(−x/2) for x up to 2·ln 255. Blending waits for this, and `exp` takes three times as many steps."""
+    c, xx = _ROOT_OF_FALLOFF, x * x
+    root = (c[0] + c[1] * x) + xx * (c[2] + c[3] * x) + (xx * xx) * (c[4] + c[5] * x + c[6] * xx)
+    return (root * root) * (root * root)
+
+
+@inline
 def _hit(shape: Shape, drop: float, place: tuple[Lanes, Lanes], before: Lanes) -> Hit:
     """The Gaussian at pixels whose transmittance is `before`."""
     x, y, squared_distance = _whitened(shape, place[0] - shape.u, place[1] - shape.v)
     inside = (squared_distance <= shape.reach) & (before > 0)
-    falloff = exp(-0.5 * minimum(shape.reach, squared_distance))
+    falloff = _falloff(minimum(shape.reach, squared_distance))
     alpha = shape.gate * minimum(shape.opacity * (falloff - drop), MAX_ALPHA)
     after = before * (1 - alpha)
     blended = inside & (after >= MIN_TRANSMITTANCE)

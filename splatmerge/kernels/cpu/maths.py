@@ -20,7 +20,7 @@ from splatmerge.kernels.cpu.lanes import (
     vec3,
 )
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _LN2, _ROOT2 = math.log(2), math.sqrt(2)
 
 
@@ -46,7 +46,7 @@ def fill_consecutive(batch: Batch, start: int, end: int) -> None:
 
 @inline
 def finite(x: Lanes) -> Mask:
-    return abs(x) <= _LARGEST
+    return abs(x) <= LARGEST
 
 
 @inline

@@ -1,12 +1,16 @@
 """Exact nearest neighbours in 3D, and an ordering of points that keeps neighbours together."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from splatmerge.kernels.kdtree.gpu import GpuTree
 from splatmerge.kernels.kdtree.morton import morton_order as morton_order
-from splatmerge.kernels.kdtree.plain import PlainTree
 from splatmerge.kernels.loader import runs_kernels
+
+if TYPE_CHECKING:
+    from splatmerge.kernels.cpu.neighbours import CpuTree
 
 
 class KDTree:
@@ -20,7 +24,7 @@ class KDTree:
         points = _checked(points, "points")
         self._count, self._device = len(points), points.device
         if self._count:
-            self._tree = GpuTree(points) if runs_kernels(points) else PlainTree(points)
+            self._tree = _tree_of(points)
 
     def query(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The nearest points to each of `queries` [Q, 3]: two tensors [Q, min(k, N)]."""
@@ -41,6 +45,14 @@ class KDTree:
 def nearest_neighbours(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Squared distances and indices, [N, min(k, N − 1)], of the nearest others to each of `points` [N, 3]."""
     return KDTree(points).neighbours(k)
+
+
+def _tree_of(points: Tensor) -> "GpuTree | CpuTree":
+    if runs_kernels(points):
+        return GpuTree(points)
+    from splatmerge.kernels.cpu.neighbours import CpuTree  # on demand: Numba is slow to load
+
+    return CpuTree(points)
 
 
 def _checked(points: Tensor, name: str) -> Tensor:

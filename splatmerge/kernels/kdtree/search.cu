@@ -1,4 +1,4 @@
-// Exact k nearest neighbours in the tree that gpu.py builds, one thread a query. The twin is plain.py.
+// Exact k nearest neighbours in the tree that gpu.py builds, one thread a query. Twin: cpu/neighbours.py.
 //
 // Squared distances are compared by their bits. That orders them as floats do, and leaves room above
 // infinity for "nothing found yet", and above that for the NaN of the fillers in the leaves.
