@@ -64,7 +64,10 @@ def test_the_budget_is_for_the_whole_page(blocks, package, scan, tmp_path, capsy
     page, flags = tmp_path / "<b>$title.html", ["--viewer_package", package, "--blocks", blocks, *QUICK]
     assert command("shrink", scan, page, "--max_bytes", 8000, *flags) == 0
     size, text = page.stat().st_size, page.read_text(encoding="utf-8")
-    assert 0.95 * 8000 <= size <= 8000 and f"{size:,}" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert (
+        0.95 * 8000 <= size <= 8000 and f"{size:,}" in said and "SuperSplat" in said and "Spark" not in said
+    )
     assert "<title>&lt;b&gt;$title</title>" in text and "Copyright &lt;someone&gt;\n\nMore notices" in text
     assert gzip.decompress(base64.b64decode(part(page, "program"))) == SCRIPT
     assert splatmerge.evaluate(splatmerge.load(page), small_model(), teacher_views=1).psnr > 25
@@ -87,6 +90,7 @@ def test_npm_is_asked_once(package, scan, tmp_path):
         ("sys.exit('no network')", [], "no network"),
         ("open(sys.argv[-1] + '/a.tgz', 'w').close()", [], "checksum differs"),
         (None, ["--viewer_package", "scan.ply"], "checksum differs"),
+        (None, ["--viewer_package", "viewer.tgz", "--viewer", "spark"], "drawn by SuperSplat"),
         (None, ["--viewer_package", "gone.tgz"], "not a file"),
         (None, ["--viewer_package", "viewer.tgz", "--max_bytes", 4000], "whole page"),
     ],

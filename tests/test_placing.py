@@ -209,3 +209,10 @@ def test_an_spz_has_y_up_and_reads_back_with_a_plys_axes(version, tmp_path, monk
     )
     for name in ("c.spz", "d.spz"):  # the first keeps the unnamed axes, and the second is turned twice
         assert difference(model, load_gaussians(tmp_path / name), matrix_of()) < 0.002
+
+
+@pytest.mark.parametrize(("viewer", "plys_axes"), [("babylon", True), ("supersplat", False)])
+def test_an_spz_has_the_axes_of_the_viewer_that_is_named(viewer, plys_axes, tmp_path):
+    save_gaussians(small_model(), tmp_path / "a.ply")
+    assert command("shrink", tmp_path / "a.ply", tmp_path / "b.spz", "--viewer", viewer, *QUICK) == 0
+    assert load_gaussians(tmp_path / "b.spz").metadata.unnamed_axes == plys_axes

@@ -68,7 +68,8 @@ def test_levels_replace_each_other_within_their_boxes_and_a_budget(tmp_path, cap
     index, flags = tmp_path / "out/tileset.json", ["--geo", *PLACE, "--blocks", 3, "--max_bytes", "36kB"]
     assert command("shrink", tmp_path / "a.ply", index, *flags, *QUICK) == 0
     size = sum(file.stat().st_size for file in index.parent.rglob("*") if file.is_file())
-    assert 25_000 < size <= 36_000 and f"{size:,}" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert 25_000 < size <= 36_000 and f"{size:,}" in said and "CesiumJS" in said
     root, depths, degrees = json.loads(index.read_text())["root"], [], set()
     assert root["refine"] == "REPLACE"
     for tile, parents in tiles(root):

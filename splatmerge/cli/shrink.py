@@ -7,15 +7,18 @@ from pathlib import Path
 from splatmerge.cli.shrink_folder import note_model, pairs_in, sizes_of, table
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.parser import Configuration
+from splatmerge.options.pipeline import ANY_VIEWER
 from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.train import MERGE, ShrinkOptions
+from splatmerge.pipeline.audiences import default_viewer
 from splatmerge.pipeline.job import Job
 from splatmerge.pipeline.models import as_path
 from splatmerge.pipeline.resolving import check_early
 from splatmerge.pipeline.run import run
 from splatmerge.pipeline.scenes import Scene
 from splatmerge.publishing.targets import kind_of, target_of
+from splatmerge.rendering.viewers import REFERENCE, VIEWERS
 from splatmerge.runs.folder import BLOCKS
 from splatmerge.runs.journal import Journal
 from splatmerge.runs.outputs import FileOutput
@@ -25,6 +28,7 @@ from splatmerge.runs.summary import closing_table, summary_of
 from splatmerge.scene.model_io.formats import find_format
 from splatmerge.scene.model_io.leaves import claim_model
 from splatmerge.scene.model_io.streamed import INDEX
+from splatmerge.scene.primitives import GAUSSIAN
 from splatmerge.training.loop import Record
 from splatmerge.utils.atomic import claim
 from splatmerge.utils.command import USER_ERROR_STATUS, explain
@@ -98,6 +102,10 @@ def _job_for(source: Path, path: Path, job: Job, config: Configuration) -> Job:
     note_model(source)
     target = target_of(path, config[PublishingOptions])
     given = {**job.given, **find_format(target.suffix).required_options, **target.required_options}
+    if target.viewer and default_viewer(given, GAUSSIAN) == ANY_VIEWER:
+        given.setdefault("viewer", target.viewer)
+    if target.viewer and given.get("viewer") not in (None, target.viewer, ANY_VIEWER, REFERENCE.name):
+        raise UserError(f"{path} is drawn by {VIEWERS[target.viewer].title}. Leave out --viewer.")
     if budget := given.get("max_bytes"):
         given["max_bytes"] = target.room(budget)
     output = FileOutput(target, _beside(path, config[ShrinkOptions]).get("destination"))

@@ -20,6 +20,7 @@ from splatmerge.options.train import MERGE, NO_EVENTS, TO_SIZE_OPTIONS, TRAIN
 from splatmerge.photo_free.teacher import has_own_camera, teacher_defaults
 from splatmerge.pipeline.audiences import audience_of, check_viewer, default_viewer
 from splatmerge.pipeline.models import provenance_of
+from splatmerge.rendering.viewers import VIEWERS
 from splatmerge.scene.cameras import Camera, pixel_count
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import GAUSSIAN, PRIMITIVES, Primitive
@@ -54,6 +55,8 @@ def resolve(
     primitive = _primitive(given, model)
     values = command.default_values | dict(primitive.recipe)
     values["viewer"] = default_viewer(given, primitive)
+    if viewer := VIEWERS.get(given.get("viewer", "")):
+        values["spz_axes"] = viewer.spz_axes
     grows = command is TRAIN and bool(given.keys() & {"target_points", "max_bytes"})
     if command is MERGE or grows or given.get("export"):
         kind = kind or choose_device(given.get("device", "auto")).type

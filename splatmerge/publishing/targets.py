@@ -36,6 +36,7 @@ class Target:
     """One model file. Call `place` before the work, as it makes the checks that need the model."""
 
     streams = False  # it takes levels of detail, through `leaves`
+    viewer: ClassVar[str | None] = None  # the only one that will draw it, if there is such
     takes: ClassVar[tuple[str, ...]] = ()  # of the PublishingOptions
     required_options: ClassVar[dict[str, Any]] = {}  # beside those of its format
 
@@ -85,7 +86,7 @@ class StreamedTarget(Target):
 
 
 class PageTarget(Target):
-    suffix, takes = "sog", ("viewer_package",)
+    suffix, viewer, takes = "sog", "supersplat", ("viewer_package",)
     _cameras: Sequence[Camera] = ()  # the capture's, placed, and counting from zero
 
     def __init__(self, path: Path, options: PublishingOptions) -> None:
@@ -126,7 +127,7 @@ class PageTarget(Target):
 
 
 class TilesetTarget(StreamedTarget):
-    suffix, takes, required_options = "spz", ("geo", "crs"), SPZ_OPTIONS
+    suffix, viewer, takes, required_options = "spz", "cesium", ("geo", "crs"), SPZ_OPTIONS
     _to_earth: np.ndarray  # [4,4] from the placed model's coordinates
 
     def place(self, options: PlacingOptions, model: Pieces, capture: Capture) -> Placement:

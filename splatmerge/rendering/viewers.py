@@ -30,6 +30,7 @@ class Viewer:
     reads_mark: Collection[str] = ()  # the formats in which it does
     opens: Mapping[str, Versions] = field(default_factory=dict)  # by suffix
     streams: Collection[str] = ()  # the formats in whose chunks it streams levels of detail
+    spz_axes: str | None = None  # that it needs, if it does not take the format's own
     draws_surfels: bool = False  # if not, it takes them for flat Gaussians
     scale_steps: int = 0  # that it rounds log scales to, across LOG_SCALES
     half_centres: bool = False  # it rounds centres to float16. We do so in the frame that we hold them in
@@ -109,6 +110,7 @@ _VIEWERS = (
         Look(0.3 / 4, False, Rules(margin=1.2, max_radius=1024, max_colour=1, clamps_base=True)),
         marked_variance=0.1 / 4,
         reads_mark=("spz",),
+        spz_axes="ply",
         opens=_PLYS | {"sog": (2,), "spz": (3, 4), "splat": (), "glb": ()},
         streams=("sog",),
     ),
