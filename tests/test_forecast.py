@@ -51,12 +51,23 @@ def test_overdue_work_raises_the_estimate_of_the_like_work_after_it():
     assert forecast.seconds_left(4) == 16 and 40 < forecast.seconds_left(40) < 50
 
 
-def test_a_delay_in_a_little_work_is_not_multiplied():
+def test_a_delay_in_a_little_work_is_carried_over_only_so_far():
     forecast = Forecast("read", 0)
     forecast.measured(1, 1)
     forecast.expect([Phase("merge", 1), Phase("pack", 100)])
     forecast.begin("merge", 0)
-    assert forecast.seconds_left(20) < 125
+    assert forecast.seconds_left(20) < 190
+
+
+def test_work_between_steps_is_expected_while_the_steps_are_quick():
+    forecast = Forecast("read", 0)
+    forecast.measured(1, 1)
+    forecast.expect([Phase("pack", 0, [1.0] * 10, amid=90)])
+    assert forecast.seconds_left(0) == 100
+    forecast.begin("pack", 0)
+    for done in (1, 2):
+        forecast.count(done, done)
+    assert forecast.seconds_left(2) == 80
 
 
 def test_a_slow_start_is_forgotten():

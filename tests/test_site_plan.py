@@ -97,10 +97,15 @@ def test_views_are_chosen_level_with_detail_and_unlike_each_other():
         "front": (5, 0, 1),
         "twin": (5, 0.2, 1),
         "back": (-5, 0, 0),
+        "outside": (0, 9, 1.5),
     }
     cameras = [upright(look_at(np.array(p, float), np.zeros(3), 48, 60), UP) for p in places.values()]
-    noise = torch.from_numpy(rng.integers(256, size=(48, 48, 3), dtype=np.uint8))
-    views = SimpleNamespace(cameras=cameras, image=lambda index: noise * (index > 0))
+    noise = torch.from_numpy(rng.integers(256, size=(48, 48, 4), dtype=np.uint8))
+    images = [noise * (name != "blank") for name in places]
+    for name, image in zip(places, images, strict=True):
+        image[..., 3] = 255
+        image[:12, :, 3] = 255 * (name != "outside")
+    views = SimpleNamespace(cameras=cameras, image=images.__getitem__)
     first, second = (list(places)[i] for i in telling_views(views, rng.normal(size=(500, 3)) / 2, UP, 2))
     assert first in ("front", "twin") and second == "back"
 

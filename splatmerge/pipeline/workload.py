@@ -14,6 +14,7 @@ from splatmerge.blocks.blocked_scene import BlockedScene
 from splatmerge.blocks.cutting import PATCH_ROWS
 from splatmerge.blocks.phases import SCORED_VIEWS, SURVEY_VIEWS
 from splatmerge.blocks.reducing import TUNING_STEPS
+from splatmerge.blocks.views import PIXELS_EACH
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts, plan_rounds
 from splatmerge.options.settings import Settings
@@ -32,7 +33,9 @@ from splatmerge.utils.progress import watched_job
 PIXEL = 1.0  # blending one
 STEP = 3.0  # renders: with the loss, the backward pass and Adam
 SCORE = 2.0  # renders: with the PSNR and SSIM
-MERGING, CODING = 100.0, 300.0  # one Gaussian, by searching for its partner; and by choosing its codes
+MERGING, CODING = 600.0, 2500.0  # one Gaussian, by searching for its partner; and by choosing its codes
+TRIAL_SHARE = 0.5  # of that work on the whole model, in the trial that plans a byte budget
+RECODING = 1.5  # times CODING: the codes are fitted again as the steps of packing move the values
 LEARNED_ROWS = 2  # that a round draws for each that it leaves, at most: the others are merged before it
 SEARCH_TRIALS = 6  # counts that a search by quality usually tries
 TRIAL_VIEWS = 3  # that are drawn to time the rasteriser
@@ -97,7 +100,7 @@ def _stepping(task: Task, counts: Sequence[int], may_plan: bool) -> Iterator[Pha
         yield Phase("train", 0, [STEP * (count + pixels)] * (steps - taken))
         return
     if settings.shipping.max_bytes and may_plan:
-        yield Phase("plan", MERGING * count + CODING * counts[0])
+        yield Phase("plan", TRIAL_SHARE * (MERGING * count + CODING * counts[0]))
     if isinstance(views, Renders) and steps and not task.loop:
         yield Phase("render", 0, [count + pixels] * views.kept)
     searches = settings.merge.min_psnr is not None or settings.merge.max_psnr_drop is not None
@@ -118,7 +121,10 @@ def _deliveries(task: Task, counts: Sequence[int]) -> Iterator[Phase]:
         for suffix in dict.fromkeys(settings.merge_run.export):
             if suffix in CONTAINERS:
                 measuring = MEASURED_VIEWS[task.gaussians.device.type] * step
-                yield Phase("pack", trials * (CODING * count + measuring), [step] * steps)
+                coding = trials * CODING * count
+                yield Phase(
+                    "pack", coding + trials * measuring, [step] * steps, RECODING * coding * bool(steps)
+                )
         yield Phase("score", 0, [targets + len(scored) * _scoring(settings) * (count + _pixels(scored))])
         targets = 0  # the input's own renders are drawn once, when they are first needed
 
@@ -159,10 +165,11 @@ def _in_blocks(blocked: BlockedScene, packs_whole: bool) -> Iterator[Phase]:
             CODING * sum(shares),
         )
     elif packs_whole:
-        yield Phase("pack", CODING * total * sum(shares))
+        yield Phase("pack", (1 + RECODING * bool(steps)) * CODING * total * sum(shares))
     yield each("score", SCORE * SCORED_VIEWS * (1 + len(shares)))
-    yield Phase(
-        "score",
-        0,
-        [PLACED_COUNT * (SCORE + _scoring(settings) * len(shares)) * (total * mean + PIXEL * PLACED_SIDE**2)],
+    views = len(photos.scored.cameras) if photos else PLACED_COUNT
+    each_view = pixels if photos else PIXEL * min(PLACED_SIDE**2, PIXELS_EACH * total)
+    results = _scoring(settings) * (
+        total * sum(shares) + each_view * (1 if blocked.streamed else len(shares))
     )
+    yield Phase("score", 0, [views * (SCORE * (total + each_view) + results)])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 RECENT_SHARE = 0.5  # of a phase's work so far gives its speed, as the start has caches to fill
+REACH = 4  # times the work that has been timed: to more than that, its delay is not carried over
 OVERRUN = 0.15  # work that is overdue is taken to need this share of its time so far again
 
 
@@ -20,6 +21,7 @@ class Phase:
     name: str
     other: float = 0.0  # such as searching, sorting and coding; it comes first
     drawing: Sequence[float] = ()  # for each step, view or block
+    amid: float = 0.0  # more of the other work, which comes between the steps
 
 
 @dataclass
@@ -76,7 +78,8 @@ class Forecast:
         """Of drawing and of other work, with what the current phase has shown, or if it `ended` uncounted."""
         drawing, other = _Speed(**vars(self._drawing)), _Speed(**vars(self._other))
         if self._times:
-            drawing.add(self._times[-1] - self._times[0], self._works[-1] - self._works[0])
+            if not (self.phase.amid and drawing.work):
+                drawing.add(self._times[-1] - self._times[0], self._works[-1] - self._works[0])
             seconds, drawn = self._times[0] - self._began, self._works[0]
         elif ended is not None:
             seconds, drawn = ended - self._began, self._sums[-1]
@@ -97,14 +100,18 @@ class Forecast:
             first = min(bisect_left(self._works, (1 - RECENT_SHARE) * self._works[-1]), len(self._works) - 2)
             recent = _Speed(self._times[-1] - self._times[first], self._works[-1] - self._works[first])
             waited, due = now - self._times[-1], _pace(recent, drawing) * (self._sums[-1] - self._works[-1])
+            if self.phase.amid:  # it comes in lumps, which the latest steps may all have missed
+                whole = _pace(other, drawing) * self.phase.amid + _pace(drawing) * self._sums[-1]
+                due = max(due, whole * (1 - self._works[-1] / self._sums[-1]))
         else:
             waited, opening = now - self._began, _pace(other, drawing) * self.phase.other
             if self.phase.other and waited > opening:  # such work is slower than was thought, later too
                 other.add(waited, self.phase.other)
-            due = max(opening, (1 + OVERRUN) * waited * bool(opening)) + _pace(drawing) * self._sums[-1]
+            due = max(opening, (1 + OVERRUN) * waited * bool(opening))
+            due += _pace(other, drawing) * self.phase.amid + _pace(drawing) * self._sums[-1]
         # A little work says little of much more: its delay may have been a compiler's, which comes once.
-        others = sum(phase.other for phase, _ in self._later)
-        other.add(_pace(drawing) * (untried := max(0, others - other.work)), untried)
+        others = sum(phase.other + phase.amid for phase, _ in self._later)
+        other.add(_pace(drawing) * (untried := max(0, others / REACH - other.work)), untried)
         later = _pace(other, drawing) * others + _pace(drawing) * sum(work for _, work in self._later)
         return max(due - waited, OVERRUN * waited) + later
 

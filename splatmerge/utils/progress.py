@@ -43,7 +43,7 @@ class WholeJob:
         self._forecast, self._status = Forecast(FIRST_PHASE, self._start), Status(FIRST_PHASE, 0, 1)
         self._done = 0.0  # of what the phase counts
         self._later_ratio = 0.0
-        self.bars: list[_Bar] = []  # that are open, outermost first
+        self._bars: list[_Bar] = []  # that are open, outermost first
         self.watched = listener is not None or logs_info()
 
     def next_input(self, later_ratio: float) -> None:
@@ -67,25 +67,35 @@ class WholeJob:
             self._done, self._status = 0, replace(self._status, phase=name, done=0, total=1)
         self._tell()
 
+    def opened(self, bar: "_Bar") -> None:
+        with self._lock:
+            self._bars.append(bar)
+            self._name(bar)
+
+    def _own_bar(self) -> "_Bar | None":
+        return next((bar for bar in self._bars if bar.phase == self._forecast.phase.name), None)
+
+    def _name(self, bar: "_Bar") -> None:
+        """Give the status this bar's label and count, unless the phase has its own."""
+        if bar.total and ((own := self._own_bar()) is None or own is bar):
+            self._status = replace(self._status, phase=bar.phase, done=int(bar.n), total=int(bar.total))
+
     def counted(self, bar: "_Bar", more: float, loss: float | None, count: int | None) -> None:
         """The outermost bar of the phase's name counts for it. Steps within that one are part of a unit."""
         with self._lock:
-            name = self._forecast.phase.name
-            own = next((one for one in self.bars if one.phase == name), None)
-            if bar is own:
+            if bar is (own := self._own_bar()):
                 self._done += more
                 self._forecast.count(self._done, perf_counter())
             elif own is not None and bar.counts_steps and bar.total:
                 self._forecast.count(self._done + bar.n / bar.total, perf_counter())
-            if (own is None or own is bar) and bar.total:
-                self._status = replace(self._status, phase=bar.phase, done=int(bar.n), total=int(bar.total))
+            self._name(bar)
             if count is not None:
                 self._status = replace(self._status, loss=loss, count=count)
         self._tell()
 
     def closed(self, bar: "_Bar") -> None:
         with self._lock:
-            self.bars = [one for one in self.bars if one is not bar]
+            self._bars = [one for one in self._bars if one is not bar]
             if self._status.phase == bar.phase != self._forecast.phase.name:
                 self._status = replace(self._status, phase=self._forecast.phase.name, done=0, total=1)
 
@@ -226,5 +236,5 @@ def progress_bar(label: str, total: int, *, unit: str, initial: int = 0) -> _Bar
     )
     bar.phase, bar.counts_steps, bar.job = label, unit == "step", job
     if job:
-        job.bars = [*job.bars, bar]
+        job.opened(bar)
     return bar

@@ -15,6 +15,7 @@ PITCH_WIDTHS = np.radians(
     (40, 20)
 )  # below and above that: terrain is seen from above, and nothing from below
 ROLL_WIDTH = np.radians(15)
+FILLED = 0.9  # of a view; where most are as full, the emptier ones see a place from outside
 SLIVER = 0.02  # of the model; a view that frames less is no worse for that, as in a large place all do
 
 
@@ -45,12 +46,17 @@ def _levelness(camera: Camera, up: np.ndarray) -> float:
 def telling_views(views: Views, points: np.ndarray, up: np.ndarray, count: int) -> list[int]:
     """Up to `count` views, best first: level, rich in detail, taking in much, and unlike one another.
 
-    `points` [P,3] are a sample of the model's centres.
+    The images are RGBA, and `points` [P,3] are a sample of the model's centres.
     """
     cameras = views.cameras
     framed = np.stack([camera.in_view(points) for camera in cameras])
     merits = np.array([_detail(views.image(i)) ** 0.5 * _levelness(c, up) for i, c in enumerate(cameras)])
     merits *= framed.mean(1) + SLIVER
+    fills = np.array(
+        [float(views.image(index)[..., -1].float().mean()) / 255 for index in range(len(cameras))]
+    )
+    if np.median(fills) > FILLED:
+        merits *= np.where(fills > FILLED, 1, SLIVER)
     chosen: list[int] = []
     for _ in range(min(count, len(cameras))):
         chosen.append(max(set(range(len(cameras))) - set(chosen), key=merits.__getitem__))
