@@ -17,6 +17,7 @@ from scripts.benchmarks.measure import HeldViews
 from splatmerge.options.field import FieldOptions
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
+from splatmerge.rendering.audience import Audience
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.primitives import PRIMITIVES
@@ -55,6 +56,8 @@ def exercise(device: torch.device) -> list[int]:
             model = with_new_field(model, FieldOptions(method=method, max_hashmap=12), cameras, 0)
         setup = Setup(autograd=autograd, regulariser=regulariser if regularised else None)
         start_training(model, views, options, setup).advance(2)
+        if not regularised:  # the merge then takes the kernels' variants for viewers
+            setup = replace(setup, audience=Audience("any", "sog"))
         loop = start_merging(
             model, views, MergeOptions(keep=(0.7,), merge_rounds=1), replace(options, iterations=4), setup
         )

@@ -61,4 +61,4 @@ def test_the_benchmark_reports_each_stage(measured):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_the_sanitizers_subject_runs_on_cuda():
-    assert exercise(torch.device("cuda")) == [round(0.7 * POINTS)] * 6
+    assert exercise(torch.device("cuda")) == [round(0.7 * POINTS)] * 8

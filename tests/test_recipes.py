@@ -58,7 +58,8 @@ def test_a_device_changes_only_how_much_work_is_done(source):
         {"merge_interval": 100},
         {"keep": (0.5, 0.1)},
         {"strategy": "prune"},
-        {"export": ("sog",)},
+        {"export": ("ply",)},
+        {"export": ("sog",), "viewer": "reference"},  # alone, it would also choose any viewer
         {"lambda_dssim": 0.1},
     ],
     ids=str,
