@@ -14,6 +14,7 @@ from splatmerge.kernels.adam import Rates
 from splatmerge.kernels.cpu import decisions
 from splatmerge.kernels.cpu.adam import State, Update, adam
 from splatmerge.kernels.cpu.backward import CENTRE, GATE_VALUE, MEAN, OPACITY_VALUE, QUAT, SCALES, SH
+from splatmerge.kernels.cpu.buffers import Buffers
 from splatmerge.kernels.cpu.frame import LEAST_ROWS, Frame, Gradients
 from splatmerge.kernels.cpu.loss import CpuLoss
 from splatmerge.kernels.cpu.source import Source, table_of
@@ -104,7 +105,7 @@ class CpuStepper:
 
     def __init__(self, surroundings: Gaussians | None = None) -> None:
         self._around = [_source(surroundings)] if surroundings else []  # drawn, but held still
-        self._frame, self._loss = Frame(), CpuLoss()
+        self._frame, self._loss, self._buffers = Frame(), CpuLoss(), Buffers()
         self._with_depths = AutogradStepper(surroundings=surroundings)
 
     def run(
@@ -127,10 +128,8 @@ class CpuStepper:
         frame.project(view, sources, gates)
         image, _ = frame.blend(step.background)
 
-        loss = torch.zeros(1)
-        grad_image, grad_exposure = differentiate_image(
-            step, image, self._loss.run, loss, torch.empty_like(image)
-        )
+        loss, room = torch.zeros(1), torch.from_numpy(self._buffers.get("gradient", image.shape))
+        grad_image, grad_exposure = differentiate_image(step, image, self._loss.run, loss, room)
         penalty = penalty_of(step, rows.gaussians, *([merge.merged.base] if merge else []))
         loss += penalty.value
         grads = frame.gradients(image, grad_image, len(states)) if loss.isfinite() else []

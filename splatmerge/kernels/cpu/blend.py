@@ -42,8 +42,8 @@ from splatmerge.kernels.rasterizer.interface import MAX_ALPHA, MIN_TRANSMITTANCE
 SIDE = 4  # pixels along a patch, and patches along a tile
 PATCHES = SIDE * SIDE
 assert PATCHES == WIDTH and SIDE * SIDE == TILE
-CHECK_EVERY = 16  # entries between looks at which patches have stopped
-AHEAD = 8  # entries between asking for a row of the table and needing it
+GROUP = 32  # entries that are sifted together, after a look at which patches have stopped
+AHEAD = 16  # entries between asking for a row of the table and needing it
 
 # Columns of a Gaussian's sums over its pixels, with h = falloff · ∂L/∂α and (x, y) the whitened offset:
 # Σh, then Σh·x and so on as if no falloff were lowered, and the gradient of its colour.
@@ -158,6 +158,24 @@ def _patches_reached(shape: Shape, y_per_x: float, x_per_y: float) -> int:
 
 
 @inline
+def _sift(lists: Lists, first: int, end: int, left: int, top: int, running: int, sifted: Any) -> int:
+    """Put the entries that reach `running` patches in `sifted`, with those patches. Returns how many.
+
+    Nothing here branches, so the processor works on several entries at once.
+    """
+    table, count = lists.table, 0
+    for entry in range(np.uint64(first), np.uint64(end)):
+        prefetch(table, lists.rows[entry + np.uint64(AHEAD)])
+        row = lists.rows[entry]
+        reached = _patches_reached(
+            _read_shape(table, row, left, top), table[row, Y_PER_X], table[row, X_PER_Y]
+        )
+        sifted[count] = entry, reached & running
+        count += reached & running != 0
+    return count
+
+
+@inline
 def _place_patches(places: Any) -> None:
     """Fill in each patch's pixel coordinates within its tile."""
     across, down = _grid()
@@ -197,6 +215,7 @@ def blend(
         on_stack(lanes(0), PATCHES),
         on_stack(vec3(0, 0, 0), PATCHES),
     )
+    sifted = on_stack((np.uint64(0), 0), GROUP)
     _place_patches(places)
     for tile in range(part, len(lists.starts) - 1, parts):
         left, top = _corner(lists, tile)
@@ -205,18 +224,16 @@ def blend(
                 where(_find_pixels(lists, left, top, patch, pixels), 1, -1),
                 vec3(0, 0, 0),
             )
-        end = np.uint64(lists.starts[tile + 1])
-        for first in range(lists.starts[tile], lists.starts[tile + 1], CHECK_EVERY):
+        end = lists.starts[tile + 1]
+        for first in range(lists.starts[tile], end, GROUP):
             running = 0
             for patch in range(PATCHES):
                 running |= (bits(clear[patch] > 0) != 0) << patch
             if not running:
                 break
-            for entry in range(np.uint64(first), min(np.uint64(first + CHECK_EVERY), end)):
-                prefetch(table, rows[entry + np.uint64(AHEAD)])
-                row, counted = rows[entry], 0
-                shape = _read_shape(table, row, left, top)
-                waiting = running & _patches_reached(shape, table[row, Y_PER_X], table[row, X_PER_Y])
+            for index in range(_sift(lists, first, min(first + GROUP, end), left, top, running, sifted)):
+                entry, waiting = sifted[index]
+                shape, counted = _read_shape(table, rows[entry], left, top), 0
                 while waiting:
                     patch = lowest_bit(waiting)
                     waiting &= waiting - 1

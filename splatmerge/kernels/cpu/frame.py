@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splatmerge.kernels.cpu import blend
 from splatmerge.kernels.cpu.backward import SH, backward
-from splatmerge.kernels.cpu.binning import list_rows
+from splatmerge.kernels.cpu.binning import count_rows, list_rows
 from splatmerge.kernels.cpu.buffers import Buffers
 from splatmerge.kernels.cpu.project import COLUMNS, Screen, project
 from splatmerge.kernels.cpu.source import Source, table_of
@@ -39,7 +39,7 @@ class Frame:
     def project(self, view: View, sources: Sequence[Source], gates: Tensor | None = None) -> None:
         """Put the rows of all `sources` on the screen, one after another. `gates` [N] are for them all."""
         count, get = sum(len(source.means) for source in sources), self._buffers.get
-        table, tiles = get("table", (count, COLUMNS)), get("tiles", (count, 4), np.int16)
+        table, tiles = get("table", (count, COLUMNS)), get("tiles", (count, 4), np.uint16)
         self.screen = Screen(table, tiles, np.zeros(count, np.int32), get("keys", (count,), np.int64))
         self._view, self._sources, self._drawn, offset = view, sources, 0, 0
         for source in sources:
@@ -57,8 +57,10 @@ class Frame:
         view, keys, tiles = self._view, self.screen.keys[: self._drawn], self.screen.tiles
         keys.sort()
         parts, grid = parts_for(len(keys), LEAST_ROWS), (int(view.down.tiles), int(view.across.tiles))
-        counts = np.zeros((parts, *grid), np.int64)
-        in_parts(list_rows, parts, keys, tiles, counts, np.empty(0, np.uint32))
+        steps = np.zeros((parts, grid[0] + 1, grid[1] + 1), np.int64)
+        boxes = self._buffers.get("boxes", (len(keys), 4), np.uint16)
+        in_parts(count_rows, parts, keys, tiles, boxes, steps)
+        counts = steps.cumsum(1).cumsum(2)[:, :-1, :-1]
         starts = np.concatenate(([0], counts.sum(0).cumsum()))
         room = (int(starts[-1]) + blend.AHEAD,)  # the kernels look ahead, to prefetch
         rows, patches = (
@@ -66,7 +68,7 @@ class Frame:
             self._buffers.get("patches", room, np.uint16),
         )
         patches.fill(0)
-        in_parts(list_rows, parts, keys, tiles, starts[:-1].reshape(grid) + counts.cumsum(0) - counts, rows)
+        in_parts(list_rows, parts, keys, boxes, starts[:-1].reshape(grid) + counts.cumsum(0) - counts, rows)
         size = int(view.across.size), int(view.down.size)
         return blend.Lists(*size, view.drop, self.screen.table, starts, rows, patches)
 

@@ -45,7 +45,7 @@ class Screen(NamedTuple):
     """N rows on the screen. Only `radii` means anything for those out of view."""
 
     table: np.ndarray  # [N,COLUMNS] float32
-    tiles: np.ndarray  # [N,4] int16: the first column and row that it may be drawn in, then one past the last
+    tiles: np.ndarray  # [N,4] uint16: the first column and row that it may be drawn in, then the ends
     radii: np.ndarray  # [N] int32, 0 if out of view
     keys: np.ndarray  # [N] int64, room for those of the rows to draw: the depth's bits, and then the row
 
