@@ -31,7 +31,7 @@ class RunOptions:
         5.0, "minutes between automatic checkpoints, each replacing the one before; 0 for none", minimum=0
     )
     autograd: bool = option(
-        False, "step through PyTorch's autograd on a GPU too: far slower, for changes that --loss cannot make"
+        False, "step through PyTorch's autograd: slower, for changes that --loss cannot make"
     )
     tensorboard: bool = option(False, "also log the run's curves for TensorBoard, under OUT/tensorboard")
     ip: str = option("127.0.0.1", NO_VIEWER, ignored=True)

@@ -51,8 +51,8 @@ def by_angles(max_step: float) -> Coding:
 
     def decode(codes: Tensor) -> Tensor:
         vectors = (codes - 128) * unit
-        halves = vectors.norm(dim=-1, keepdim=True)
-        return torch.cat((halves.cos(), vectors * (halves / torch.pi).sinc()), -1)
+        halves = vectors.square().sum(-1, keepdim=True).sqrt()  # norm and sinc are far slower on a CPU
+        return torch.cat((halves.cos(), vectors * (halves.sin() / halves).nan_to_num(1)), -1)
 
     return Coding(encode, decode, 255, 128, int(max_step / unit))
 

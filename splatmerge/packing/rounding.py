@@ -18,7 +18,8 @@ from splatmerge.packing.palette import uniform_step
 from splatmerge.scene.gaussians import Gaussians
 
 MAX_LOGIT = 7.0  # an opacity within a thousandth of 1, and far from where its gradient vanishes
-BLOCK_ROWS = {"cuda": 1 << 18, "cpu": 1 << 12}  # whose candidates are compared at once
+BLOCK_ROWS = {"cuda": 1 << 18, "cpu": 1 << 11}  # whose candidates are compared at once
+NEARBY = 4  # codes that are tried in each channel, half of them on either side of the value
 MAX_TIERS = 4  # each spreads its Gaussians thinner, so that their positions take more bits
 MIN_TIER_ROWS = 4096  # a tier has code tables of its own, which fewer would not pay for
 TIER_ITERATIONS = 15
@@ -109,11 +110,14 @@ class Rounder:
         """The nearby codes [n,C] of least loss: a flat Gaussian minds a shift across it, not along it."""
         coding, values, steps = self.coding, self.values(rows), self.steps[rows, None]
         below = ((coding.encode(values)[:, None] - coding.anchor) / steps).floor().long()
-        offsets = torch.cartesian_prod(*[torch.arange(-1, 3, device=rows.device)] * len(self.eye))
-        codes = coding.on_lattice(below + offsets.view(len(offsets), -1), steps)  # [n,M,C]
-        changes = self.attribute.change(values[:, None], coding.decode(codes.float()), self.blur[rows])
-        best = (changes @ self.blocks[rows] * changes).sum(2).nan_to_num(torch.inf).argmin(1)
-        return codes[torch.arange(len(rows), device=rows.device), best]
+        tried = torch.arange(NEARBY, device=rows.device)
+        nearby = coding.on_lattice(below + (tried - (NEARBY // 2 - 1))[:, None], steps)  # [n,NEARBY,C]
+        choices = torch.cartesian_prod(*[tried] * len(self.eye)).view(-1, len(self.eye))  # [M,C]
+        # [n,M,C] with the candidates innermost in memory, along which a CPU can vectorise.
+        codes = nearby.mT.float().gather(2, choices.T.contiguous().expand(len(rows), -1, -1)).mT
+        changes = self.attribute.change(values[:, None], coding.decode(codes), self.blur[rows]).mT
+        best = (self.blocks[rows] @ changes).mul_(changes).sum(1).nan_to_num(torch.inf).argmin(1)
+        return nearby.gather(1, choices[best, None])[:, 0]
 
     def fix(self, rows: Tensor) -> None:
         """Round these rows, and give the model the values that their codes stand for."""
