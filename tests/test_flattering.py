@@ -139,8 +139,8 @@ def test_blocks_report_the_whole_model(held, monkeypatch):
     monkeypatch.setattr(blocked_scene, "HELD_ROWS", held)
     model = row_of(3, spacing=2.0)
     cameras = teacher.scoring_cameras(model, None, PhotoFreeOptions())
-    if held < len(model):  # views are then placed by a sample
-        monkeypatch.setattr("splatmerge.blocks.figures.scoring_cameras", lambda *_: cameras)
+    if held < len(model):  # views are then placed by districts
+        monkeypatch.setattr("splatmerge.blocks.figures.scene_cameras", lambda *_: cameras)
     result = splatmerge.merge(model, blocks=3, keep=0.3, iterations=0, **FEW)
     whole, slack = splatmerge.evaluate(result.model, model, **FEW), 0.01 if held > len(model) else 0.3
     assert result.after.psnr == pytest.approx(whole.psnr, abs=slack)

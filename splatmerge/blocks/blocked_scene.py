@@ -94,6 +94,11 @@ class BlockedScene:
         """Whether the whole input can be drawn at once."""
         return sum(self.plan.sizes) <= HELD_ROWS
 
+    @property
+    def places_views(self) -> bool:
+        """Whether its views are placed by its shape, and stored. Else they follow the capture's."""
+        return not self.photos and (not self.known or bool(self.settings.photo_free.focus))
+
     def name(self, block: int) -> str:
         """As the user is told of it."""
         if block == self.plan.cut.sky:

@@ -1,6 +1,7 @@
 """Where a scene is cut: a KD-tree whose planes seek the gaps, and a block of its own for the sky."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from splatmerge.scene.gaussians import Gaussians
 
 WHOLE_ROWS = 8_000_000  # merging more at once takes over 9 GB of a GPU at SH degree 3
+ROW_OVERHEAD = 8  # a merge's memory for a row, beyond its attributes', as a number of those
 PATCH_ROWS = 250_000  # about as many as a placed view of 640² pixels tells apart
 PHOTO_ROWS = 1_000_000  # photos set their own scale, and a block this large leaves room for its neighbours
 INSTANT_ROWS = 2_000_000  # without training, a pass over more rows takes a GPU hardly longer
@@ -20,9 +22,9 @@ MARGIN_SIZES, LARGE_SHARE = 6.0, 0.9  # a seam is as deep as this many deviation
 REACH_SIZES = 3.0  # a Gaussian is drawn to this many deviations
 SKY_BEYOND, NEAR_SHARE = 4.0, 0.75  # the sky lies this many times further out than that share of the scene
 SKY_ANGLE = 5e-4  # radians; what is finer, as seen from the middle, was captured from nearby
-# A scene is too wide if its Gaussians are too fine to see from its middle, they do not gather there as
-# they do round one capture, and it is flatter than a room.
-FINE_ANGLE = 2.5e-3  # radians: one and a half pixels of a placed view
+# A scene is too wide if its Gaussians are too fine for one survey's views to cover, they do not gather in its
+# middle as they do round one capture, and it is flatter than a room.
+FINE_ANGLE = 6e-4  # radians from the middle: 600 views, each 300 Gaussians wide, then see all of it thrice
 EVEN_SPREAD = 2.1  # the radius that holds 90% over that of 50%: 1.3 for a square, 1.8 for a street
 FLAT = 0.3  # the least deviation along any direction, over the greatest
 
@@ -55,6 +57,23 @@ class Cut:
         found = dict(_descend(self.tree, points, np.flatnonzero(~far)))
         return found | ({self.count - 1: np.flatnonzero(far)} if far.any() else {})
 
+    def holding(self, points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Which `points` [P,3] lie in each block's box, for the blocks that have any."""
+        return _descend(self.tree, points, np.arange(len(points)))
+
+    def boxes(self) -> dict[int, np.ndarray]:
+        """The lower and upper corners [2,3] of each block but the sky. The outer ones are infinite."""
+
+        def within(node: Node, box: np.ndarray) -> dict[int, np.ndarray]:
+            if isinstance(node, int):
+                return {node: box}
+            axis, place, _, below, above = node
+            low, high = box.copy(), box.copy()
+            low[1, axis] = high[0, axis] = place
+            return within(below, low) | within(above, high)
+
+        return within(self.tree, np.full((2, 3), np.inf) * [[-1], [1]])
+
     def halos(self, gaussians: Gaussians, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """For each block, the others' `rows` that reach its seams. The sky touches none."""
         points, sizes = _points_and_sizes(gaussians)
@@ -63,6 +82,15 @@ class Cut:
             owners[own] = block
         near = _descend(self.tree, points, np.flatnonzero(owners != self.sky), REACH_SIZES * sizes)
         return {block: found[owners[found] != block] for block, found in near}
+
+
+def whole_rows(like: Gaussians) -> int:
+    """The most Gaussians of this kind that are merged at once: without harmonics, three times as many."""
+    own, full = (
+        ROW_OVERHEAD + sum(math.prod(value.shape[1:]) for value in rows.tensors().values())
+        for rows in (like, like.with_sh_degree(3))
+    )
+    return WHOLE_ROWS * full // own
 
 
 def blocks_in(node: Node) -> list[int]:

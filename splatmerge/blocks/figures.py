@@ -7,10 +7,10 @@ from functools import partial
 from torch import Tensor
 
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
-from splatmerge.blocks.cutting import is_wide
 from splatmerge.blocks.layers import renders, whole_layers
+from splatmerge.blocks.sights import scene_cameras
 from splatmerge.blocks.store import Record
-from splatmerge.blocks.views import cameras_for_level, close_views
+from splatmerge.blocks.views import cameras_for_level
 from splatmerge.evaluation.agreement import Reference
 from splatmerge.evaluation.in_viewers import with_viewers
 from splatmerge.evaluation.lpips import Lpips
@@ -53,13 +53,13 @@ def on_photos(blocked: BlockedScene, kinds: Sequence[str], lpips: Lpips | None) 
 def agreements(
     blocked: BlockedScene, kinds: Sequence[str], model: Gaussians, lpips: Lpips | None
 ) -> tuple[list[Quality], Views]:
-    """Like `on_photos`, against the input; and the views, which are those of a merge whole.
+    """Like `on_photos`, against the input; and the views, which no step or choice has used.
 
     `model` is the input, or as large a sample of it as can be held. The `kinds` are its levels in order.
     """
     subject, background, found = subject_of(model), blocked.setup.background, []
-    if not blocked.known and is_wide(blocked.sample, sum(blocked.plan.sizes)):
-        cameras = close_views(blocked)  # from where all of it is in sight, no loss would show
+    if blocked.places_views:
+        cameras = scene_cameras(blocked.store, "test")
     else:
         cameras = scoring_cameras(model, subject, blocked.settings.photo_free)
     del model

@@ -3,24 +3,26 @@
 Those IN_TURN also depend on the blocks before them.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
-import numpy as np
 import torch
 
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
+from splatmerge.blocks.cutting import PATCH_ROWS
 from splatmerge.blocks.planning import worth_curve
 from splatmerge.blocks.reducing import draft, merge, pack_levels, tune_with_neighbours
+from splatmerge.blocks.sights import pixel_mask, sights_of
 from splatmerge.blocks.store import Record
 from splatmerge.blocks.views import (
     cameras_for_level,
     on_own_pixels,
     photo_views,
     photos_of,
-    placed,
+    scored_cameras,
     seeing,
     training_cameras,
 )
@@ -28,9 +30,10 @@ from splatmerge.evaluation.quality import evaluate
 from splatmerge.evaluation.renders import Renders
 from splatmerge.kernels.rasterizer import add_scores
 from splatmerge.merging.score import COLUMNS
-from splatmerge.photo_free.scoring_views import side_for
+from splatmerge.merging.unseen import EVENING, evened, unseen_scores
+from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.rendering import activate
-from splatmerge.scene.cameras import evenly
+from splatmerge.scene.cameras import evenly, pixel_count
 from splatmerge.scene.gaussians import joined
 from splatmerge.scene.views import sample_views
 from splatmerge.training.merge_stage import GREY
@@ -47,9 +50,10 @@ SCORED_VIEWS = 8  # for each patch, or photos for a block
 def _survey(blocked: BlockedScene, block: int) -> Record:
     """What each of the block's Gaussians is worth, in units that all blocks share.
 
-    With a capture's cameras that is its squared error in all their views. Without, a block is taken to
-    get pixels in proportion to its Gaussians, as training has given it Gaussians by its pixels.
+    That is its squared error in all the views of the capture's cameras.
     """
+    if blocked.places_views:
+        return _weigh(blocked, block)
     scene = model = blocked.load(INPUT, block)
     if views := photo_views(blocked, block, model):
         scene, cameras = joined((model, views.surroundings)), evenly(views.cameras, SURVEY_PHOTOS)
@@ -58,9 +62,26 @@ def _survey(blocked: BlockedScene, block: int) -> Record:
     sums, splats = torch.zeros(len(scene), 2, device=blocked.device), activate(scene)
     for camera in cameras:
         add_scores(sums, splats, camera, scene.settings(blocked.setup.background if views else GREY))
-    weight = len(seeing(blocked.known, model)) if blocked.known else len(model)
+    weight = len(seeing(blocked.known, layout_of(model)))
     pixels = sum(camera.width * camera.height for camera in cameras)
     return {"curve": worth_curve(sums[: len(model), COLUMNS["removal"]].nan_to_num(0, 0) * (weight / pixels))}
+
+
+def _weigh(blocked: BlockedScene, block: int) -> Record:
+    """Like `_survey`, from placed views, and evened out as a merge whole does with those."""
+    model = blocked.load(INPUT, block)
+    sights = sights_of(blocked.store, "train", block).thinned(
+        SURVEY_VIEWS * math.ceil(len(model) / PATCH_ROWS)
+    )
+    seen, splats = model.means.new_zeros(len(model)), activate(model)
+    tiles = torch.from_numpy(sights.clear).to(blocked.device)
+    for camera, weight, clear in zip(sights.cameras, sights.weights.tolist(), tiles, strict=True):
+        sums = seen.new_zeros(len(model), 2)
+        add_scores(sums, splats, camera, model.settings(GREY), pixel_mask(clear, camera))
+        seen += sums[:, COLUMNS["sensitivity"]].nan_to_num(0, 0) * (weight / pixel_count([camera]))
+    usual = seen.sqrt().mean().square()
+    worths = evened(model.means, (seen / seen.mean()).nan_to_num(0), unseen_scores(model, sights.cameras))
+    return {"curve": worth_curve(worths * usual ** (1 - EVENING))}
 
 
 def _score(blocked: BlockedScene, block: int) -> Record:
@@ -79,7 +100,7 @@ def _score(blocked: BlockedScene, block: int) -> Record:
             for kind in kinds
         ]
     else:
-        cameras = placed(blocked, block, original, SCORED_VIEWS, side_for(original), np.random.default_rng(0))
+        cameras = scored_cameras(blocked, block, original, SCORED_VIEWS)
         sets = [
             Renders(original, cameras_for_level(blocked, cameras, *level), blocked.device)
             for level in enumerate(counts)

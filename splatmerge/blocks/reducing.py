@@ -8,6 +8,7 @@ from typing import Any
 from splatmerge.blocks.blocked_scene import DRAFT, HALO, INPUT, BlockedScene
 from splatmerge.blocks.cutting import PATCH_ROWS
 from splatmerge.blocks.lineages import block_lineage, put_lineage
+from splatmerge.blocks.sights import sights_of
 from splatmerge.blocks.store import Record
 from splatmerge.blocks.views import cameras_for_level, photo_views, rendered_views, training_cameras
 from splatmerge.evaluation.renders import Renders
@@ -58,6 +59,7 @@ def merge(blocked: BlockedScene, block: int) -> Record:
                 halo,
                 cameras_for_level(blocked, cameras, level, count),
                 blocked.image_store,
+                sights_of(blocked.store, "train", block) if blocked.places_views else None,
             )
             own: dict[str, Any] = {"random_background": True} | position_rates(model, views)
             own = {name: value for name, value in own.items() if name not in blocked.settings.given}

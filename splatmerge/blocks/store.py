@@ -31,6 +31,9 @@ class Store:
     def append(self, name: str, data: bytes) -> None:
         self._held[name] += data
 
+    def discard(self, name: str) -> None:
+        self._held.pop(name, None)
+
     def record(self, name: str) -> Record | None:
         data = self.read(f"{name}.json")
         return None if data is None else json.loads(bytes(data))
@@ -69,6 +72,9 @@ class FolderStore(Store):
     def append(self, name: str, data: bytes) -> None:
         with (self.folder / name).open("ab") as file:
             file.write(data)
+
+    def discard(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
 
 
 def table_of(gaussians: Gaussians) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The views of one block: cameras at its own scale, or those of the capture that see it."""
+"""The views of one block: those that were placed for it, or those of the capture that see it."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene
-from splatmerge.blocks.cutting import patches
+from splatmerge.blocks.cutting import PATCH_ROWS, patches
+from splatmerge.blocks.sights import Sights, scene_cameras, sights_of
 from splatmerge.evaluation.quality import to_bytes
 from splatmerge.evaluation.renders import Renders
 from splatmerge.kernels.rasterizer import rasterize
 from splatmerge.kernels.rasterizer.interface import Colour
-from splatmerge.photo_free.scoring_views import COUNT, SIDES, side_for
+from splatmerge.photo_free.scoring_views import SIDES, side_for
 from splatmerge.photo_free.teacher import NAME_PREFIX
 from splatmerge.photo_free.viewpoints import layout_of
 from splatmerge.rendering import activate, render
@@ -44,9 +45,9 @@ def sample_of(gaussians: Gaussians) -> Gaussians:
     return gaussians.map(lambda value: value[:: -(-len(value) // SAMPLE_ROWS)]).to("cpu")
 
 
-def seeing(cameras: Sequence[Camera], gaussians: Gaussians) -> list[int]:
-    """Which `cameras` give the block a fair number of pixels, if nothing is in the way."""
-    points = layout_of(gaussians).points[::4]
+def seeing(cameras: Sequence[Camera], layout: Layout) -> list[int]:
+    """Which `cameras` give the block of this `layout` a fair number of pixels, if nothing is in the way."""
+    points = layout.points[::4]
     sights = np.zeros(len(cameras))
     for index, camera in enumerate(cameras):
         if len(framed := points[camera.in_view(points)]):
@@ -57,10 +58,13 @@ def seeing(cameras: Sequence[Camera], gaussians: Gaussians) -> list[int]:
 def placed(
     blocked: BlockedScene, block: int, gaussians: Gaussians, count: int, size: int, rng: np.random.Generator
 ) -> list[Camera]:
-    """`count` new cameras for each of the block's patches, of up to `size` pixels."""
+    """`count` new cameras for each of the block's patches, of up to `size` pixels.
+
+    They lie near the capture's cameras, or all around a block that none of those sees.
+    """
     sample, layout = sample_of(gaussians), layout_of(gaussians)
     parts = patches(sample, len(gaussians))
-    if known := [blocked.known[index].downscaled(size) for index in seeing(blocked.known, sample)]:
+    if known := [blocked.known[index].downscaled(size) for index in seeing(blocked.known, layout_of(sample))]:
         cameras = near_cameras(known, layout, count * len(parts), rng)
     elif block == blocked.plan.cut.sky:
         places, aims = (rng.choice(p, count * len(parts)) for p in (blocked.plan.centres[:-1], layout.points))
@@ -78,10 +82,27 @@ def placed(
 def training_cameras(
     blocked: BlockedScene, block: int, original: Gaussians, most: int | None = None
 ) -> list[Camera]:
-    """All blocks draw the same random numbers, so that none seems worth more for having closer views."""
+    """Up to `most` for each patch.
+
+    All blocks draw the same random numbers, so that none seems worth more for having closer views.
+    """
+    if blocked.places_views:
+        cameras = sights_of(blocked.store, "train", block).cameras
+        return evenly(cameras, most * math.ceil(len(original) / PATCH_ROWS)) if most else cameras
     count, size = blocked.patch["teacher_views"], blocked.patch["teacher_size"]
     rng = np.random.default_rng(derive(blocked.setup.seed, "block views", 0))
     return placed(blocked, block, original, min(count, most or count), size, rng)
+
+
+def scored_cameras(blocked: BlockedScene, block: int, original: Gaussians, most: int) -> list[Camera]:
+    """Up to `most` for each patch, which no run trains on."""
+    if not blocked.places_views:
+        return placed(blocked, block, original, most, side_for(original), np.random.default_rng(0))
+    cameras = sights_of(blocked.store, "test", block).cameras
+    return [
+        c.downscaled(side_for(original))
+        for c in evenly(cameras, most * math.ceil(len(original) / PATCH_ROWS))
+    ]
 
 
 def cameras_for_level(
@@ -95,6 +116,8 @@ def cameras_for_level(
 
 def overview(blocked: BlockedScene) -> list[Camera]:
     """A few views of each block, for work on the joined scene."""
+    if blocked.places_views:
+        return evenly(scene_cameras(blocked.store, "train"), max(OVERVIEW_VIEWS, len(blocked.blocks)))
     rng, count = np.random.default_rng(0), -(-OVERVIEW_VIEWS // len(blocked.blocks))
     parts = {
         block: blocked.sample.select(torch.from_numpy(rows))
@@ -108,34 +131,34 @@ def overview(blocked: BlockedScene) -> list[Camera]:
     return [replace(camera, name=f"{NAME_PREFIX}test_{index:05d}") for index, camera in enumerate(cameras)]
 
 
-def close_views(blocked: BlockedScene) -> list[Camera]:
-    """Views to score a wide scene on: at the scale of its patches, in blocks all over it."""
-    blocks = [block for block in blocked.blocks if block != blocked.plan.cut.sky]
-    blocks = blocks[:: -(-len(blocks) // COUNT)]
-    rng, count, cameras = np.random.default_rng(derive(0, "close views", 0)), -(-COUNT // len(blocks)), []
-    for block in blocks:
-        rows = blocked.load(INPUT, block)
-        cameras += evenly(placed(blocked, block, rows, count, side_for(rows), rng), count)
-    return cameras
-
-
 def rendered_views(
-    teacher: Gaussians, halo: Gaussians, cameras: Sequence[Camera], store: torch.device
+    teacher: Gaussians, halo: Gaussians, cameras: Sequence[Camera], store: torch.device, sights: Sights | None
 ) -> Views:
     """Renders of a block. Every other one has its `halo` too, so that they interleave as they did.
 
     The rest show it alone, with its own opacity. So it never leans on a neighbour's Gaussians, which
-    that neighbour may merge away or show at another level.
+    that neighbour may merge away or show at another level. If the `cameras` are those of `sights`, the
+    pixels that other blocks hide do not count.
     """
+
+    def unhidden(views: Views) -> Views:
+        return sights.over(views, teacher.device) if sights else views
+
     if not len(halo):
-        return Renders(teacher, cameras, store)
+        return Surrounded(unhidden(Renders(teacher, cameras, store)), range(len(cameras)), cameras, halo)
     alone = Renders(teacher, cameras[::2], store)
     among = Renders(joined((teacher, halo.with_sh_degree(teacher.sh_degree))), cameras[1::2], store)
     for views in (alone, among):
         views.preload()  # in turn, as the rasteriser keeps its buffers for one model
     both = Chain(alone, among, [*alone.cameras, *among.cameras])
     in_turn = [index // 2 + index % 2 * len(alone.cameras) for index in range(len(cameras))]
-    return Surrounded(both, in_turn, cameras, halo, range(0, len(cameras), 2))
+    return Surrounded(
+        unhidden(Selection(both, in_turn, cameras)),
+        range(len(cameras)),
+        cameras,
+        halo,
+        range(0, len(cameras), 2),
+    )
 
 
 def shares_of_rows(scene: Gaussians, rows: slice, camera: Camera) -> Tensor:
@@ -166,7 +189,7 @@ class _BesideDrafts(Selection):
 
 def photos_of(views: Views, gaussians: Gaussians, most: int) -> Selection:
     """Up to `most` of the views that see a block."""
-    indices = seeing(views.cameras, gaussians)
+    indices = seeing(views.cameras, layout_of(gaussians))
     return sample_views(Selection(views, indices, [views.cameras[index] for index in indices]), most)
 
 

@@ -12,7 +12,9 @@ from splatmerge.blocks import blocked_scene, cutting
 from splatmerge.blocks.blocked_scene import INPUT, BlockedScene, Plan, scatter
 from splatmerge.blocks.figures import agreements, on_photos
 from splatmerge.blocks.lineages import scene_lineage
+from splatmerge.blocks.placing import place_views
 from splatmerge.blocks.planning import STREAMED_LEVELS, shares_of
+from splatmerge.blocks.sights import SCENE, scene_cameras
 from splatmerge.blocks.store import Store
 from splatmerge.blocks.views import on_own_pixels, overview, photos_of
 from splatmerge.evaluation.input_check import SETTINGS, TRIAL_VIEWS
@@ -146,13 +148,19 @@ class BlockMerge:
                 self._check_input()
         else:
             log_filter(self.sample, self.provenance, self.settings)
+        if self.blocked.places_views and store.record(SCENE) is None:
+            for block in self.blocked.blocks:  # an earlier release surveyed from other views, in other units
+                store.discard(f"survey/{block}.json")
+            with self.stopwatch.phase("placing"):
+                place_views(self.blocked, self.pieces, self._shapes)
         self.blocked.note_filter(INPUT, as_trained(self.sample, self.provenance, self.settings))
 
     def merge(self) -> None:
         count = len(self.blocked.blocks)
         log.info(f"Merging {sum(self.blocked.plan.sizes):,} Gaussians in {count} block{'s' * (count > 1)}.")
         expect_blocks(self.blocked, self.packs_whole)
-        self._phase("survey")
+        if self.blocked.unfinished("shares", [0]):
+            self._phase("survey")
         begin_phase("plan")
         with self.stopwatch.phase("planning"), warnings_only():
             if self.blocked.unfinished("shares", [0]):
@@ -223,8 +231,11 @@ class BlockMerge:
 
     def split(self, model: Gaussians) -> Split:
         """The photos, or else renders of `model` from a few views of each block."""
-        views = Renders(model, overview(self.blocked), self.blocked.device)
-        return self.blocked.photos or Split(views, views, "blocks", model.origin)
+        blocked = self.blocked
+        train = test = Renders(model, overview(blocked), blocked.device)
+        if blocked.places_views:
+            test = Renders(model, scene_cameras(blocked.store, "test"), blocked.device)
+        return blocked.photos or Split(train, test, "blocks", model.origin)
 
     def packed(self, level: int, suffix: str) -> Shipped:
         """A level as one file that is held in memory."""

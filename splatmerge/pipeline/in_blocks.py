@@ -14,6 +14,7 @@ from splatmerge.blocks.layers import Showing, renders
 from splatmerge.blocks.lineages import scene_events
 from splatmerge.blocks.phases import PHASES
 from splatmerge.blocks.planning import OVERHEADS
+from splatmerge.blocks.sights import SCENE
 from splatmerge.options.blocks import WorkerOptions
 from splatmerge.options.train import MERGE
 from splatmerge.pipeline.block_merge import KEPT_SAMPLE, BlockMerge
@@ -31,14 +32,7 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.progress import begin_phase
 
-WHOLE_OPTIONS = (
-    "min_psnr",
-    "max_psnr_drop",
-    "fit_field",
-    "merge_points_num",
-    "depths",
-    "focus",
-)  # need one loop
+WHOLE_OPTIONS = ("min_psnr", "max_psnr_drop", "fit_field", "merge_points_num", "depths")  # need one loop
 
 
 def wants_blocks(job: Job, source: Input) -> bool:
@@ -51,7 +45,7 @@ def wants_blocks(job: Job, source: Input) -> bool:
                 f"by block, which does not go with {obstacle}."
             )
         return True
-    large = pieces.rows > cutting.WHOLE_ROWS
+    large = pieces.rows > cutting.whole_rows(pieces.like)
     wide = not (large or job.scene) and cutting.is_wide(pieces.sample(KEPT_SAMPLE), pieces.rows)
     if (large or wide) and "blocks" not in given:
         if not obstacle:
@@ -216,6 +210,8 @@ def _scored(merge: BlockMerge, task: Task, levels: list[Level], streamed: Level 
         result = replace(streamed, figures=levels[0].figures | streamed.figures)
         number, result.events = 0, scene_events(blocked, blocked.finished(0))
     details = by_block(blocked, number)
+    if placed := blocked.store.record(SCENE):
+        details["seen_share"] = placed["seen_share"]
     notes = [blocked.store.record(f"{phase}/{block}") or {} for phase in PHASES for block in blocked.blocks]
     if on_gpu := [note for note in notes if "device" in note]:
         details["device"] = on_gpu[-1]["device"]
