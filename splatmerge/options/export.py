@@ -70,5 +70,7 @@ EXPORT = Command(
     "Convert a model, or several joined, to the format that OUT's suffix names.",
     "scan.ply scan.spz",
     (ExportOptions, ShippingOptions, TidyOptions, PlacingOptions, PublishingOptions),
+    main="iteration sh_degree axes clip antialiasing cameras overwrite level primitive sog_version "
+    "spz_version spz_axes box sphere drop_floaters upright scale rotate translate geo crs",
     without=("max_bytes", "pack_iterations"),
 )

@@ -86,9 +86,8 @@ SHRINK = Command(
         *(MergeOptions, ModelOptions),
         *(PhotoFreeOptions, *BLOCK_GROUPS, PipelineOptions, OptimizationOptions, VggOptions),
     ),
-    main="upright scale rotate translate geo "
-    "format report overwrite max_bytes box sphere drop_floaters keep target_points min_psnr effort "
-    "viewer perceptual source_path sh_degree cameras device iterations",
+    main="format report overwrite max_bytes box sphere drop_floaters upright rotate geo keep target_points "
+    "min_psnr effort viewer perceptual source_path sh_degree cameras device iterations",
     without=MERGE.without,
     defaults=MERGE_DEFAULTS,
     scheduled=MERGE.scheduled,
