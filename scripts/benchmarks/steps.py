@@ -26,8 +26,8 @@ from splatmerge.scene.rows import Rows
 from splatmerge.training.colour_model import with_new_field
 from splatmerge.training.densify import sort_in_space
 from splatmerge.training.field_step import FieldOptimiser
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.step import AutogradStepper, Step
+from splatmerge.training.steppers import fastest_stepper
 from splatmerge.training.user_loss import Loss
 
 MIN_AGREEMENT = 50.0  # dB; a peer that is further from our image is drawing something else
@@ -60,7 +60,7 @@ def _steps(
     """A function that takes `count` more steps, going round the views."""
     model, taken = rows.gaussians, 0
     field = FieldOptimiser(model.field) if model.field else None
-    stepper = FusedStepper(model.device, field) if fused else AutogradStepper(field=field)
+    stepper = fastest_stepper(model, field) if fused else AutogradStepper(field=field)
     step_rates = rates or _final_rates(views)
 
     def plan(number: int) -> Step:
@@ -110,12 +110,12 @@ def ours(model: Gaussians, views: Views) -> Figures:
 
     figures: Figures = {"render_ms": milliseconds(renders, device, count)}
     figures["score_ms"] = milliseconds(partial(score, rows.gaussians, views.cameras, BLACK), device, count)
-    figures["step_ms"] = _step_ms(rows, views, on_gpu)
-    figures["user_l1_step_ms"] = _step_ms(_rows(model), views, on_gpu, loss=_l1)
+    figures["step_ms"] = _step_ms(rows, views, True)
+    figures["user_l1_step_ms"] = _step_ms(_rows(model), views, True, loss=_l1)
+    figures["autograd_step_ms"] = _step_ms(_rows(model), views, False)
     if on_gpu:
         figures["kernel_ms"] = kernel_milliseconds(_steps(rows, None, views, True, count), count)
         figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True, count)(), device)
-        figures["autograd_step_ms"] = _step_ms(_rows(model), views, False)
         figures["field_step_ms"] = _field_step_ms(model, views)
     if on_gpu and not model.primitive.flat:
         figures["floor"] = step_floor(model, views)

@@ -32,7 +32,6 @@ _COLUMNS = {"means": MEAN, "log_scales": SCALES, "quats": QUAT, "opacity_logits"
 
 
 def _source(model: Gaussians, merged: MergedGaussians | None = None) -> Source:
-    """The model's own memory, which `Rows` keeps contiguous and in float32."""
     extras = (merged.terms, merged.sh_gaps, merged.weights) if merged else ()
     tensors = (*(getattr(model, name) for name in _COLUMNS), *extras)
     tables: list[Any] = [table_of(tensor) for tensor in tensors]
@@ -40,6 +39,11 @@ def _source(model: Gaussians, merged: MergedGaussians | None = None) -> Source:
 
 
 def _state(rows: Rows, merged: MergedGaussians | None = None) -> State:
+    """The rows' own memory. Adam's updates to a copy would be lost."""
+    tensors = [
+        value for model in (rows.gaussians, rows.first, rows.second) for value in model.tensors().values()
+    ]
+    assert all(value.is_contiguous() for value in (*tensors, *([merged.weights] if merged else [])))
     return State(
         _source(rows.gaussians, merged), _source(rows.first), _source(rows.second), rows.last_step.numpy()
     )
@@ -132,7 +136,7 @@ class CpuStepper:
         grad_image, grad_exposure = differentiate_image(step, image, self._loss.run, loss, room)
         penalty = penalty_of(step, rows.gaussians, *([merge.merged.base] if merge else []))
         loss += penalty.value
-        grads = frame.gradients(image, grad_image, len(states)) if loss.isfinite() else []
+        grads = frame.gradients(image, grad_image, sources[: len(states)]) if loss.isfinite() else []
         if deciding:
             deciding.learn(len(rows), grads)
         if not grads:

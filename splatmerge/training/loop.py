@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from splatmerge.kernels.adam import Rates
-from splatmerge.kernels.loader import compile_all, runs_kernels
+from splatmerge.kernels.loader import compile_all
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.merging.round import MergeRound
 from splatmerge.options.merge import MergeOptions
@@ -22,10 +22,10 @@ from splatmerge.scene.rows import Rows
 from splatmerge.scene.views import Surrounded
 from splatmerge.training.exposure import ExposureOptimiser, decayed
 from splatmerge.training.field_step import FieldOptimiser
-from splatmerge.training.fused_step import FusedStepper
 from splatmerge.training.perceptual import PerceptualTerm
 from splatmerge.training.regulariser import Regulariser
 from splatmerge.training.step import AutogradStepper, Outcome, Step, Stepper
+from splatmerge.training.steppers import fastest_stepper
 from splatmerge.training.user_densify import Densify
 from splatmerge.training.user_loss import Loss
 from splatmerge.utils.errors import UserError
@@ -171,18 +171,14 @@ class Loop:
         compile_all(self.gaussians.device)
 
     def _choose_stepper(self) -> None:
-        """Take a fused step where the device's kernels can run this model, and else the autograd step."""
+        """Take the fastest step, unless the run's settings need the autograd step."""
         model, field, views, setup = self.gaussians, self.gaussians.field, self.views, self.setup
-        fused = setup.rasterizer == "native" and not setup.autograd and not (field and field.per_pixel)
+        fused = setup.rasterizer == "native" and not setup.autograd
         fused &= not setup.regulariser or model.features is None  # their kernel takes no other gradient
         self._field = FieldOptimiser(field) if field else None
         around = views.surroundings if isinstance(views, Surrounded) else None
-        if fused and runs_kernels(model.means):
-            self.stepper = FusedStepper(model.device, self._field, around)
-        elif fused and not field and not model.primitive.flat:
-            from splatmerge.training.cpu_step import CpuStepper  # on demand: Numba is slow to load
-
-            self.stepper = CpuStepper(around)
+        if fused:
+            self.stepper = fastest_stepper(model, self._field, around)
         else:
             self.stepper = AutogradStepper(setup.rasterizer, self._field, around)
 

@@ -41,7 +41,7 @@ class Frame:
         count, get = sum(len(source.means) for source in sources), self._buffers.get
         table, tiles = get("table", (count, COLUMNS)), get("tiles", (count, 4), np.uint16)
         self.screen = Screen(table, tiles, np.zeros(count, np.int32), get("keys", (count,), np.int64))
-        self._view, self._sources, self._drawn, offset = view, sources, 0, 0
+        self._view, self._drawn, offset = view, 0, 0
         for source in sources:
             own = slice(offset, offset + len(source.means))
             screen, parts = (
@@ -88,11 +88,11 @@ class Frame:
         )
         return image, alpha
 
-    def gradients(self, image: Tensor, upstream: Tensor, sources: int = 1) -> list[Gradients]:
-        """Of the first so many `sources`, given the blended image and its gradient, both [3,H,W]."""
+    def gradients(self, image: Tensor, upstream: Tensor, sources: Sequence[Source]) -> list[Gradients]:
+        """Of the first `sources` that were projected, given the image and its gradient, both [3,H,W]."""
         sums, touched = self._sums(blend.gradients, blend.SUMS, table_of(image), table_of(upstream))
         found, view, offset = [], self._view, 0
-        for index, source in enumerate(self._sources[:sources]):
+        for index, source in enumerate(sources):
             own = slice(offset, offset + len(source.means))
             rows, colours = np.flatnonzero(touched[own]), min(3 * view.coefficients, source.sh.shape[1]) or 3
             table = self._buffers.get(f"gradients {index}", (len(rows), SH + colours))

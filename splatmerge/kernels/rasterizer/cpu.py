@@ -74,7 +74,9 @@ class _Blend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         image, *values = ctx.saved_tensors
-        rows, table = map(torch.from_numpy, ctx.frame.gradients(image, upstream)[0])
+        rows, table = map(
+            torch.from_numpy, ctx.frame.gradients(image, upstream, [Source.of(Splats(*values))])[0]
+        )
 
         def dense(name: str, value: Tensor) -> Tensor:
             grad = value.new_zeros(len(value), math.prod(value.shape[1:]))
