@@ -12,11 +12,27 @@ LATER, MISSING, TAKEN = 1e3, 1e6, 1e9
 
 
 def _code_lengths(symbols: Tensor, tiers: Tensor) -> Tensor:
-    """Bits [T·C·256] of each symbol, by how common it is among `symbols` [N,C] in its tier and channel."""
+    """Bits [T,C,256] of each symbol, by how common it is among `symbols` [N,C] in its tier and channel."""
     tables = tiers[:, None] * symbols.shape[1] + torch.arange(symbols.shape[1], device=tiers.device)
     size = (int(tables.max()) + 1) * SYMBOLS
     counts = (tables * SYMBOLS + symbols).flatten().bincount(minlength=size).view(-1, SYMBOLS) + PRIOR
-    return (counts.sum(1, keepdim=True) / counts).log2().flatten()
+    return (counts.sum(1, keepdim=True) / counts).log2().view(-1, symbols.shape[1], SYMBOLS)
+
+
+def walk(runs: Tensor, tiers: Tensor, bits: Tensor, barred: Tensor) -> Tensor:
+    """The places [R,L] in each of `runs` [R,L,C] of bytes, in the order of a greedy walk.
+
+    A move costs the `bits` [T,C,256] of its differences by the row's `tiers` [R,L], plus `barred` [R,L].
+    """
+    (count, length, channels), device, barred = runs.shape, runs.device, barred.clone()
+    tables = ((tiers[:, :, None] * channels + torch.arange(channels, device=device)) * SYMBOLS).int()
+    every, here, path, bits = torch.arange(count, device=device), barred.argmin(1), [], bits.flatten()
+    for _ in range(length):
+        path.append(here)
+        barred.scatter_(1, here[:, None], TAKEN)
+        symbols = tables + (runs - runs[every, here][:, None])
+        here = (bits.index_select(0, symbols.flatten()).view(runs.shape).sum(2) + barred).argmin(1)
+    return torch.stack(path, 1)
 
 
 def shortest_path(planes: Tensor, tiers: Tensor, order: Tensor) -> Tensor:
@@ -24,7 +40,11 @@ def shortest_path(planes: Tensor, tiers: Tensor, order: Tensor) -> Tensor:
 
     Each run of neighbours is walked greedily, to the row whose differences have the shortest codes.
     """
-    (count, channels), device = planes.shape, planes.device
+    count, device, walker = len(planes), planes.device, walk
+    if planes.is_cpu:
+        from splatmerge.kernels.cpu import paths  # on demand: Numba is slow to load
+
+        walker = paths.walk
     length = min(RUN[device.type], count)
     for index in range(PASSES):
         ordered, groups = planes[order].byte(), tiers[order]
@@ -33,13 +53,6 @@ def shortest_path(planes: Tensor, tiers: Tensor, order: Tensor) -> Tensor:
         places = torch.arange(-lead, count + -(count + lead) % length, device=device).view(-1, length)
         runs, groups = ordered[places.clamp(0, count - 1)], groups[places.clamp(0, count - 1)]
         barred = MISSING * ((places < 0) | (places >= count)) + LATER * (groups - groups[:, :1])
-        tables = ((groups[:, :, None] * channels + torch.arange(channels, device=device)) * SYMBOLS).int()
-        every, here, path = torch.arange(len(runs), device=device), barred.argmin(1), []
-        for _ in range(length):
-            path.append(here)
-            barred.scatter_(1, here[:, None], TAKEN)
-            symbols = tables + (runs - runs[every, here][:, None])
-            here = (bits.index_select(0, symbols.flatten()).view(runs.shape).sum(2) + barred).argmin(1)
-        places = places.gather(1, torch.stack(path, 1)).flatten()
+        places = places.gather(1, walker(runs, groups, bits, barred)).flatten()
         order = order[places[(places >= 0) & (places < count)]]
     return order

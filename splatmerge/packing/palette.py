@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from splatmerge.utils.kmeans import cheapest
+
 MAX_ENTRIES = 1 << 16  # that a label can name
 MAX_PAIRS = {"cuda": 1 << 35, "cpu": 1 << 28}  # of a Gaussian and an entry: a search takes a second or two
-BLOCK_PAIRS = {"cuda": 1 << 27, "cpu": 1 << 22}  # compared at once
 UNSEEN_DIRECTIONS = 0.1  # of a Gaussian's curvature goes to all directions alike, for views not yet taken
 # Neighbours tend to share an entry and so its error, which training can hardly make up for.
 WEIGHT = 1.5
@@ -84,8 +85,7 @@ class EntryCosts:
 
     def nearest(self, terms: Tensor, entries: Tensor, charges: Tensor) -> Tensor:
         """The labels [n] that cost least, with the entries' `charges` [E] added."""
-        factors, rows = self.factors(entries).T, BLOCK_PAIRS[terms.device.type] // len(entries)
-        return torch.cat([torch.addmm(charges, part, factors).argmin(1) for part in terms.split(rows)])
+        return cheapest(terms, self.factors(entries), charges)
 
     def centres(self, terms: Tensor, labels: Tensor, count: int, ridge: Tensor) -> tuple[Tensor, Tensor]:
         """The best entries [E,r,3] for these labels under a `ridge` [r], and their curvature [E,r,r]."""

@@ -5,6 +5,18 @@ from torch import Tensor
 
 # Distances that are held at once: what stays in a CPU's cache, and what keeps a GPU busy.
 BLOCK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
+COPIED_ROWS = 1 << 20  # at once
+
+
+def cheapest(terms: Tensor, factors: Tensor, charges: Tensor) -> Tensor:
+    """For each of `terms` [N,D], the one of `factors` [K,D] whose product plus `charges` [K] is least."""
+    rows = max(1, BLOCK_VALUES[terms.device.type] // len(factors))
+    labels = torch.empty(len(terms), dtype=torch.int64, device=terms.device)
+    for block, found in zip(terms.split(rows), labels.split(rows), strict=True):
+        costs = torch.addmm(charges, block, factors.T)
+        # NumPy's argmin is vectorised, and several times as fast as torch's on a CPU.
+        found.copy_(torch.from_numpy(costs.numpy().argmin(1)) if costs.is_cpu else costs.argmin(1))
+    return labels
 
 
 def nearest(points: Tensor, centres: Tensor) -> Tensor:
@@ -12,13 +24,7 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
     middle = centres.mean(dim=0)  # far from zero, the expanded square below would cancel to noise
     centres = centres - middle
     halves = centres.square().sum(dim=1) / 2
-    rows = max(1, BLOCK_VALUES[points.device.type] // len(centres))
-    labels = torch.empty(len(points), dtype=torch.int64, device=points.device)
-    for block, found in zip(points.split(rows), labels.split(rows), strict=True):
-        scores = torch.addmm(halves, block - middle, centres.T, alpha=-1)
-        # NumPy's argmin is vectorised, and several times as fast as torch's on a CPU.
-        found.copy_(torch.from_numpy(scores.numpy().argmin(1)) if scores.is_cpu else scores.argmin(1))
-    return labels
+    return torch.cat([cheapest(part - middle, -centres, halves) for part in points.split(COPIED_ROWS)])
 
 
 @torch.no_grad()
