@@ -55,7 +55,13 @@ def test_the_benchmark_reports_each_stage(measured):
         == 0
     )
     _, steps, tree = json.loads((measured / "times.json").read_text()).values()
-    assert set(steps["splatmerge"]) == {"render_ms", "score_ms", "step_ms", "user_l1_step_ms"}
+    assert set(steps["splatmerge"]) == {
+        "render_ms",
+        "score_ms",
+        "step_ms",
+        "user_l1_step_ms",
+        "autograd_step_ms",
+    }
     assert len(tree) == 4
 
 
