@@ -104,7 +104,7 @@ def test_views_are_chosen_level_with_detail_and_unlike_each_other():
     images = [noise * (name != "blank") for name in places]
     for name, image in zip(places, images, strict=True):
         image[..., 3] = 255
-        image[:12, :, 3] = 255 * (name != "outside")
+        image[:24, :, 3] = 255 * (name != "outside")
     views = SimpleNamespace(cameras=cameras, image=images.__getitem__)
     first, second = (list(places)[i] for i in telling_views(views, rng.normal(size=(500, 3)) / 2, UP, 2))
     assert first in ("front", "twin") and second == "back"
@@ -129,8 +129,7 @@ def test_the_plan_has_the_figures_that_the_run_reports(tmp_path, blocks):
     assert (
         f"Worst view: {after['worst_psnr']:.1f} dB" in html and f"{after['low_psnr']:.1f} dB<small>" in html
     )
-    if blocks == 1:
-        assert html.count('class="trained"') == 6 and f"<dd>{summary['seen_share']:.0%}" in html
+    assert html.count('class="trained"') == 6 and f"<dd>{summary['seen_share']:.0%}" in html
 
 
 @pytest.mark.parametrize("blocks", [1, 2])

@@ -8,14 +8,15 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from splatmerge.scene.cameras import Camera, Views, composite
 
-GLANCE = 48  # pixels across: at this size furniture and windows count as detail, and grain does not
+GLANCE = 160  # pixels across: enough to tell a sharp view from a blurred one, and too few for grain
 GREY = (0.5, 0.5, 0.5)
 BEST_PITCH = np.radians(-10)  # people look slightly down
 PITCH_WIDTHS = np.radians(
     (40, 20)
 )  # below and above that: terrain is seen from above, and nothing from below
 ROLL_WIDTH = np.radians(15)
-FILLED = 0.9  # of a view; where most are as full, the emptier ones see a place from outside
+LEAST_FILL = 0.25  # of a view; a model that fills less is too far off, however sharp it looks
+FILLED, OUTSIDE = 0.9, 0.6  # of a view; where most are that full, one this empty is outside a place
 SLIVER = 0.02  # of the model; a view that frames less is no worse for that, as in a large place all do
 
 
@@ -31,8 +32,14 @@ def quarter_turns(camera: Camera, up: np.ndarray) -> int:
 
 
 def _detail(image: Tensor) -> float:
-    glance = adaptive_avg_pool2d(composite(image, GREY), GLANCE)
-    return float(glance.diff(dim=1).abs().mean() + glance.diff(dim=2).abs().mean())
+    """How sharp the part of an RGBA image is that the model fills. Smooth ramps count for nothing."""
+    glance = adaptive_avg_pool2d(composite(image, GREY), min(GLANCE, *image.shape[:2]))
+    bends = glance.diff(n=2, dim=1).abs().mean() + glance.diff(n=2, dim=2).abs().mean()
+    return float(bends) / max(_fill(image), LEAST_FILL)
+
+
+def _fill(image: Tensor) -> float:
+    return float(image[..., 3].float().mean()) / 255
 
 
 def _levelness(camera: Camera, up: np.ndarray) -> float:
@@ -50,13 +57,11 @@ def telling_views(views: Views, points: np.ndarray, up: np.ndarray, count: int) 
     """
     cameras = views.cameras
     framed = np.stack([camera.in_view(points) for camera in cameras])
-    merits = np.array([_detail(views.image(i)) ** 0.5 * _levelness(c, up) for i, c in enumerate(cameras)])
-    merits *= framed.mean(1) + SLIVER
-    fills = np.array(
-        [float(views.image(index)[..., -1].float().mean()) / 255 for index in range(len(cameras))]
-    )
+    merits = np.array([_detail(views.image(i)) * _levelness(c, up) for i, c in enumerate(cameras)])
+    merits *= np.sqrt(framed.mean(1) + SLIVER)
+    fills = np.array([_fill(views.image(index)) for index in range(len(cameras))])
     if np.median(fills) > FILLED:
-        merits *= np.where(fills > FILLED, 1, SLIVER)
+        merits *= np.where(fills > OUTSIDE, 1, SLIVER)
     chosen: list[int] = []
     for _ in range(min(count, len(cameras))):
         chosen.append(max(set(range(len(cameras))) - set(chosen), key=merits.__getitem__))

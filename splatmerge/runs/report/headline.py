@@ -10,6 +10,7 @@ from splatmerge.scene.views import AGREEMENT
 Record = Mapping[str, Any]
 
 PHONE_MBITS, WEAK_MBITS = 10.0, 1.6  # a second: everyday 4G, and the slow 4G that web audits test with
+TARGETS = {AGREEMENT: "the original", "test": "photos that were held out", "train": "the training photos"}
 BYTE_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
@@ -56,7 +57,7 @@ def _costs(summary: Record) -> Iterator[tuple[str, str, str]]:
 
 def _qualities(summary: Record) -> Iterator[tuple[str, str, str]]:
     before, after, has_photos = summary["before"], summary["after"], summary["views"] != AGREEMENT
-    target = "the photos" if has_photos else "the original"
+    target = TARGETS[summary["views"]]
     for title, key, basis in (
         ("Likeness", "psnr", f"To {target}, in {summary['view_count']} views"),
         ("Worst twentieth", "low_psnr", "Of those views"),

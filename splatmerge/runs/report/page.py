@@ -122,12 +122,11 @@ def _figures(summary: Record, has_photos: bool) -> str:
         if new is None:
             continue
         change = "" if old is None else format(new - old, f"+{form}")
-        label = label if has_photos else f"{label}, agreement with the input"
         rows.append((label, _number(old, form), _number(new, form), change))
     views = "test views" if summary["views"] == "test" else "training views"
     if summary.get("train_test_exp"):
         views += " with their learned exposures" + ", by their right halves" * (summary["views"] == "test")
-    basis = views if has_photos else "renders of the input model: there were no photos"
+    basis = views if has_photos else "renders: with no photos, the figures are agreement with the input"
     table = _table(("", "Before", "After", "Change"), rows, "figures")
     return f'{table}<p class="note">Scored on {summary["view_count"]} {basis}.</p>'
 

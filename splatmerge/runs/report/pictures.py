@@ -41,7 +41,7 @@ def error_map(image: np.ndarray, target: np.ndarray) -> np.ndarray:
 def data_uri(pixels: np.ndarray, side: int = MAX_SIDE, quality: int = JPEG_QUALITY) -> str:
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((side, side))
-    image.save(file, "JPEG", quality=quality, subsampling=0, optimize=True)
+    image.save(file, "JPEG", quality=quality, subsampling=0 if quality >= JPEG_QUALITY else 2, optimize=True)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 

@@ -123,10 +123,12 @@ def plan_figure(
     scored: Sequence[Camera],
     psnrs: np.ndarray,
     labels: Mapping[int, str],
+    sampled: bool,
 ) -> str:
     """HTML of the `picture` [H,W,3] from above, with a mark for each view.
 
     The `scored` ones are coloured by their `psnrs` [V]. Those that the page shows have `labels`, by index.
+    The `trained` ones may be only a `sampled` part of all.
     """
     marks = [
         '<g class="trained" transform="{}"><path d="M0 0H9" transform="{}"/><circle r="2.2"/></g>'.format(
@@ -145,6 +147,7 @@ def plan_figure(
             f'<g class="mark"><path d="M0 0L28 -12V12Z" transform="{heading}"/>'
             f'<circle r="{12 if label else 7}"/><text y="5">{label}</text></g></g>'
         )
+    which = "some of the" if sampled else f"the {len(trained):,}"
     width, height = view.camera.width, view.camera.height
     scale = ", ".join(f"rgb{colour}" for colour in SCORE_COLOURS)
     return (
@@ -153,7 +156,7 @@ def plan_figure(
         f'<image width="{width}" height="{height}" href="{data_uri(picture, quality=SMALL_QUALITY)}"/>'
         f'{"".join(marks)}</svg><figcaption class="note">'
         f"From above{', with the ceiling cut away' * view.indoors}. "
-        + f"Small dots are the {len(trained):,} training views. "
+        + f"Small dots are {which} training views. "
         * bool(trained)
         + f"Large dots are the {len(scored)} views that were scored, from {low:.0f} "
         f'<span class="scale" style="background: linear-gradient(to right, {scale})"></span> '

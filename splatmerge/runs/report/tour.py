@@ -96,8 +96,9 @@ class Tour:
         if not self._bare:
             return ""
         task, scored = self._outcome.task, self._views.cameras
-        trained = task.split.train.cameras if task.loop else ()  # each block has its own
+        placed = task.loop or "seen_share" in self._outcome.details  # else each block drew its own
+        trained = task.split.train.cameras if placed else ()
         view = overhead(self._points, scored, trained, self._up)
         (picture,) = self._outcome.draw([view.camera], PAPER)
         labels = {index: str(number) for number, index in enumerate(self._chosen, 1)} | {self._worst: "W"}
-        return plan_figure(view, picture.cpu().numpy(), trained, scored, self._psnrs, labels)
+        return plan_figure(view, picture.cpu().numpy(), trained, scored, self._psnrs, labels, not task.loop)
