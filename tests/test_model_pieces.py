@@ -85,7 +85,7 @@ def test_pieces_change_no_byte_and_no_value(tmp_path, cut_small, suffix):
     with open_model(path) as file:
         assert [len(piece) for piece in file.pieces] == [150] * 4 + [100] and not len(file.gaussians)
         assert_identical(file.pieces.joined(), whole)
-        assert_identical(file.pieces.take(slice(3, 690, 7)), whole.select(torch.arange(3, 690, 7)))
+        assert_identical(file.pieces.take(slice(3, 690, 7)).in_torch(), whole.select(torch.arange(3, 690, 7)))
         assert np.array_equal(file.pieces.survey.bounds[1], whole.means.amax(0))
 
 
@@ -158,7 +158,7 @@ def test_rows_are_counted_over_all_pieces_and_reported_once(tmp_path, cut_small,
 
 def test_a_sog_that_is_fitted_to_a_sample_serves_the_other_rows_too(cut_small, monkeypatch):
     monkeypatch.setattr(sog, "MIN_PALETTE", 1)
-    monkeypatch.setattr(sog, "GROUP_ENTRIES", 40)
+    monkeypatch.setattr("splatmerge.scene.model_io.sog_palette.GROUP_ENTRIES", 40)
     monkeypatch.setattr(sog, "FITTED_ROWS", 300)
     model = random_gaussians(900, sh_degree=1)
     model.sh[:, 1:] = model.sh[:20, 1:].repeat(45, 1, 1) + 0.01 * model.sh[:, 1:]
@@ -172,7 +172,7 @@ def test_a_cropped_sog_is_fitted_to_as_many_rows_as_a_whole_one(monkeypatch):
     monkeypatch.setattr(sog, "FITTED_ROWS", 200)
     model = random_gaussians(900, sh_degree=1)
     cropped = Pieces.of(model).map(
-        lambda piece: piece.select(piece.means[:, 0] > model.means[:, 0].quantile(0.8))
+        lambda piece: piece.select(piece.means[:, 0] > model.means[:, 0].quantile(0.8).item())
     )
     assert encode(cropped, "sog") == encode(cropped.joined(), "sog")
 

@@ -68,7 +68,7 @@ def test_codes_come_back_bit_for_bit(count, degree, version, width):
     data = sog_writer.to_bytes(written, "quick", width)
     assert data == sog_writer.to_bytes(written, "quick", width)
     read = sog_reader.read_bundle(io.BytesIO(data))
-    assert_identical(sog_codes.to_gaussians(read), sog_codes.to_gaussians(written))
+    assert_identical(sog_codes.to_gaussians(read).in_torch(), sog_codes.to_gaussians(written).in_torch())
 
 
 def test_version_3_is_written_on_request(tmp_path):
@@ -109,7 +109,7 @@ def test_version_3_pixel_by_pixel(caplog):
     images = {name: image_bytes(values, "PNG") for name, values in pixels.items()}
     codes = sog_reader.read_bundle(io.BytesIO(zipped(images | {"meta.json": json.dumps(meta)})))
     assert codes.scale_codebook[:3] == pytest.approx([-255, -254, -253], abs=0.01)
-    model = sog_codes.to_gaussians(codes)
+    model = sog_codes.to_gaussians(codes).in_torch()
     assert model.means[0].tolist() == pytest.approx([1 - math.e, math.e**2 - 1, math.expm1(32768 / 65535)])
     assert torch.allclose(model.quats, torch.tensor([[1.0, 0, 0, 0], [0, 0, 0, 1]]), atol=1e-7)
     assert model.opacity_logits.sigmoid().tolist() == pytest.approx([0.25, 1])
@@ -158,7 +158,7 @@ def test_an_antialiased_model_has_the_engines_filter_unless_it_states_its_own(fi
 
 def test_a_palette_finds_the_colours_that_gaussians_share(monkeypatch):
     monkeypatch.setattr(sog, "MIN_PALETTE", 1)
-    monkeypatch.setattr(sog, "GROUP_ENTRIES", 40)
+    monkeypatch.setattr("splatmerge.scene.model_io.sog_palette.GROUP_ENTRIES", 40)
     model = random_gaussians(600, sh_degree=1)
     model.sh[:, 1:] = model.sh[:20, 1:].repeat(30, 1, 1) + 0.01 * model.sh[:, 1:]
     once = decode(encode(model, "sog"), "sog")

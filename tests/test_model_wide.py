@@ -74,7 +74,9 @@ def test_chunks_never_join_parts_that_lie_far_apart(seed, monkeypatch, tmp_path)
     save_gaussians(model, path := tmp_path / "a.compressed.ply")
     assert path.read_bytes() == data
     with open_model(path) as file:
-        assert_identical(file.pieces.take(slice(3, None, 7)), found.select(torch.arange(3, len(found), 7)))
+        assert_identical(
+            file.pieces.take(slice(3, None, 7)).in_torch(), found.select(torch.arange(3, len(found), 7))
+        )
     chain = Pieces.chain([(len(part), lambda part=part: part) for part in parts], parts[0])
     ends = np.cumsum([len(part) for part in parts])[:-1].tolist()
     blocks = decode(encode(chain, "compressed.ply"), "compressed.ply")

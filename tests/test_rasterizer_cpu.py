@@ -14,8 +14,8 @@ from splatmerge.kernels.cpu.frame import Frame
 from splatmerge.kernels.cpu.source import Source
 from splatmerge.kernels.cpu.view import View
 from splatmerge.kernels.rasterizer import add_scores, projection, rasterize
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.kernels.rasterizer.interface import Settings, Splats
-from splatmerge.kernels.rasterizer.projection import sh_basis
 from splatmerge.scene.cameras import Camera
 from tests import dense
 from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.photo_free import harmonics, occlusion, recovery, viewpoints
 from splatmerge.photo_free.viewpoints import TELLING_NATS, find_viewpoints, layout_of
 from splatmerge.scene.camera_placement import inside_scene, look_at, spread_directions

@@ -10,7 +10,7 @@ import torch
 from plyfile import PlyData
 
 import splatmerge
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.options.stored import Hints
 from splatmerge.rendering import draw, render
 from splatmerge.scene.baking import bake

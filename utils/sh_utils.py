@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.scene.gaussians import MAX_SH_DEGREE
 from splatmerge.scene.gaussians import SH_C0 as C0
 

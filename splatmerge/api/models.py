@@ -166,8 +166,8 @@ def from_tensors(
         raise UserError(f"These tensors are not a model: {error}.") from error
     model = model.map(lambda value: value.to(values[0].device, torch.float32, copy=True).contiguous())
     if values[0].dtype == torch.float64:
-        means, origin = split_origin(values[0].cpu().numpy(), model.log_scales, FAR_FOR_DOUBLES)
-        model = replace(model, means=means.to(model.device), origin=origin)
+        near, origin = split_origin(values[0].cpu().numpy(), model.log_scales.cpu().numpy(), FAR_FOR_DOUBLES)
+        model = replace(model, means=torch.from_numpy(near).to(model.device), origin=origin)
     return Model.of(checked(model), Provenance(certain=frozenset({"antialiasing"})))
 
 

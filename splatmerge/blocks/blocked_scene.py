@@ -45,12 +45,12 @@ def scatter(pieces: Pieces, cut: Cut, store: Store, halos: bool) -> Plan:
         return {(kind, b): table[own] for kind, found in kinds.items() for b, own in found.items()}, rows
 
     for kind, block in product((INPUT, HALO), range(cut.count)):
-        store.put(f"{kind}/{block}", pieces.like)
+        store.put(f"{kind}/{block}", pieces.like.in_torch())
     for block in range(cut.count):
         store.write(f"{ROWS}/{block}", b"")
     sizes, sums = np.zeros(cut.count, int), np.zeros((cut.count, 3))
     with progress_bar("cut", pieces.rows, unit="Gaussian") as bar:
-        for tables, rows in pieces.each(dealt):
+        for tables, rows in pieces.each(lambda piece: dealt(piece.in_torch())):
             for block, own in rows.items():
                 store.append(f"{ROWS}/{block}", (own + sizes.sum()).astype(np.int32).tobytes())
             for (kind, block), table in tables.items():

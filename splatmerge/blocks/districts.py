@@ -35,7 +35,8 @@ class Sample(NamedTuple):
     def of(cls, pieces: Pieces, expected: float) -> "Sample":
         """Of `pieces` that give about the `expected` number of Gaussians."""
         stride = int(np.clip(expected / LEAST_ROWS, 1, THINNING))
-        return cls(pieces.map(lambda p: p.with_sh_degree(0)).sample(math.ceil(pieces.rows / stride)), stride)
+        rows = pieces.map(lambda piece: piece.with_sh_degree(0)).sample(math.ceil(pieces.rows / stride))
+        return cls(rows.in_torch(), stride)
 
     def where(self, rows: Tensor | np.ndarray) -> "Sample":
         """Those of some indices, or of a mask."""

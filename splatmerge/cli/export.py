@@ -1,4 +1,4 @@
-"""The work of export.py."""
+"""The work of export.py. What needs torch is imported only when it is needed: see utils/arrays.py."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,12 +11,9 @@ from splatmerge.options.export import ExportOptions
 from splatmerge.options.parser import Configuration
 from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.options.shipping import ShippingOptions, TidyOptions
-from splatmerge.publishing.capture import recorded_cameras
 from splatmerge.publishing.targets import target_of
-from splatmerge.runs.folder import CAMERAS
-from splatmerge.scene.camera_json import training_cameras
 from splatmerge.scene.cameras import Camera, Origin
-from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
+from splatmerge.scene.gaussians import Piece
 from splatmerge.scene.model_io.formats import Format, find_format
 from splatmerge.scene.model_io.joining import join
 from splatmerge.scene.model_io.leaves import claim_model
@@ -26,10 +23,8 @@ from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.quantise import salvaging
 from splatmerge.scene.model_io.transform import axes_matrix, transform_pieces
 from splatmerge.scene.placement import Placement
-from splatmerge.scene.primitives import PRIMITIVES, Primitive
+from splatmerge.scene.primitives import PRIMITIVES
 from splatmerge.scene.tidy import tidied_pieces
-from splatmerge.training.colour_model import bake_and_compare
-from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import note_input
 from splatmerge.utils.log import log
@@ -68,22 +63,27 @@ def _converted(model: LoadedModel, entry: Format, config: Configuration) -> Piec
         pieces = pieces.map(lambda piece: _marked(piece, options))
     primitive = entry.primitive_for(PRIMITIVES[options.primitive or pieces.like.primitive.name])
     if pieces.like.field is not None or primitive != pieces.like.primitive:
-        pieces = Pieces.of(_baked(model.with_pieces(pieces).whole(), options, primitive))
+        from splatmerge.cli.export_baking import baked
+
+        pieces = Pieces.of(baked(model.with_pieces(pieces).whole(), options, primitive))
     degree = options.sh_degree
     return pieces if degree is None else pieces.map(lambda piece: piece.with_sh_degree(degree))
 
 
 def _capture(model: LoadedModel, options: ExportOptions, axes: np.ndarray, origin: Origin) -> list[Camera]:
     """The model's cameras after a change of `axes` [4,4], counting from `origin`; none if it mirrors."""
+    from splatmerge.publishing.capture import recorded_cameras
+
     if np.linalg.det(axes) < 0:
         return []
     motion = Placement(axes).between(model.gaussians.origin, origin)
     return [
-        camera.moved(motion) for camera in recorded_cameras(model.gaussians, options.cameras, model.folder)
+        camera.moved(motion)
+        for camera in recorded_cameras(model.gaussians.in_torch(), options.cameras, model.folder)
     ]
 
 
-def _marked(model: Gaussians, options: ExportOptions) -> Gaussians:
+def _marked(model: Piece, options: ExportOptions) -> Piece:
     """The model with the screen filter that the user says it was trained for."""
     antialiased = options.antialiasing or options.filter_variance is not None
     if antialiased and model.primitive.flat:
@@ -91,25 +91,3 @@ def _marked(model: Gaussians, options: ExportOptions) -> Gaussians:
     variance = options.filter_variance or model.filter_variance
     metadata = replace(model.metadata, plain=not antialiased)
     return replace(model, antialiased=antialiased, filter_variance=variance, metadata=metadata)
-
-
-def _baked(model: LoadedModel, options: ExportOptions, primitive: Primitive) -> Gaussians:
-    degree = MAX_SH_DEGREE if model.gaussians.field else model.gaussians.sh_degree
-    degree = degree if options.sh_degree is None else options.sh_degree
-    cameras = [camera.relative_to(model.gaussians.origin) for camera in _cameras(model, options)]
-    baked, _ = bake_and_compare(
-        model.gaussians.to(choose_device(options.device)), cameras, degree, options.bake_iterations, primitive
-    )
-    return baked.to("cpu")
-
-
-def _cameras(model: LoadedModel, options: ExportOptions) -> list[Camera]:
-    if options.cameras:
-        return training_cameras(Path(options.cameras))
-    if model.folder is not None and (model.folder / CAMERAS).is_file():
-        return training_cameras(model.folder / CAMERAS)
-    log.warning(
-        f"The model has no {CAMERAS}, so it is fitted to all directions alike. "
-        "It comes out better with --cameras FILE."
-    )
-    return []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.scene.model_io.transform import turned_sh
 from splatmerge.utils.geometry import fibonacci_sphere
 

@@ -104,8 +104,8 @@ class BlockMerge:
         given["device"] = host.own_device or given.get("device", "auto")
         device = choose_device(given["device"])
         self.pieces, self.kind, self.stopwatch = pieces, host.kind or device.type, Stopwatch(device, {})
-        self._shapes = pieces.sample(CUT_SAMPLE)
-        self.sample = Pieces.of(self._shapes).sample(KEPT_SAMPLE)
+        self._shapes = pieces.sample(CUT_SAMPLE).in_torch()
+        self.sample = Pieces.of(self._shapes).sample(KEPT_SAMPLE).in_torch()
         learns_from = Source.PHOTOS if self.data else Source.PATCH
         settings = resolve(MERGE, given, Model.of(self.sample, self.provenance), learns_from, self.kind)
         count = final_counts(settings.merge, pieces.rows)[0]  # these refuse now what they would hours later
@@ -255,14 +255,14 @@ class BlockMerge:
 
         bounds = np.cumsum([0, *(self.blocked.counts(block)[level] for block in self.blocked.blocks)])
         if in_order:
-            parts = (shipped.take(slice(start, end)) for start, end in pairwise(bounds.tolist()))
+            parts = (shipped.take(slice(start, end)).in_torch() for start, end in pairwise(bounds.tolist()))
         else:
             model = shipped.joined().rebased(self.sample.origin)
             nearest = KDTree(self.level(level).joined().means.numpy()).query(model.means.numpy())[1]
             owners = torch.from_numpy(bounds.searchsorted(nearest, "right") - 1)
             parts = (model.select(owners == block) for block in self.blocked.blocks)
         antialiased = shipped.like.antialiased or self.blocked.result_like.antialiased  # a .splat has no mark
-        marked = replace(shipped.like, antialiased=antialiased)
+        marked = replace(shipped.like.in_torch(), antialiased=antialiased)
         self.blocked.note_filter(f"shipped{level}", marked)
         for block, part in enumerate(parts):
             self.blocked.store.put(f"shipped{level}/{block}", part.rebased(self.sample.origin))
@@ -284,6 +284,5 @@ class BlockMerge:
         with self.stopwatch.phase("score"):
             if blocked.photos:
                 return on_photos(blocked, kinds, lpips), blocked.photos.scored
-            return agreements(
-                blocked, kinds, self.pieces.sample(blocked_scene.HELD_ROWS).to(blocked.device), lpips
-            )
+            sample = self.pieces.sample(blocked_scene.HELD_ROWS).in_torch().to(blocked.device)
+            return agreements(blocked, kinds, sample, lpips)

@@ -45,8 +45,8 @@ def wants_blocks(job: Job, source: Input) -> bool:
                 f"by block, which does not go with {obstacle}."
             )
         return True
-    large = pieces.rows > cutting.whole_rows(pieces.like)
-    wide = not (large or job.scene) and cutting.is_wide(pieces.sample(KEPT_SAMPLE), pieces.rows)
+    large = pieces.rows > cutting.whole_rows(pieces.like.in_torch())
+    wide = not (large or job.scene) and cutting.is_wide(pieces.sample(KEPT_SAMPLE).in_torch(), pieces.rows)
     if (large or wide) and "blocks" not in given:
         if not obstacle:
             return True

@@ -129,7 +129,7 @@ def load(
 
 def model_of(file: LoadedModel) -> Model:
     """The file's Gaussians with what their folder records. The file outranks the folder."""
-    stored, gaussians = stored_options(file), file.gaussians
+    stored, gaussians = stored_options(file), file.gaussians.in_torch()
     names = INHERITED + SURFACE_LOSSES * gaussians.primitive.flat
     settings = {name: stored[name] for name in names if name in stored}
     if stored.get("eval") and file.folder:  # the reference's split, whatever lists the scene has

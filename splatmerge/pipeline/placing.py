@@ -21,7 +21,7 @@ def checked_placement(job: Job, model: Pieces, photos: Split | None, settings: S
     def capture() -> Sequence[Camera]:
         if photos:
             return photos.relative_to(model.like.origin).train.cameras
-        return recorded_cameras(model.like, settings.photo_free.cameras, None)
+        return recorded_cameras(model.like.in_torch(), settings.photo_free.cameras, None)
 
     placement = job.output.place(job.placing, model, capture)
     if placement and settings.colours.method != "sh":

@@ -42,7 +42,7 @@ def look_at_input(job: Job, task: Task, source: Input | None, observers: Sequenc
     history.surface = surface_before(task.gaussians, task.split, settings)
     model = task.gaussians
     if source and settings.merges:
-        model = with_filter_of(model, as_trained(source.pieces.like, source.provenance, settings))
+        model = with_filter_of(model, as_trained(source.pieces.like.in_torch(), source.provenance, settings))
     with task.stopwatch.phase("evaluation"):
         history.before = figures_of(model, task.input_split, settings, task.provenance.size)
     with task.stopwatch.paused():

@@ -10,9 +10,6 @@ import numpy as np
 
 from splatmerge.options.publishing import PlacingOptions, PublishingOptions
 from splatmerge.publishing import globe
-from splatmerge.publishing.first_view import first_view
-from splatmerge.publishing.page import Page
-from splatmerge.publishing.stock_viewer import stock_viewer
 from splatmerge.scene.cameras import NO_SHIFT, Camera
 from splatmerge.scene.model_io import FORMATS, decode, encode, format_of, save_gaussians
 from splatmerge.scene.model_io.formats import find_format
@@ -90,6 +87,9 @@ class PageTarget(Target):
     _cameras: Sequence[Camera] = ()  # the capture's, placed, and counting from zero
 
     def __init__(self, path: Path, options: PublishingOptions) -> None:
+        from splatmerge.publishing.page import Page  # only a page needs torch
+        from splatmerge.publishing.stock_viewer import stock_viewer
+
         super().__init__(path, options)
         package = Path(options.viewer_package).expanduser() if options.viewer_package else None
         self._page = Page(stock_viewer(package), path.stem)
@@ -121,6 +121,8 @@ class PageTarget(Target):
         return Saved(len(decode(data, self.suffix)), self.write(data))
 
     def write(self, data: bytes) -> int:
+        from splatmerge.publishing.first_view import first_view
+
         model = decode(data, self.suffix)
         cameras = [camera.relative_to(model.origin) for camera in self._cameras]
         return super().write(self._page.around(data, first_view(model, cameras)))

@@ -67,7 +67,7 @@ class FolderOutput(Output):
         if exposures := task.split.exposures:
             for folder in (path.parent, self.folder.path):  # the reference reads the latest, in the second
                 write_exposures(folder, exposures)
-        like = model.like if isinstance(model, Pieces) else model
+        like = model.like.in_torch() if isinstance(model, Pieces) else model
         if like.field is None:
             save_gaussians(model, path)
             if like.sh_degree != settings.scene.sh_degree:  # a byte budget has cut bands on the way

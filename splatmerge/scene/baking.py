@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from splatmerge.kernels.rasterizer import rasterize
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.kernels.rasterizer.interface import Settings, Splats
-from splatmerge.kernels.rasterizer.projection import sh_basis
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, SH_C0, Gaussians, unpainted
 from splatmerge.utils.geometry import fibonacci_sphere

@@ -1,15 +1,19 @@
 """Pinhole cameras, and sets of them with their images."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from splatmerge.kernels.rasterizer.interface import NEAR
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Origin = tuple[float, float, float]  # the point of the user's frame that float32 coordinates count from
 NO_SHIFT: Origin = (0.0, 0.0, 0.0)
@@ -64,23 +68,23 @@ class Camera:
         """The part of an image [H,W,...] that is scored: all of it, or its right half."""
         return pixels[:, self.width // 2 :].contiguous() if self.right_half else pixels
 
-    def resized(self, width: int, height: int) -> "Camera":
+    def resized(self, width: int, height: int) -> Camera:
         """The same field of view at another image size."""
         x, y = width / self.width, height / self.height
         return replace(
             self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y
         )
 
-    def downscaled(self, side: int) -> "Camera":
+    def downscaled(self, side: int) -> Camera:
         """This camera, scaled down if needed so that neither side exceeds `side` pixels."""
         factor = min(1, side / max(self.width, self.height))
         return self.resized(max(1, round(factor * self.width)), max(1, round(factor * self.height)))
 
-    def centred(self) -> "Camera":
+    def centred(self) -> Camera:
         """This camera as the reference trainer sees it: with the principal point in the middle."""
         return replace(self, cx=self.width / 2, cy=self.height / 2)
 
-    def relative_to(self, origin: Origin) -> "Camera":
+    def relative_to(self, origin: Origin) -> Camera:
         """The same camera in a frame that has been moved to `origin`."""
         if not any(origin):
             return self
@@ -88,7 +92,7 @@ class Camera:
         pose[:3, 3] += pose[:3, :3] @ origin
         return replace(self, world_to_camera=pose)
 
-    def moved(self, similarity: np.ndarray) -> "Camera":
+    def moved(self, similarity: np.ndarray) -> Camera:
         """The camera that has the same view once the world has gone through p → similarity [3,4]·[p,1]."""
         scale = float(np.cbrt(np.linalg.det(similarity[:, :3])))
         turn = self.world_to_camera[:3, :3] @ similarity[:, :3].T / scale

@@ -12,8 +12,8 @@ from torch.nn.functional import linear, normalize, pad
 
 from splatmerge.kernels.hashgrid.layout import Position
 from splatmerge.kernels.hashgrid.nest import MAX_LEVELS, NestLookup, level_scales, sample
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.kernels.rasterizer.interface import Colour, Raster, SurfelStyle
-from splatmerge.kernels.rasterizer.projection import sh_basis
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.colour_field import ColourField, FieldConfig
 from splatmerge.utils.errors import UserError

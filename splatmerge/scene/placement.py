@@ -15,8 +15,8 @@ from splatmerge.scene.model_io.origin import user_positions
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.tally import defer_reports
 from splatmerge.scene.model_io.transform import moved_metadata, transform_gaussians
-from splatmerge.scene.vertical import PLY_UP, SAMPLE_ROWS, find_vertical
 from splatmerge.scene.views import Moved
+from splatmerge.utils.arrays import Array
 from splatmerge.utils.log import log
 
 SLOPE = 15.0  # degrees; unless the user asks, a ground that leans less is taken for a hillside, and left
@@ -34,7 +34,7 @@ class Placement:
     def __bool__(self) -> bool:
         return not np.array_equal(self.matrix, np.eye(4))
 
-    def of(self, model: Gaussians, origin: Origin | None = None) -> Gaussians:
+    def of(self, model: Gaussians[Array], origin: Origin | None = None) -> Gaussians[Array]:
         """The model as it is shipped. Its means count from `origin`, or else from one that suits it."""
         with defer_reports():
             return transform_gaussians(model, self.matrix, origin)
@@ -45,12 +45,12 @@ class Placement:
         origin = self.of(pieces.sample()).origin
         return pieces.map(lambda piece: self.of(piece, origin))
 
-    def warn_of_losses(self, model: Gaussians) -> None:
+    def warn_of_losses(self, model: Gaussians[Array]) -> None:
         """Name the comments and tables that placing drops. Nothing else here does."""
         if self:
             moved_metadata(model.metadata, self.matrix)
 
-    def undone(self, shipped: Gaussians, origin: Origin) -> Gaussians:
+    def undone(self, shipped: Gaussians[Array], origin: Origin) -> Gaussians[Array]:
         """A shipped model back where its views see it, with means that count from `origin`."""
         with defer_reports():
             return transform_gaussians(shipped, np.linalg.inv(self.matrix), origin)
@@ -86,7 +86,7 @@ def placement_of(
     """What the options ask for. If they leave it open, `stand_up` rights a model that clearly leans."""
     turn = np.eye(3)
     if options.upright or (stand_up and options.upright is None and not options.rotate):
-        turn = _upright(model.sample(SAMPLE_ROWS), capture(), asked=bool(options.upright))
+        turn = _upright(model, capture(), asked=bool(options.upright))
     if options.rotate:
         turn = scipy.spatial.transform.Rotation.from_euler("xyz", options.rotate, True).as_matrix() @ turn
     matrix = np.eye(4)
@@ -94,9 +94,11 @@ def placement_of(
     return Placement(matrix)
 
 
-def _upright(sample: Gaussians, cameras: Sequence[Camera], asked: bool) -> np.ndarray:
+def _upright(model: Pieces, cameras: Sequence[Camera], asked: bool) -> np.ndarray:
     """The least turn [3,3] that takes the model's up to −y."""
-    found = find_vertical(sample, cameras)
+    from splatmerge.scene.vertical import PLY_UP, SAMPLE_ROWS, find_vertical  # only this needs torch
+
+    found = find_vertical(model.sample(SAMPLE_ROWS).in_torch(), cameras)
     turn = scipy.spatial.transform.Rotation.align_vectors([PLY_UP], [found.up])[0]
     degrees = math.degrees(turn.magnitude())
     if not asked and not (found.sure and degrees > (0 if cameras else SLOPE)):

@@ -4,12 +4,16 @@ A surfel is stored as a Gaussian with no thickness: its first two axes span its 
 normal. So whatever handles rows, from the optimiser to the file formats, takes both kinds.
 """
 
+from __future__ import annotations
+
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from splatmerge.scene.colour_field import ColourField
-from splatmerge.scene.nest_field import NestField
+if TYPE_CHECKING:
+    from splatmerge.scene.colour_field import ColourField
+
 
 FLAT_LOG_SCALE = -20.0  # stands for −inf: 2e-9 units, and a product of three still fits float32
 
@@ -19,10 +23,15 @@ class Primitive:
     name: str  # as --primitive gives it
     plural: str
     axes: int  # how many of the three scales it has
-    field_type: type[ColourField]  # what --method baseline, add and cat give it
+    field_class: str  # names `field_type`, as MODULE:CLASS
     mark: str | None = None  # in a PLY's SplatRenderMode comment, and as a SOG's `model`
     recipe: Mapping[str, Any] = field(default_factory=dict, compare=False)  # defaults of options
     reducing: Mapping[str, Any] = field(default_factory=dict, compare=False)  # and in a run that reduces
+
+    @property
+    def field_type(self) -> type[ColourField]:
+        """What --method baseline, add and cat give it. It is imported only now, as it needs torch."""
+        return pkgutil.resolve_name(self.field_class)
 
     @property
     def flat(self) -> bool:
@@ -30,9 +39,9 @@ class Primitive:
         return self.axes < 3
 
 
-GAUSSIAN = Primitive("gaussian", "Gaussians", 3, ColourField)
+GAUSSIAN = Primitive("gaussian", "Gaussians", 3, "splatmerge.scene.colour_field:ColourField")
 SURFEL = Primitive(
-    *("surfel", "Surfels", 2, NestField, "2dgs"),
+    *("surfel", "Surfels", 2, "splatmerge.scene.nest_field:NestField", "2dgs"),
     # 2DGS's, and NeST's for a field.
     recipe={
         "opacity_lr": 0.05,

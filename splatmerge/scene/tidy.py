@@ -1,21 +1,24 @@
 """Cutting a model to a box or a sphere, and dropping its floaters."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
-import torch
-from torch import Tensor
 
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.lineage import Lineage
-from splatmerge.scene.model_io.pieces import Pieces, concatenated
-from splatmerge.scene.model_io.row_order import with_sources
+from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.tally import tally
+from splatmerge.utils.arrays import Array, moved_to, sigmoid, to_numpy
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
+
+if TYPE_CHECKING:
+    from splatmerge.scene.lineage import Lineage
 
 CELL_SIGMAS = 2.0  # a Gaussian's cell is the next power of two above this many of its longest deviation
 TOUCHING = 2.0  # cells: Gaussians at most this far apart are connected, so that surfaces never fall apart
@@ -24,37 +27,40 @@ VISIBLE_OPACITY = 0.05  # fainter Gaussians connect nothing, as haze would join 
 HAZE_SIGMAS = 16.0  # a faint Gaussian belongs to the nearest visible one, up to this many deviations away
 
 
-def tidied(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
+def tidied(gaussians: Gaussians[Array], options: TidyOptions) -> Gaussians[Array]:
     """The Gaussians that remain after the cropping and floater removal that `options` ask for."""
     if options == TidyOptions():
         return gaussians
     model = _within(gaussians, options)
     if options.drop_floaters and len(model):
-        model = model.select(torch.from_numpy(~floaters(model)).to(model.device))
+        model = model.select(moved_to(model.means, ~floaters(model)))
     tally("tidied", _report, len(model), len(gaussians))
     return model
 
 
-def inside(gaussians: Gaussians, region: Sequence[float]) -> Tensor:
+def inside(gaussians: Gaussians[Array], region: Sequence[float]) -> Array:
     """A mask [N] of the centres in a sphere X Y Z RADIUS or a box X Y Z X Y Z, in the file's coordinates."""
-    positions = gaussians.means.detach().cpu().double().numpy() + gaussians.origin
+    positions = to_numpy(gaussians.means).astype(np.float64) + gaussians.origin
     if len(region) == 4:
         held = np.linalg.norm(positions - region[:3], axis=1) <= region[3]
     else:
         low, high = np.sort(np.reshape(region, (2, 3)), axis=0)
         held = ((low <= positions) & (positions <= high)).all(1)
-    return torch.from_numpy(held).to(gaussians.device)
+    return moved_to(gaussians.means, held)
 
 
 def tidied_with_lineage(gaussians: Gaussians, options: TidyOptions) -> tuple[Gaussians, Lineage | None]:
     """`tidied`, and where each row went; None if the `options` ask for nothing."""
+    from splatmerge.scene.lineage import Lineage  # only these need torch
+    from splatmerge.scene.model_io.row_order import with_sources
+
     if options == TidyOptions():
         return gaussians, None
     model, kept = with_sources(lambda numbered: tidied(numbered, options), gaussians)
     return model, Lineage.start(len(gaussians), gaussians.device).moved(kept)
 
 
-def _within(gaussians: Gaussians, options: TidyOptions) -> Gaussians:
+def _within(gaussians: Gaussians[Array], options: TidyOptions) -> Gaussians[Array]:
     """The Gaussians inside the box and the sphere of `options`, where those are given."""
     for region in filter(None, (options.box, options.sphere)):
         gaussians = gaussians.select(inside(gaussians, region))
@@ -68,7 +74,7 @@ def tidied_pieces(pieces: Pieces, options: TidyOptions) -> Pieces:
     cropped = pieces.map(lambda piece: tidied(piece, replace(options, drop_floaters=False)))
     if not options.drop_floaters:
         return cropped
-    return Pieces.of(tidied(concatenated(list(cropped), cropped.like), TidyOptions(drop_floaters=True)))
+    return Pieces.of(tidied(cropped.held(), TidyOptions(drop_floaters=True)))
 
 
 def _report(kept: int, count: int) -> None:
@@ -79,10 +85,11 @@ def _report(kept: int, count: int) -> None:
     log.info(f"Tidying keeps {kept:,} of {count:,} Gaussians.")
 
 
-def floaters(gaussians: Gaussians) -> np.ndarray:
+def floaters(gaussians: Gaussians[Array]) -> np.ndarray:
     """A mask [N] of the Gaussians that lie in small clusters apart from the rest."""
-    values = (gaussians.means, gaussians.log_scales.double().exp(), gaussians.opacity_logits.sigmoid())
-    means, scales, opacities = (value.detach().cpu().double().numpy() for value in values)
+    stored = (gaussians.means, gaussians.log_scales, gaussians.opacity_logits)
+    means, log_scales, logits = (to_numpy(value).astype(np.float64) for value in stored)
+    scales, opacities = np.exp(log_scales), sigmoid(logits)
     visible = opacities >= min(VISIBLE_OPACITY, np.median(opacities))
     clusters, sizes = np.empty(len(means), int), scales.max(1)
     clusters[visible] = _clusters(means[visible], sizes[visible])

@@ -1,16 +1,21 @@
 """A scene's training and test views, and selections of them."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from splatmerge.options.model import ModelOptions
 from splatmerge.scene.cameras import NO_SHIFT, Camera, Origin, Views, inverse_depth_of, mask_of
 from splatmerge.scene.gaussians import Gaussians
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 AGREEMENT = "agreement"  # names scores against renders of the input model, as "test" does for photos
 SAMPLE_STRIDE = 8  # as many training views as --eval would have held out
@@ -41,7 +46,7 @@ class Moved(Selection):
     scale: float
 
     @classmethod
-    def by(cls, similarity: np.ndarray, views: Views) -> "Moved":
+    def by(cls, similarity: np.ndarray, views: Views) -> Moved:
         """`views` after p → similarity [3,4]·[p,1]."""
         cameras = [camera.moved(similarity) for camera in views.cameras]
         return cls(views, range(len(cameras)), cameras, float(np.linalg.norm(similarity[0, :3])))
@@ -113,20 +118,20 @@ class Split:
         views = [(camera.name, int(camera.width), int(camera.height)) for camera in self.train.cameras]
         return hashlib.sha256((json.dumps(views) + self.teacher).encode()).hexdigest()
 
-    def with_options(self, options: ModelOptions) -> "Split":
+    def with_options(self, options: ModelOptions) -> Split:
         """The split with every principal point centred, if `options` ask for that."""
         if self.teacher or not options.ignore_principal_point:  # renders match their cameras exactly
             return self
         return replace(self, train=centred(self.train), test=centred(self.test))
 
-    def moved(self, scene_transform: Sequence[float]) -> "Split":
+    def moved(self, scene_transform: Sequence[float]) -> Split:
         """A scene's views in the coordinates that this option leads to: its own, if the option is empty."""
         if not scene_transform:
             return self
         similarity = np.reshape(scene_transform, (3, 4))
         return replace(self, train=Moved.by(similarity, self.train), test=Moved.by(similarity, self.test))
 
-    def relative_to(self, origin: Origin) -> "Split":
+    def relative_to(self, origin: Origin) -> Split:
         """The same views, with camera positions that count from `origin`, as a model's means do."""
         if origin == self.origin:
             return self

@@ -1,34 +1,52 @@
 """Rotations and covariances. Quaternions are (w, x, y, z); packed covariances are xx xy xz yy yz zz."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
+import scipy
+
+from splatmerge.utils.arrays import Array, library_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # spreads any number of turns, and every 8th of them, evenly
+MIN_NORM = 1e-12  # the least length that a vector is divided by, as in torch's `normalize`
 SWEEPS = 5  # Jacobi's method converges quadratically; 3×3 matrices reach float32 precision in four
 _PACKED = (0, 1, 2, 4, 5, 8)
 _UNPACKED = (0, 1, 2, 1, 3, 4, 2, 4, 5)
 
 
-def quats_to_matrices(quats: Tensor) -> Tensor:
-    """Rotation matrices [N,3,3] of quaternions [N,4] of any non-zero length."""
-    w, x, y, z = torch.nn.functional.normalize(quats, dim=-1).unbind(-1)
-    entries = (
+def normalised(vectors: Array) -> Array:
+    """Vectors [...,D] of unit length. Those shorter than MIN_NORM stay short."""
+    return vectors / library_of(vectors).linalg.norm(vectors, axis=-1, keepdims=True).clip(min=MIN_NORM)
+
+
+def _rotation_entries(w: Any, x: Any, y: Any, z: Any) -> tuple[Any, ...]:
+    return (
         *(1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
         *(2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
         *(2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
     )
-    return torch.stack(entries, dim=-1).unflatten(-1, (3, 3))
 
 
-def multiply_quats(a: Tensor, b: Tensor) -> Tensor:
+def quats_to_matrices(quats: Array) -> Array:
+    """Rotation matrices [N,3,3] of quaternions [N,4] of any non-zero length."""
+    library = library_of(quats)
+    entries = _rotation_entries(*library.moveaxis(normalised(quats), -1, 0))
+    return library.stack(entries, axis=-1).reshape(*quats.shape[:-1], 3, 3)
+
+
+def multiply_quats(a: Array, b: Array) -> Array:
     """The products [N,4] whose rotation is b's followed by a's."""
-    a, b = torch.broadcast_tensors(a, b)
-    real = a[..., :1] * b[..., :1] - (a[..., 1:] * b[..., 1:]).sum(-1, keepdim=True)
-    imaginary = a[..., :1] * b[..., 1:] + b[..., :1] * a[..., 1:] + torch.linalg.cross(a[..., 1:], b[..., 1:])
-    return torch.cat((real, imaginary), dim=-1)
+    library, shape = library_of(a), np.broadcast_shapes(a.shape, b.shape)
+    a, b = library.broadcast_to(a, shape), library.broadcast_to(b, shape)
+    real = a[..., :1] * b[..., :1] - (a[..., 1:] * b[..., 1:]).sum(-1)[..., None]
+    across = library.cross(a[..., 1:], b[..., 1:], axis=-1)
+    return library.concatenate((real, a[..., :1] * b[..., 1:] + b[..., :1] * a[..., 1:] + across), axis=-1)
 
 
 def relative_quats(frames: Tensor, quats: Tensor) -> Tensor:
@@ -50,6 +68,22 @@ def covariance_matrices(scales: Tensor, quats: Tensor) -> Tensor:
     """R·diag(scales²)·Rᵀ [N,3,3] from standard deviations [N,3] and quaternions [N,4]."""
     axes = quats_to_matrices(quats) * scales[..., None, :]
     return multiply_matrices(axes, axes.mT)
+
+
+def principal_axes(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 log-scales [N,3] and unit quaternions [N,4] for the covariances M·Mᵀ of doubles M [N,3,3].
+
+    A matrix that is not finite gives NaN and a quaternion of zeros.
+    """
+    usable = np.isfinite(matrices).all(axis=(1, 2))
+    log_scales, units = np.full((len(matrices), 3), np.nan), np.zeros((len(matrices), 4))
+    if usable.any():
+        axes, lengths, _ = np.linalg.svd(matrices[usable])
+        axes *= np.sign(np.linalg.det(axes))[:, None, None]
+        with np.errstate(divide="ignore"):
+            log_scales[usable] = np.log(lengths)
+        units[usable] = scipy.spatial.transform.Rotation.from_matrix(axes).as_quat(scalar_first=True)
+    return log_scales.astype(np.float32), units.astype(np.float32)
 
 
 def pack_symmetric(matrices: Tensor) -> Tensor:
@@ -85,9 +119,10 @@ def diagonalise(matrices: Tensor, quats: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin, moved = angle.cos(), angle.sin(), angle.tan() * across[r]
         diagonal[p], diagonal[q] = diagonal[p] + moved, diagonal[q] - moved
         across[q], across[p] = cos * across[q] + sin * across[p], cos * across[p] - sin * across[q]
-        across[r] = torch.zeros_like(moved)
+        across[r] = moved.new_zeros(moved.shape)
         cos, sin = (0.5 * angle).cos(), (0.5 * angle).sin()
         real, imaginary[r] = cos * real - sin * imaginary[r], cos * imaginary[r] + sin * real
         along_p, along_q = imaginary[p], imaginary[q]
         imaginary[p], imaginary[q] = cos * along_p + sin * along_q, cos * along_q - sin * along_p
-    return torch.stack(diagonal, dim=1), torch.stack((real, *imaginary), dim=1)
+    stack = library_of(quats).stack
+    return stack(diagonal, axis=1), stack((real, *imaginary), axis=1)

@@ -1,12 +1,12 @@
 """Mapping a function over a long sequence on threads, with only a few results in memory."""
 
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
-
-import torch
 
 MAX_THREADS = 8  # each holds an item and its temporaries, and more would wait for the disk
 
@@ -15,7 +15,12 @@ Result = TypeVar("Result")
 
 
 def thread_count() -> int:
-    return min(torch.get_num_threads(), MAX_THREADS)
+    """As many as torch uses. Work that does not load it takes OMP_NUM_THREADS, or else the usable cores."""
+    if torch := sys.modules.get("torch"):
+        return min(torch.get_num_threads(), MAX_THREADS)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min((asked.isdecimal() and int(asked)) or cores, MAX_THREADS)
 
 
 def ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -7,8 +7,9 @@ from splatmerge.kernels.cpu.lanes import Batch, Lanes, Vec3, gather3, lanes, max
 from splatmerge.kernels.cpu.maths import dot
 from splatmerge.kernels.cpu.source import Gaussian, Source
 from splatmerge.kernels.cpu.view import View
+from splatmerge.kernels.rasterizer.harmonics import SH_BANDS
 from splatmerge.kernels.rasterizer.interface import SH_C0
-from splatmerge.kernels.rasterizer.projection import MAX_BASE, SH_BANDS
+from splatmerge.kernels.rasterizer.projection import MAX_BASE
 
 MAX_COEFFICIENTS = 16
 LEAST_DISTANCE = 1e-12  # from the camera, as in torch's normalize

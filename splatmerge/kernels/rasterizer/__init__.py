@@ -1,24 +1,29 @@
 """A differentiable tile rasteriser for 3D Gaussians and surfels, on CUDA or on CPU threads.
 
-What it takes and returns is in interface.py.
+What it takes and returns is in interface.py. Back ends load on demand: torch and Numba are slow to load,
+reading a model file needs neither, and a GPU run never needs Numba.
 """
 
+from __future__ import annotations
+
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from splatmerge.kernels.loader import runs_kernels
-from splatmerge.kernels.rasterizer import cuda
 from splatmerge.kernels.rasterizer.interface import Pinhole, Raster, Settings, Splats, Texture
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _back_end(splats: Splats, settings: Settings) -> ModuleType:
+    from splatmerge.kernels.loader import runs_kernels
+
     if settings.surfels and splats.covariances is not None:
         raise ValueError("surfels need scales and quats")
     if runs_kernels(splats.means):
+        from splatmerge.kernels.rasterizer import cuda
+
         return cuda
-    # On demand: Numba is slow to load, and a GPU run never needs it.
     from splatmerge.kernels.rasterizer import cpu, cpu_surfels
 
     return cpu_surfels if settings.surfels else cpu
@@ -43,6 +48,8 @@ def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
 
 def release_buffers() -> None:
     """Free the GPU memory that renders without gradients keep for the next one."""
+    from splatmerge.kernels.rasterizer import cuda
+
     cuda.spare_frames.clear()
 
 
@@ -55,6 +62,8 @@ def add_scores(
     0, sensitivity: (opacity · ∂(r+g+b)/∂α)², with the opacity after antialiasing;
     1, removal error: the squared change of r, g and b if it were deleted, Σ (α · ∂channel/∂α)².
     """
+    import torch
+
     if mask is not None and (mask.shape, mask.dtype) != ((camera.height, camera.width), torch.bool):
         raise ValueError(f"mask must be bool [{camera.height},{camera.width}]")
     _back_end(splats, settings).add_scores(scores, splats, camera, settings, mask)

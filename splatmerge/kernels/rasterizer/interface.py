@@ -1,15 +1,18 @@
 """What every rasteriser back end takes and returns. N = Gaussians, K = SH coefficients, H×W = image."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from splatmerge.utils.errors import UserError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from splatmerge.kernels.hashgrid.nest import NestLookup
 
 # The reference rasteriser's conventions. The kernels receive these as macros.
@@ -98,10 +101,10 @@ class Splats:
             if value is not None and value.shape != shape:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {shape}")
 
-    def select(self, rows: Tensor) -> "Splats":
+    def select(self, rows: Tensor) -> Splats:
         return Splats(**{name: v.index_select(0, rows) for name, v in vars(self).items() if v is not None})
 
-    def up_to_degree(self, sh_degree: int) -> "Splats":
+    def up_to_degree(self, sh_degree: int) -> Splats:
         return self if self.sh is None else replace(self, sh=self.sh[:, : (sh_degree + 1) ** 2])
 
 
@@ -149,7 +152,7 @@ class Texture:
     The grid is read where the ray meets the surfel, or at its centre where the screen filter prevails.
     """
 
-    lookup: "NestLookup"
+    lookup: NestLookup
     grid: Tensor  # flat
     features: Tensor | None = None  # [N,F], added to the first F values
 

@@ -1,11 +1,11 @@
 """Projection and spherical harmonics in plain PyTorch, for any device and float type."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.kernels.rasterizer.interface import (
     FOV_CLAMP,
     MIN_COMPENSATION,
@@ -113,44 +113,6 @@ def sh_colours(sh: Tensor, directions: Tensor, rules: Rules | None = None) -> Te
     if rules and rules.clamps_base:
         colours = colours - SH_C0 * torch.nn.functional.softshrink(sh[:, 0], MAX_BASE)
     return colours.clamp(0, rules.max_colour if rules else None)
-
-
-def _first_band(x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, ...]:
-    return -0.4886025119029199 * y, 0.4886025119029199 * z, -0.4886025119029199 * x
-
-
-def _second_band(x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, ...]:
-    xx, yy, zz = x * x, y * y, z * z
-    return (
-        1.0925484305920792 * x * y,
-        -1.0925484305920792 * y * z,
-        0.31539156525252005 * (2 * zz - xx - yy),
-        -1.0925484305920792 * x * z,
-        0.5462742152960396 * (xx - yy),
-    )
-
-
-def _third_band(x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, ...]:
-    xx, yy, zz = x * x, y * y, z * z
-    return (
-        -0.5900435899266435 * y * (3 * xx - yy),
-        2.890611442640554 * x * y * z,
-        -0.4570457994644658 * y * (4 * zz - xx - yy),
-        0.3731763325901154 * z * (2 * zz - 3 * xx - 3 * yy),
-        -0.4570457994644658 * x * (4 * zz - xx - yy),
-        1.445305721320277 * z * (xx - yy),
-        -0.5900435899266435 * x * (xx - 3 * yy),
-    )
-
-
-SH_BANDS = _first_band, _second_band, _third_band  # the CPU's kernels compile these too
-
-
-def sh_basis(directions: Tensor, count: int) -> Tensor:
-    """The first `count` (1, 4, 9 or 16) real spherical harmonics [N,count] of unit vectors [N,3]."""
-    x, y, z = directions.T.contiguous()
-    terms = [term for band in SH_BANDS[: math.isqrt(count) - 1] for term in band(x, y, z)]
-    return torch.stack((torch.full_like(x, SH_C0), *terms), dim=-1)
 
 
 def colours_of(

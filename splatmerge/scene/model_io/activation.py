@@ -5,6 +5,7 @@ import math
 import numpy as np
 import scipy
 
+OPACITY_SLACK = 1e-3  # quantised opacities may overshoot [0,1] by a rounding error
 MIN_ROWS = 50  # fewer logits may all lie within [0,1] by chance
 MIN_SPREAD = 0.25  # logits that all began at one value in [0,1] stay closer than this for a few steps
 NEARLY_OPAQUE = 0.9  # and no trainer begins them this high

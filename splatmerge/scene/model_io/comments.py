@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from splatmerge.kernels.rasterizer.interface import DILATION
 from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians
@@ -105,7 +105,7 @@ def is_users_own(comment: str) -> bool:
     return bool(comment) and not ours and _says_antialiased(comment) is None
 
 
-def comments_of(gaussians: Gaussians) -> list[str]:
+def comments_of(gaussians: Gaussians[Any]) -> list[str]:
     """The comments to write, except MIP_MARK. Any that state the SH degree or the bounds are updated."""
     comments = []
     for comment in gaussians.metadata.comments:
@@ -124,7 +124,7 @@ def comments_of(gaussians: Gaussians) -> list[str]:
     return comments
 
 
-def ply_comments(gaussians: Gaussians) -> list[str]:
+def ply_comments(gaussians: Gaussians[Any]) -> list[str]:
     """Like `comments_of`, with PLAIN_MARK where it is known to hold: a PLY with no mark may be either."""
     plain = gaussians.metadata.plain and not (gaussians.antialiased or gaussians.primitive.mark)
     return comments_of(gaussians) + [PLAIN_MARK] * plain
@@ -134,7 +134,7 @@ def variance_comment(variance: float) -> str:
     return f"{_VARIANCE} {variance:g}"
 
 
-def users_comments(gaussians: Gaussians) -> tuple[str, ...]:
+def users_comments(gaussians: Gaussians[Any]) -> tuple[str, ...]:
     """Like `comments_of`, without the comments that state the screen filter and the primitive."""
     return tuple(comments_of(replace(gaussians, antialiased=False, primitive=GAUSSIAN)))
 

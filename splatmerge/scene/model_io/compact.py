@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
@@ -13,14 +11,14 @@ from splatmerge.scene.cameras import NO_SHIFT
 from splatmerge.scene.colour_field import GRID_KEY, MAX_HASHMAP, MIN_HASHMAP, ColourField, FieldConfig
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io import checkpoint
+from splatmerge.scene.model_io.activation import OPACITY_SLACK
 from splatmerge.scene.model_io.foreign import listed
 from splatmerge.scene.model_io.limits import FormatError, MissingColours, reading
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.unpickle import unpickle
-from splatmerge.utils.geometry import quats_to_matrices
+from splatmerge.utils.geometry import principal_axes, quats_to_matrices
 
 FIELD_FILE = "point_cloud.pth"
-OPACITY_SLACK = 1e-3  # quantised opacities may overshoot [0,1] by a rounding error
 
 
 def undo_activation(gaussians: Gaussians) -> Gaussians:
@@ -46,23 +44,8 @@ def _principal_axes(scales: Tensor, quats: Tensor) -> tuple[Tensor, Tensor]:
     """
     squares = quats.double().square().sum(1)[:, None, None]
     matrices = torch.lerp(torch.eye(3).double(), quats_to_matrices(quats.double()), squares)
-    return principal_axes(matrices.where(squares > 0, torch.nan) * scales[:, None])
-
-
-def principal_axes(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-scales [N,3] and unit quaternions [N,4] for the covariances M·Mᵀ of doubles M [N,3,3].
-
-    A matrix that is not finite gives a row that `sanitise` drops.
-    """
-    usable = matrices.isfinite().flatten(1).all(1)
-    log_scales, units = torch.full_like(matrices[:, 0], torch.nan), matrices.new_zeros(len(matrices), 4)
-    if usable.any():
-        axes, lengths, _ = np.linalg.svd(matrices[usable].numpy())
-        axes *= np.sign(np.linalg.det(axes))[:, None, None]
-        log_scales[usable] = torch.from_numpy(lengths).log()
-        rotations = scipy.spatial.transform.Rotation.from_matrix(axes)
-        units[usable] = torch.from_numpy(rotations.as_quat(scalar_first=True))
-    return log_scales.float(), units.float()
+    log_scales, units = principal_axes((matrices.where(squares > 0, torch.nan) * scales[:, None]).numpy())
+    return torch.from_numpy(log_scales), torch.from_numpy(units)
 
 
 def with_field(model: LoadedModel) -> LoadedModel:

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
 from splatmerge.scene.model_io import ply_columns, quantise
 from splatmerge.scene.model_io import ply_container as container
 from splatmerge.scene.model_io.chunks import CHUNK, in_chunks
@@ -90,7 +90,7 @@ def open_pieces(file: BinaryIO, header: Header) -> Pieces:
     values = ((np.arange(256, dtype=np.float32) + 0.5) / 128 - 1) * REST_LIMIT
     values[[0, -1]] = -REST_LIMIT, REST_LIMIT
 
-    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+    def decode(rows: slice, origin: Origin | None) -> Piece:
         stored = [
             slice(runs[n][0] + own.start, runs[n][0] + own.stop, own.step) for n, own in spans(starts, rows)
         ]
@@ -138,15 +138,15 @@ def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray,
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))
 
 
-def _rounded(piece: Gaussians, ranges: quantise.Ranges, keys: np.ndarray) -> np.ndarray:
+def _rounded(piece: Piece, ranges: quantise.Ranges, keys: np.ndarray) -> np.ndarray:
     """Records with sorting keys. Values that do not depend on a chunk's bounds are quantised already."""
     sh = ranges.sh(piece, np.inf, REST_LIMIT)
     rest = np.floor(128 * (sh[:, 1:] / REST_LIMIT + 1)).clip(0, 255).astype(np.uint8)
-    largest, others = quantise.drop_largest(piece.quats.numpy())
+    largest, others = quantise.drop_largest(piece.quats)
     rotation = np.column_stack((largest, np.rint((others / np.sqrt(2) + 0.5) * 1023).clip(0, 1023)))
     return records(
         key=keys,
-        means=piece.means.numpy(),
+        means=piece.means,
         log_scales=ranges.log_scales(piece, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT),
         rgb=0.5 + SH_C0 * sh[:, 0],
         rotation=quantise.pack_bits(rotation, _ROTATION_BITS),
@@ -173,19 +173,19 @@ def _chunked(rows: np.ndarray, origin: Origin) -> list[np.ndarray]:
     return [np.hstack((position_bounds, scale_bounds, colour_bounds)), vertices, rows["rest"]]
 
 
-def sort_keys(pieces: Pieces, subject: Subject | None = None) -> Callable[[Gaussians], np.ndarray]:
+def sort_keys(pieces: Pieces, subject: Subject | None = None) -> Callable[[Piece], np.ndarray]:
     """The function that gives the keys [N] by which a piece's rows are stored."""
-    around, extremes = subject or Subject.of(pieces), pieces.survey.corners.means.numpy()
-    return lambda piece: around.keys(piece.means.numpy(), extremes)
+    around, extremes = subject or Subject.of(pieces), pieces.survey.corners.means
+    return lambda piece: around.keys(piece.means, extremes)
 
 
-def file_order(gaussians: Gaussians) -> np.ndarray:
+def file_order(gaussians: Gaussians[Any]) -> np.ndarray:
     """The rows [N] of a model in the order in which `write` stores them."""
     pieces = Pieces.of(gaussians)
     return sort_keys(pieces)(pieces.take(slice(None))).argsort(kind="stable")
 
 
-def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
+def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO, clip: bool) -> None:
     """Write a finite model with unit quaternions, by way of a scratch file, as fillers add to the count."""
     pieces, ranges = Pieces.of(gaussians), quantise.Ranges("Compressed PLY", clip)
     like, corners, subject = pieces.like, pieces.survey.corners, Subject.of(pieces)

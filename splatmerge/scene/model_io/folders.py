@@ -91,3 +91,13 @@ def kernel_size(path: Path) -> str | None:
     """The screen filter's px² in the cfg_args of a model's folder, as Mip-Splatting and its forks save it."""
     folder = find_model_folder(path)
     return search_file(folder / "cfg_args", r"\bkernel_size=([^,)]+)") if folder else None
+
+
+def nest_run_folder(path: Path) -> Path | None:
+    """The folder to look for a field in; None if NeST would not have given a file this name."""
+    if path.name != "point_cloud.ply" and path.suffix != ".pth":
+        return None
+    saved = (
+        place for place in (path.absolute(), path.resolve()) if place.parent.parent.name == "point_cloud"
+    )
+    return next((place.parents[2] for place in saved), path.parent)

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from splatmerge.kernels.rasterizer.interface import DILATION
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians, Piece
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import compressed_ply, gltf, ply, sog, sog_reader, sog_writer, splat, spz
 from splatmerge.scene.model_io.limits import MAX_GAUSSIANS, peek
@@ -17,6 +17,7 @@ from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.ply_container import read_header
 from splatmerge.scene.model_io.quantise import ready_to_round
 from splatmerge.scene.primitives import GAUSSIAN, Primitive
+from splatmerge.utils.arrays import Array
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -50,7 +51,7 @@ class Format:
     max_count: Callable[[int], int] = lambda _: MAX_GAUSSIANS  # at an SH degree
     keeps_surfels: bool = True  # if not, they are written as thin Gaussians
     # If `write` sorts the rows: for a whole model, the function that gives a piece's keys [N].
-    sort_keys: Callable[[Pieces], Callable[[Gaussians], np.ndarray]] | None = None
+    sort_keys: Callable[[Pieces], Callable[[Piece], np.ndarray]] | None = None
 
     @property
     def required_options(self) -> dict[str, Any]:
@@ -61,16 +62,16 @@ class Format:
     def primitive_for(self, primitive: Primitive) -> Primitive:
         return primitive if self.keeps_surfels else GAUSSIAN
 
-    def storable(self, gaussians: Gaussians) -> Gaussians:
+    def storable(self, gaussians: Gaussians[Array]) -> Gaussians[Array]:
         """The model, converted to a primitive that this format holds."""
         return gaussians.with_primitive(self.primitive_for(gaussians.primitive))
 
-    def ready(self, gaussians: Gaussians | Pieces) -> Pieces:
+    def ready(self, gaussians: Gaussians[Any] | Pieces) -> Pieces:
         """The rows as `write` needs them: finite and with unit quaternions, if the format rounds."""
         pieces = Pieces.of(gaussians)
         return pieces.map(lambda piece: ready_to_round(self.storable(piece))) if self.rounds else pieces
 
-    def warn_of_losses(self, gaussians: Gaussians) -> None:
+    def warn_of_losses(self, gaussians: Gaussians[Any]) -> None:
         """Warn of the metadata and antialiasing settings that this format cannot store."""
         comments, tables = gaussians.metadata.comments, gaussians.metadata.tables
         lost = Metadata(() if self.keeps_comments else comments, () if self.keeps_tables else tables).names()

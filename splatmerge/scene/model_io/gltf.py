@@ -7,23 +7,21 @@ from functools import lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.scene.cameras import NO_SHIFT, Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import gltf_container, gltf_scene, limits, quantise
+from splatmerge.scene.model_io.activation import OPACITY_SLACK
 from splatmerge.scene.model_io.comments import comments_of, parse_comments
-from splatmerge.scene.model_io.compact import OPACITY_SLACK, principal_axes
 from splatmerge.scene.model_io.gltf_container import Glb
 from splatmerge.scene.model_io.gltf_scene import EXTENSION, LINEAR, SRGB
 from splatmerge.scene.model_io.limits import FormatError, check_count, damaged, well_formed
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin
 from splatmerge.scene.model_io.pieces import Pieces, spans
 from splatmerge.scene.model_io.transform import FIT_DIRECTIONS, axes_matrix, transform_gaussians
-from splatmerge.utils.geometry import fibonacci_sphere, multiply_quats, quats_to_matrices
+from splatmerge.utils.geometry import fibonacci_sphere, principal_axes, quats_to_matrices
 from splatmerge.utils.log import log
 from splatmerge.utils.version import VERSION
 
@@ -39,26 +37,25 @@ SH_ATTRIBUTES = [
 _ROTATION, _SCALE, _OPACITY = (f"{EXTENSION}:{name}" for name in ("ROTATION", "SCALE", "OPACITY"))
 
 
-def _to_srgb(sh: Tensor) -> Tensor:
+def _to_srgb(sh: np.ndarray) -> np.ndarray:
     """The coefficients [N,K,3] that best give the sRGB encoding of the linear light in `sh`."""
-    basis = sh_basis(torch.from_numpy(fibonacci_sphere(FIT_DIRECTIONS)).float(), sh.shape[1])
-    fit, blocks = torch.linalg.pinv(basis), []
-    for block in sh.split(BLOCK_ROWS):
-        light = (0.5 + basis @ block).clamp(min=0)
+    basis = sh_basis(fibonacci_sphere(FIT_DIRECTIONS).astype(np.float32), sh.shape[1])
+    fit, blocks = np.linalg.pinv(basis), []
+    for block in np.split(sh, range(BLOCK_ROWS, len(sh), BLOCK_ROWS)):
+        light = (0.5 + basis @ block).clip(min=0)
         blocks.append(
-            fit @ (torch.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055) - 0.5)
+            fit @ (np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055) - 0.5)
         )
-    return torch.cat(blocks)
+    return np.concatenate(blocks)
 
 
-def _rotated(
-    gaussians: Gaussians, turn: np.ndarray, sign: int = 1, origin: Origin | None = None
-) -> Gaussians:
+def _rotated(gaussians: Piece, turn: np.ndarray, sign: int = 1, origin: Origin | None = None) -> Piece:
     """Rotate the model by `turn` [3,3]. A half turn gives other tools' quaternions; `sign` −1 undoes it."""
     turned = transform_gaussians(gaussians, np.column_stack((turn, np.zeros(3))), origin)
     if not np.array_equal(turn, HALF_TURN[:3, :3]):
         return turned
-    return replace(turned, quats=multiply_quats(torch.tensor([0.0, 0, 0, sign]), gaussians.quats))
+    # The product of (0, 0, 0, sign) and each quaternion.
+    return replace(turned, quats=gaussians.quats[:, ::-1] * np.array([-sign, -sign, sign, sign], np.float32))
 
 
 def _degree(primitive: dict[str, Any]) -> int:
@@ -89,7 +86,7 @@ def _readers(glb: Glb, primitive: dict[str, Any]) -> list[Callable[[slice], np.n
     return [reader(slice(None))[rows].__getitem__ for reader in readers]
 
 
-def _decoded(columns: list[np.ndarray], primitive: dict[str, Any]) -> Gaussians:
+def _decoded(columns: list[np.ndarray], primitive: dict[str, Any]) -> Piece:
     """Gaussians in a primitive's own coordinates, from rows of the attributes that `_readers` lists."""
     means, scales, xyzw, alphas, *sh = (column.astype(np.float32, copy=False) for column in columns)
     if (scales < 0).any() or (np.abs(alphas - 0.5) > 0.5 + OPACITY_SLACK).any():
@@ -103,14 +100,15 @@ def _decoded(columns: list[np.ndarray], primitive: dict[str, Any]) -> Gaussians:
     return replace(gaussians, sh=_to_srgb(gaussians.sh)) if linear else gaussians
 
 
-def _deformed(gaussians: Gaussians, linear: np.ndarray) -> Gaussians:
+def _deformed(gaussians: Piece, linear: np.ndarray) -> Piece:
     """Apply any linear map [3,3] to the Gaussians' shapes, and its rotation alone to their colours."""
     left, stretch, right = np.linalg.svd(linear)
     if stretch[0] - stretch[2] <= EVEN_STRETCH * stretch[0]:
         gaussians = replace(gaussians, log_scales=gaussians.log_scales + float(np.log(stretch[1])))
     else:
-        axes = quats_to_matrices(gaussians.quats.double()) * gaussians.log_scales.double().exp()[:, None]
-        log_scales, quats = principal_axes(torch.from_numpy(right.T * stretch @ right) @ axes)
+        quats, log_scales = gaussians.quats.astype(np.float64), gaussians.log_scales.astype(np.float64)
+        axes = quats_to_matrices(quats) * np.exp(log_scales)[:, None]
+        log_scales, quats = principal_axes(right.T * stretch @ right @ axes)
         gaussians = replace(gaussians, log_scales=log_scales, quats=quats)
     return _rotated(gaussians, (left @ right).round(12), -1)
 
@@ -134,14 +132,14 @@ def _scene(glb: Glb, file_bytes: int, to_ply: np.ndarray) -> Pieces:
     readers = lru_cache(2)(lambda index: _readers(glb, placed[index].primitive))
 
     @well_formed("glTF document")
-    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+    def decode(rows: slice, origin: Origin | None) -> Piece:
         tables, positions = [], []
         for index, own in spans(starts, rows):
             local = _decoded([reader(own) for reader in readers(index)], placed[index].primitive)
             linear, shift = np.hsplit((to_ply @ placed[index].matrix)[:3], [3])
-            positions.append(local.means.numpy() @ linear.T + shift.T)
+            positions.append(local.means @ linear.T + shift.T)
             tables.append(_deformed(local, linear).with_sh_degree(degree).tensors())
-        joined: dict = {name: torch.cat([table[name] for table in tables]) for name in tables[0]}
+        joined: dict = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
         joined["means"], origin = split_origin(np.concatenate(positions), joined["log_scales"], far, origin)
         return Gaussians(**joined, origin=origin)
 
@@ -170,23 +168,23 @@ def max_count(sh_degree: int) -> int:
     return gltf_container.MAX_FILE_BYTES // (4 * (12 + 3 * (sh_degree + 1) ** 2))
 
 
-def _attributes(gaussians: Gaussians, origin: Origin) -> dict[str, np.ndarray]:
+def _attributes(gaussians: Piece, origin: Origin) -> dict[str, np.ndarray]:
     """Each glTF attribute's array [N,C], in glTF's axes and with positions that count from `origin`."""
     turned = _rotated(gaussians, HALF_TURN[:3, :3], origin=origin)
-    sh, alphas = turned.sh.numpy(), quantise.opacities(turned)[:, None]
+    sh, alphas = turned.sh, quantise.opacities(turned)[:, None]
     colours = (0.5 + SH_C0 * sh[:, 0]).clip(0, 1)
     light = np.where(colours < 0.04045, colours / 12.92, ((colours + 0.055) / 1.055) ** 2.4)
     return {
-        "POSITION": turned.means.numpy(),
+        "POSITION": turned.means,
         "COLOR_0": quantise.to_bytes(255 * np.hstack((light, alphas))),  # for viewers that draw points
         **{name: sh[:, index] for index, name in enumerate(SH_ATTRIBUTES[: sh.shape[1]])},
         _OPACITY: alphas,
-        _SCALE: turned.log_scales.exp().numpy(),
-        _ROTATION: turned.quats.roll(-1, dims=1).numpy(),  # last, so that a tail of zeros is noticed
+        _SCALE: np.exp(turned.log_scales),
+        _ROTATION: np.roll(turned.quats, -1, axis=1),  # last, so that a tail of zeros is noticed
     }
 
 
-def write(gaussians: Gaussians | Pieces, file: BinaryIO) -> None:
+def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO) -> None:
     """Write a finite model with unit quaternions. Its origin becomes the node's translation."""
     pieces = Pieces.of(gaussians)
     corners = pieces.survey.corners
@@ -194,7 +192,7 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO) -> None:
     if comments := comments_of(corners):
         extras["ply_comments"] = comments  # they speak of the PLY's axes, which reading restores
 
-    def bare(piece: Gaussians) -> Gaussians:
+    def bare(piece: Piece) -> Piece:
         return replace(piece, metadata=Metadata(), origin=NO_SHIFT)
 
     shift = _rotated(bare(pieces.sample()), HALF_TURN[:3, :3]).origin

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from splatmerge.scene.model_io.gltf_container import Glb
 from splatmerge.scene.model_io.limits import FormatError, damaged, json_numbers
+from splatmerge.utils.geometry import quats_to_matrices
 from splatmerge.utils.log import log
 
 EXTENSION = "KHR_gaussian_splatting"
@@ -30,9 +30,11 @@ def _local_matrix(node: dict[str, Any]) -> np.ndarray:
     if "matrix" in node:
         return json_numbers(node["matrix"], (16,), "node's matrix").reshape(4, 4).T
     xyzw = json_numbers(node.get("rotation", (0, 0, 0, 1)), (4,), "node's rotation")
-    turn = scipy.spatial.transform.Rotation.from_quat(xyzw)
+    if not xyzw.any():
+        raise damaged("one of its nodes has a rotation of zeros")
+    turn = quats_to_matrices(np.roll(xyzw, 1))
     matrix = np.eye(4)
-    matrix[:3, :3] = turn.as_matrix() * json_numbers(node.get("scale", (1, 1, 1)), (3,), "node's scale")
+    matrix[:3, :3] = turn * json_numbers(node.get("scale", (1, 1, 1)), (3,), "node's scale")
     matrix[:3, 3] = json_numbers(node.get("translation", (0, 0, 0)), (3,), "node's translation")
     return matrix
 

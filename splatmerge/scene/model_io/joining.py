@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.primitives import GAUSSIAN
+from splatmerge.utils.arrays import low_median
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
@@ -27,7 +27,7 @@ def join(models: Sequence[Pieces], names: Sequence[str]) -> Pieces:
             raise UserError(f"{name} has a colour field. Bake it first, as splatmerge export does.")
     if len({model.like.primitive.name for model in models}) > 1:
         log.warning("The surfels are joined as thin Gaussians, which look a little different.")
-        models = [model.map(partial(Gaussians.with_primitive, primitive=GAUSSIAN)) for model in models]
+        models = [model.map(lambda piece: piece.with_primitive(GAUSSIAN)) for model in models]
     antialiased, variance = _filter(models, names)
     like = replace(
         models[0].like.with_sh_degree(max(model.like.sh_degree for model in models)),
@@ -56,7 +56,7 @@ def _filter(models: Sequence[Pieces], names: Sequence[str]) -> tuple[bool, float
 
 def _origin(models: Sequence[Pieces], names: Sequence[str]) -> Origin:
     """That of the model with the finest Gaussians. Refuses another that float32 cannot hold from there."""
-    widths = [float(model.sample().log_scales.median(1).values.median().exp()) for model in models]
+    widths = [np.exp(low_median(np.median(model.sample().log_scales, axis=1))) for model in models]
     finest = int(np.argmin(np.nan_to_num(widths, nan=np.inf)))
     origin = models[finest].like.origin
     for model, name, width in zip(models, names, widths, strict=True):

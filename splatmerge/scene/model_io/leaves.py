@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians, Piece
 from splatmerge.scene.model_io import quantise, streamed
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sog_writer import META
@@ -38,7 +37,7 @@ _CHUNK_FILES = {  # by the name of the index
     TILESET: re.compile(rf"{TILE}|\..*"),
 }
 
-Chunk = Gaussians | bytes  # Gaussians to quantise, or a packed file whose codes are kept as they are
+Chunk = Gaussians[Any] | bytes  # Gaussians to quantise, or a packed file whose codes are kept as they are
 Node = dict[str, Any]
 
 
@@ -51,11 +50,12 @@ class Overhead(NamedTuple):
     size: Callable[[bytes], int]  # of a packed file, once it is stored as a chunk
 
 
-def bounding_box(gaussians: Gaussians, deviations: float = 1) -> np.ndarray:
+def bounding_box(gaussians: Piece, deviations: float = 1) -> np.ndarray:
     """The bounding box [2,3] of the Gaussians out to so many standard deviations, in the user's frame."""
-    axes = quats_to_matrices(gaussians.quats) * gaussians.log_scales.exp()[:, None]
-    means, extents = gaussians.means.double(), deviations * axes.double().norm(dim=2)
-    return torch.stack(((means - extents).amin(0), (means + extents).amax(0))).numpy() + gaussians.origin
+    axes = quats_to_matrices(gaussians.quats) * np.exp(gaussians.log_scales)[:, None]
+    extents = deviations * np.sqrt(np.einsum("nij,nij->in", axes, axes, dtype=np.float64, order="C"))
+    means = gaussians.means.T
+    return np.stack(((means - extents).min(axis=1), (means + extents).max(axis=1))) + gaussians.origin
 
 
 def union(boxes: Sequence[np.ndarray]) -> np.ndarray:
@@ -155,15 +155,15 @@ def claim_model(
             yield
 
 
-def even_leaves(pieces: Pieces) -> Iterator[Gaussians]:
+def even_leaves(pieces: Pieces) -> Iterator[Piece]:
     """A finite model, cut evenly along its Morton order."""
-    count, extremes = pieces.survey.count, pieces.survey.corners.means.numpy()
+    count, extremes = pieces.survey.count, pieces.survey.corners.means
 
-    def keyed(piece: Gaussians) -> np.ndarray:
-        columns = {name: value.numpy() for name, value in piece.tensors().items()}
+    def keyed(piece: Piece) -> np.ndarray:
+        columns = piece.tensors()
         return records(key=quantise.morton_keys(columns["means"], extremes), **columns)
 
     leaves = -(-count // LEAF_ROWS)
     for rows in batched(pieces.in_order(keyed), -(-count // leaves)) if count else ():
-        columns: dict = {name: torch.from_numpy(rows[name].copy()) for name in pieces.like.tensors()}
+        columns: dict = {name: rows[name].copy() for name in pieces.like.tensors()}
         yield replace(pieces.like, **columns)

@@ -12,6 +12,7 @@ import numpy as np
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import note_input
 
+ZIP_MAGIC = b"PK\x03\x04"
 MAX_GAUSSIANS = 2_000_000_000  # in a file that is read in pieces: other tools count rows in 32 bits
 MAX_HELD = 200_000_000  # in memory at once, 47 GB at SH degree 3: beyond what one GPU can train
 MAX_HEADER_BYTES = 1 << 20  # real PLY headers take under 2 kB

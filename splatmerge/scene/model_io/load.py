@@ -11,23 +11,12 @@ import numpy as np
 
 from splatmerge.options.stored import NO_HINTS, Hints
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import (
-    compact,
-    field_files,
-    folders,
-    foreign,
-    nest,
-    other_columns,
-    page_reader,
-    streamed,
-    trainers,
-)
+from splatmerge.scene.model_io import folders, foreign, other_columns, page_reader, streamed
 from splatmerge.scene.model_io.formats import BY_SUFFIX, find_format
-from splatmerge.scene.model_io.limits import FormatError, MissingColours, peek, reading
+from splatmerge.scene.model_io.limits import ZIP_MAGIC, FormatError, MissingColours, peek, reading
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sanitise import sanitise
-from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import note_input
 from splatmerge.utils.log import log
@@ -138,6 +127,11 @@ def decode(data: bytes, suffix: str) -> Gaussians:
 
 def _with_colours(model: LoadedModel, need_colours: bool, hints: Hints) -> LoadedModel:
     """Attach the model's colour field, if it has one. Such a model is loaded whole."""
+    may_be_nest = model.gaussians.primitive.flat and folders.nest_run_folder(model.path)
+    if not (model.colourless or model.field_mark or may_be_nest):
+        return model
+    from splatmerge.scene.model_io import compact, field_files, nest  # only these need torch
+
     if model.colourless or model.field_mark is not None:
         model = model.with_pieces(_with_named_errors(model.pieces, model.path)).whole()
     if model.colourless:
@@ -172,6 +166,8 @@ def _open_file(file: BinaryIO, path: Path, level: int | None) -> LoadedModel:
     if path.suffix.lower() == ".npz" and path.name.startswith("point_cloud"):
         raise foreign.packed_compact()
     if start.startswith((ZIP_MAGIC, _PICKLE_START)):
+        from splatmerge.scene.model_io import trainers  # only checkpoints need torch
+
         return trainers.read(path)
     if kind := _CONVERTIBLE.get(path.suffix.lower()):
         raise FormatError(f"is {kind}, which is not read. Convert it to PLY first, as splat-transform can.")

@@ -1,18 +1,22 @@
 """A model as read from its file, with what is known of its source."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from torch import Tensor
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.comments import FieldMark
 from splatmerge.scene.model_io.limits import MAX_HELD
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Frame = Literal["dataset", "original", "unknown"]
 
@@ -26,7 +30,7 @@ class LoadedModel:
     It is "unknown" where nothing records it: the model may or may not line up with a dataset.
     """
 
-    gaussians: Gaussians  # on the CPU, float32, contiguous
+    gaussians: Gaussians[Any]  # float32 tensors on the CPU; while the rows are `stored`, their `like`
     path: Path  # the file that was read
     folder: Path | None = None  # the model folder, which holds cfg_args or cameras.json
     iteration: int | None = None
@@ -38,7 +42,7 @@ class LoadedModel:
     field_mark: FieldMark | None = None
     unread: tuple[str, ...] = ()  # the vertex properties of a PLY that were not read
     format_name: str = "Checkpoint"
-    stored: Pieces | None = None  # the rows, while they are still in the file; `gaussians` then has none
+    stored: Pieces | None = None  # the rows, while they are still in the file
     level: int = 0  # the level of detail that was read
     level_counts: tuple[int, ...] = ()  # the Gaussians of each level, finest first, if there are several
     missing_levels: tuple[int, ...] = ()  # those of a streamed SOG that lack some of their files
@@ -49,10 +53,10 @@ class LoadedModel:
     def pieces(self) -> Pieces:
         return self.stored or Pieces.of(self.gaussians)
 
-    def with_pieces(self, pieces: Pieces) -> "LoadedModel":
+    def with_pieces(self, pieces: Pieces) -> LoadedModel:
         return replace(self, gaussians=pieces.like, stored=pieces)
 
-    def whole(self) -> "LoadedModel":
+    def whole(self) -> LoadedModel:
         """This model with all its rows read into memory. Over MAX_HELD rows is a UserError."""
         if self.stored is None:
             return self

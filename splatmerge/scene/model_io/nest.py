@@ -11,7 +11,7 @@ from splatmerge.options.optimization import SURFACE_LOSSES
 from splatmerge.options.stored import Hints, stored_command
 from splatmerge.scene.cameras import NO_SHIFT
 from splatmerge.scene.colour_field import FIELD_METHODS, GRID_KEY, MLP_KEY, ColourField, FieldConfig
-from splatmerge.scene.model_io import checkpoint
+from splatmerge.scene.model_io import checkpoint, folders
 from splatmerge.scene.model_io.field_files import FEATURES_FILE
 from splatmerge.scene.model_io.foreign import listed
 from splatmerge.scene.model_io.limits import FormatError, MissingColours, damaged, reading
@@ -35,7 +35,7 @@ def with_field(model: LoadedModel, hints: Hints, need_colours: bool) -> LoadedMo
     """
     if model.colourless:
         raise MissingColours("holds surfels without colours. Export it with f_dc_0 to 2, or use --fit_field.")
-    folder = _run_folder(model.path)
+    folder = folders.nest_run_folder(model.path)
     if folder is None or stored_command(folder):
         return model
     files = {int(found[1]): file for file in folder.iterdir() if (found := _FIELD_FILE.fullmatch(file.name))}
@@ -92,16 +92,6 @@ def with_field(model: LoadedModel, hints: Hints, need_colours: bool) -> LoadedMo
         loose_features=None,
         recorded=losses | {"ignore_principal_point": True},
     )
-
-
-def _run_folder(path: Path) -> Path | None:
-    """The folder to look for a field in; None if NeST would not have given a file this name."""
-    if path.name != "point_cloud.ply" and path.suffix != ".pth":
-        return None
-    saved = (
-        place for place in (path.absolute(), path.resolve()) if place.parent.parent.name == "point_cloud"
-    )
-    return next((place.parents[2] for place in saved), path.parent)
 
 
 def _has_field(settings: NestSettings | None, step: int) -> bool:

@@ -1,13 +1,13 @@
 """Converting between positions in the user's frame and float32 means that count from an origin."""
 
 import math
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from splatmerge.scene.cameras import NO_SHIFT, Origin
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.utils.arrays import low_median, to_numpy
 
 # How far from zero a model gets an origin, in units of its own radius.
 FAR_FOR_DOUBLES = 10  # nearer, float32 keeps a millionth of the radius
@@ -17,22 +17,23 @@ MAX_COORDINATE = 1e30  # a row beyond this is damaged, and says nothing of the m
 
 
 def split_origin(
-    positions: np.ndarray, log_scales: Tensor, far: float, origin: Origin | None = None
-) -> tuple[Tensor, Origin]:
+    positions: np.ndarray, log_scales: np.ndarray, far: float, origin: Origin | None = None
+) -> tuple[np.ndarray, Origin]:
     """Split positions [N,3] into float32 means [N,3] and an origin, which is chosen unless it is given."""
     origin = origin or _chosen_origin(positions, log_scales, far)
     means = positions - np.array(origin) if any(origin) else positions
-    return torch.from_numpy(means.astype(np.float32, copy=False)), origin
+    return means.astype(np.float32, copy=False), origin
 
 
-def _chosen_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> Origin:
+@np.errstate(over="ignore")
+def _chosen_origin(positions: np.ndarray, log_scales: np.ndarray, far: float) -> Origin:
     """A round point amid the model, or zero if the model lies within `far` times its radius of zero."""
     every = -(-len(positions) // SAMPLE_ROWS) or 1
     sample = positions[::every].astype(np.float64)
     sample = sample[(np.abs(sample) < MAX_COORDINATE).all(axis=1)]
     if len(sample):
         middle = np.median(sample, axis=0)
-        size = float(log_scales.detach()[::every].nanmedian().exp().nan_to_num())
+        size = float(np.nan_to_num(np.exp(np.float32(low_median(log_scales[::every])))))
         radius = max(float(np.median(np.abs(sample - middle).max(axis=1))), size)
         if np.abs(middle).max() > far * radius > 0:
             # Subtracting a multiple of a power of two from nearby values is exact.
@@ -42,9 +43,9 @@ def _chosen_origin(positions: np.ndarray, log_scales: Tensor, far: float) -> Ori
     return NO_SHIFT
 
 
-def user_positions(gaussians: Gaussians) -> np.ndarray:
+def user_positions(gaussians: Gaussians[Any]) -> np.ndarray:
     """The means [N,3] in the user's coordinates: float32 if that is exact, and otherwise float64."""
-    means = gaussians.means.detach().cpu().numpy()
+    means = to_numpy(gaussians.means)
     return float32_if_exact(means + np.array(gaussians.origin)) if any(gaussians.origin) else means
 
 

@@ -7,17 +7,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from splatmerge.kernels.rasterizer.interface import MIN_ALPHA
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import Gaussians, joined
+from splatmerge.scene.gaussians import Gaussians, Piece, joined
 from splatmerge.scene.model_io.origin import SAMPLE_ROWS, user_positions
 from splatmerge.scene.model_io.tables import sorted_by_key
 from splatmerge.scene.model_io.tally import Note, Totals, defer_reports
+from splatmerge.utils.arrays import Array, library_of
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.threads import MAX_THREADS, ahead
 
@@ -31,7 +31,7 @@ class Survey:
     """The count and bounds of a model's Gaussians, which writers need before they start."""
 
     count: int
-    corners: Gaussians  # two rows, whose means are the least and the greatest along each axis
+    corners: Piece  # two rows, whose means are the least and the greatest along each axis
     doubles: bool  # float32 does not hold the positions in the user's frame
     drawn: np.ndarray  # [2,3] like the corners' means, for the Gaussians that are drawn; else +inf and −inf
 
@@ -43,40 +43,39 @@ class Survey:
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """A model whose rows are read on demand, as CPU Gaussians. Iterating reads each piece in order."""
+    """A model whose rows are read on demand, as NumPy's arrays. Iterating reads each piece in order."""
 
-    like: Gaussians  # no rows, but the SH degree, origin, filter and metadata of every piece
+    like: Piece  # no rows, but the SH degree, origin, filter and metadata of every piece
     rows: int  # the stored count; a `map` may leave fewer
-    read: Callable[[slice], Gaussians]  # thread-safe; the slice must have a start, stop and step
+    read: Callable[[slice], Piece]  # thread-safe; the slice must have a start, stop and step
     starts: tuple[int, ...] = (0,)  # the first row of each part; writers sort only within a part
     _reported: set[Hashable] = field(default_factory=set, repr=False)
 
     @staticmethod
-    def of(model: "Gaussians | Pieces") -> "Pieces":
+    def of(model: "Gaussians[Any] | Pieces") -> "Pieces":
         """A model in memory as pieces, moved to the CPU. Pieces are returned as they are."""
-        if isinstance(model, Pieces):
-            return model
-        held = model.map(lambda value: value.detach().float()).to("cpu")
-        return Pieces(_without_rows(held), len(held), lambda rows: held.map(lambda value: value[rows]))
+        return model if isinstance(model, Pieces) else Pieces.on_demand(model.in_numpy())
 
     @staticmethod
-    def on_demand(model: Gaussians) -> "Pieces":
+    def on_demand(model: Gaussians[Any]) -> "Pieces":
         """Like `of`, but only the rows that are read leave the model's device."""
 
-        def read(rows: slice) -> Gaussians:
-            return model.map(lambda value: value[rows].detach().float()).to("cpu")
+        def read(rows: slice) -> Piece:
+            return model.map(lambda value: value[rows]).in_numpy()
 
         return Pieces(_without_rows(read(slice(0))), len(model), read)
 
     @staticmethod
-    def decoded(rows: int, decode: Callable[[slice, Origin | None], Gaussians]) -> "Pieces":
+    def decoded(rows: int, decode: Callable[[slice, Origin | None], Piece]) -> "Pieces":
         """The pieces that `decode(rows, origin)` reads. It first gets a sample and None, to choose that."""
         with defer_reports():
             like = _without_rows(decode(sample_slice(rows), None))
         return Pieces(like, rows, lambda wanted: decode(wanted, like.origin))
 
     @staticmethod
-    def chain(parts: Sequence[tuple[int, Callable[[], "Gaussians | Pieces"]]], like: Gaussians) -> "Pieces":
+    def chain(
+        parts: Sequence[tuple[int, Callable[[], "Gaussians[Any] | Pieces"]]], like: Gaussians[Any]
+    ) -> "Pieces":
         """Concatenate parts, each given as its count and a function that loads it when it is needed.
 
         They take the SH degree, origin, filter and metadata of `like`. Writers that sort rows keep each
@@ -99,24 +98,24 @@ class Pieces:
                     raise ValueError(f"part {index} has {held[index].rows} rows, not {parts[index][0]}")
                 return held[index]
 
-        def read(rows: slice) -> Gaussians:
+        def read(rows: slice) -> Piece:
             return concatenated([part(index).read(own) for index, own in spans(starts, rows)], like)
 
         return Pieces(like, starts[-1], read, tuple(starts[:-1]))
 
-    def map(self, function: Callable[[Gaussians], Gaussians]) -> "Pieces":
+    def map(self, function: Callable[[Piece], Piece]) -> "Pieces":
         """Apply `function`, which may drop rows, lazily: once to `like`, and to each piece in every pass."""
         with defer_reports():
             like = function(self.like)
         return replace(self, like=like, read=lambda rows: function(self.read(rows)))
 
-    def take(self, rows: slice) -> Gaussians:
+    def take(self, rows: slice) -> Piece:
         """Read a slice of the stored rows, without reporting warnings about them."""
         wanted = range(self.rows)[rows]
         with defer_reports():
             return self.read(slice(wanted.start, wanted.stop, wanted.step)) if wanted else self.like
 
-    def sample(self, count: int = SAMPLE_ROWS) -> Gaussians:
+    def sample(self, count: int = SAMPLE_ROWS) -> Piece:
         """At most `count` rows from all over the model, and at least one unless there is none."""
         every = sample_slice(self.rows, count).step
         span = every * PIECE_ROWS
@@ -125,16 +124,16 @@ class Pieces:
             parts = list(itertools.islice(self, 1))
         return concatenated(parts, self.like)
 
-    def each(self, function: Callable[[Gaussians], Result]) -> Iterator[Result]:
+    def each(self, function: Callable[[Piece], Result]) -> Iterator[Result]:
         """Yield `function` of each non-empty piece, in order. The calls run on threads."""
         return (result for _, result in self._pass(function))
 
-    def in_order(self, function: Callable[[Gaussians], np.ndarray]) -> Iterator[np.ndarray]:
+    def in_order(self, function: Callable[[Piece], np.ndarray]) -> Iterator[np.ndarray]:
         """Yield the records that `function` makes of the pieces, sorted by "key" within each part."""
         for _, group in itertools.groupby(self._pass(function), lambda found: found[0]):
             yield from sorted_by_key(table for _, table in group)
 
-    def _pass(self, function: Callable[[Gaussians], Result]) -> Iterator[tuple[int, Result]]:
+    def _pass(self, function: Callable[[Piece], Result]) -> Iterator[tuple[int, Result]]:
         """Like `each`, but every result comes with the row at which its part ends."""
 
         def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note]]:
@@ -151,16 +150,16 @@ class Pieces:
             yield from results
         totals.report()
 
-    def __iter__(self) -> Iterator[Gaussians]:
+    def __iter__(self) -> Iterator[Piece]:
         return self.each(lambda piece: piece)
 
     @cached_property
     def survey(self) -> Survey:
         """The model's count and bounds. The first use reads all the rows."""
 
-        def look(piece: Gaussians) -> tuple[int, np.ndarray, bool]:
-            columns = np.ascontiguousarray(piece.means.numpy().T)
-            sets = (columns, columns.compress(drawn_rows(piece).numpy(), axis=1))
+        def look(piece: Piece) -> tuple[int, np.ndarray, bool]:
+            columns = np.ascontiguousarray(piece.means.T)
+            sets = (columns, columns.compress(drawn_rows(piece), axis=1))
             ends = np.array(
                 [(one.min(axis=1, initial=np.inf), one.max(axis=1, initial=-np.inf)) for one in sets]
             )
@@ -171,26 +170,31 @@ class Pieces:
             count, doubles = count + rows, doubles or wide
             low, high = np.minimum(low, ends[:, 0]), np.maximum(high, ends[:, 1])
         every, drawn = np.stack((low, high), axis=1)
-        corners = self.like.map(lambda value: value.new_ones(2, *value.shape[1:]))
-        return Survey(count, replace(corners, means=torch.from_numpy(every).float()), doubles, drawn)
+        corners = self.like.map(lambda value: np.ones((2, *value.shape[1:]), value.dtype))
+        return Survey(count, replace(corners, means=every.astype(np.float32)), doubles, drawn)
 
     def joined(self) -> Gaussians:
-        """Read the whole model into memory."""
-        whole, end = self.like.map(lambda value: value.new_empty(self.rows, *value.shape[1:])), 0
+        """Read the whole model into memory, as tensors."""
+        whole, end = self.like.in_torch().map(lambda value: value.new_empty(self.rows, *value.shape[1:])), 0
+        arrays = whole.in_numpy().tensors()
         for piece in self:
             for name, value in piece.tensors().items():
-                getattr(whole, name)[end : end + len(piece)] = value
+                arrays[name][end : end + len(piece)] = value
             end += len(piece)
         return whole.map(lambda value: value[:end])
 
+    def held(self) -> Piece:
+        """Read the whole model into memory, as one piece."""
+        return concatenated(list(self), self.like)
 
-def drawn_rows(gaussians: Gaussians) -> torch.Tensor:
+
+def drawn_rows(gaussians: Piece) -> np.ndarray:
     """The mask [N] of the Gaussians that are opaque enough for a renderer to draw."""
     return gaussians.opacity_logits >= math.log(MIN_ALPHA / (1 - MIN_ALPHA))
 
 
-def _without_rows(gaussians: Gaussians) -> Gaussians:
-    return gaussians.map(lambda value: value[:0].clone())
+def _without_rows(gaussians: Gaussians[Array]) -> Gaussians[Array]:
+    return gaussians.map(lambda value: library_of(value).empty_like(value[:0]))
 
 
 def sample_slice(rows: int, count: int = SAMPLE_ROWS) -> slice:
@@ -211,9 +215,13 @@ def spans(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
         first += len(own) * rows.step
 
 
-def concatenated(parts: Sequence[Gaussians], like: Gaussians) -> Gaussians:
+def concatenated(parts: Sequence[Gaussians[Array]], like: Gaussians[Array]) -> Gaussians[Array]:
     """Concatenate `parts`, converted to the SH degree, origin, filter and metadata of `like`."""
     if any(part.primitive != like.primitive for part in parts):
         raise UserError("Gaussians and surfels cannot be joined in one model.")
-    matched = (part.rebased(like.origin).with_sh_degree(like.sh_degree) for part in parts)
-    return joined([_without_rows(like), *matched])
+    return joined([_without_rows(like), *(_matched(part, like) for part in parts)])
+
+
+def _matched(part: Gaussians[Any], like: Gaussians[Any]) -> Gaussians[Any]:
+    part = part.rebased(like.origin)
+    return part if part.sh_degree == like.sh_degree else part.with_sh_degree(like.sh_degree)

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from splatmerge.kernels.rasterizer.interface import DILATION
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians
+from splatmerge.scene.gaussians import MIP_VARIANCE, Gaussians, Piece
 from splatmerge.scene.metadata import CAMERA_TABLES, Metadata, Table
 from splatmerge.scene.model_io import (
     comments,
@@ -84,7 +84,7 @@ def open_file(file: BinaryIO, path: Path) -> LoadedModel:
     )
 
 
-def _is_early_export(header: Header, gaussians: Gaussians) -> bool:
+def _is_early_export(header: Header, gaussians: Piece) -> bool:
     """Whether an early splatmerge wrote the file: its lone MIP_MARK stands for the reference's filter.
 
     Brush and splat-transform add comments of their own, or order the properties differently.
@@ -121,7 +121,7 @@ def _plain_pieces(file: BinaryIO, header: Header, vertex: Element, layout: Layou
             for key, group in groups.items()
         }
 
-    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+    def decode(rows: slice, origin: Origin | None) -> Piece:
         stored = table[rows]
         gaussians = ply_columns.to_gaussians(arrays(stored), layout, source, units, origin)
         if not others:
@@ -196,7 +196,7 @@ def _warn_of_extra_rows(file: BinaryIO, header: Header) -> bool:
     return extra
 
 
-def write(gaussians: Gaussians | Pieces, file: BinaryIO, extra_comments: Sequence[str] = ()) -> None:
+def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO, extra_comments: Sequence[str] = ()) -> None:
     """Write an uncompressed PLY as the reference does. Positions are doubles only if they need to be."""
     pieces = Pieces.of(gaussians)
     like, survey = pieces.like, pieces.survey
@@ -218,15 +218,15 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, extra_comments: Sequenc
         {"names": ["position", "others"], "formats": formats, "itemsize": named_type.itemsize}
     )
 
-    def encode(piece: Gaussians) -> np.ndarray:
-        rows, sh = np.zeros(len(piece), row_type), piece.sh.numpy()
+    def encode(piece: Piece) -> np.ndarray:
+        rows, sh = np.zeros(len(piece), row_type), piece.sh
         rows["position"], others = user_positions(piece), rows["others"]
         others[:, 3:6] = sh[:, 0]
         for channel in range(3):
             others[:, 6 + channel * rest : 6 + (channel + 1) * rest] = sh[:, 1:, channel]
-        others[:, -5 - like.primitive.axes] = piece.opacity_logits.numpy()
-        others[:, -4 - like.primitive.axes : -4] = piece.log_scales[:, : like.primitive.axes].numpy()
-        others[:, -4:] = piece.quats.numpy()
+        others[:, -5 - like.primitive.axes] = piece.opacity_logits
+        others[:, -4 - like.primitive.axes : -4] = piece.log_scales[:, : like.primitive.axes]
+        others[:, -4:] = piece.quats
         if like.column_types:
             rows.view(named_type)[[name for name, _ in like.column_types]] = other_columns.rows_of(piece)
         return rows.view(np.uint8)
@@ -235,7 +235,7 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, extra_comments: Sequenc
     file.writelines(table.data for table in tables)
 
 
-def _tables_to_write(gaussians: Gaussians, count: int) -> list[Table]:
+def _tables_to_write(gaussians: Piece, count: int) -> list[Table]:
     """The model's other elements. SHARP's `frame` counts the frames and their Gaussians, so it is updated."""
     return [
         table.with_values(np.array((1, count)))

@@ -7,17 +7,16 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
 from splatmerge.scene.model_io import activation, foreign
 from splatmerge.scene.model_io.limits import FormatError
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, float32_if_exact, split_origin
 from splatmerge.scene.model_io.ply_container import Element
 from splatmerge.scene.model_io.tally import tally
 from splatmerge.scene.primitives import GAUSSIAN, SURFEL, Primitive
+from splatmerge.utils.arrays import logit, sigmoid
 from splatmerge.utils.log import log
 
 REST_COUNTS = (0, 9, 24, 45, 72)  # f_rest properties at SH degree 0 to 4
@@ -139,7 +138,8 @@ def find_units(arrays: dict[str, np.ndarray], layout: Layout, count: int, source
     named = (_full_scale(layout, "opacity") or 1) if layout.linear_opacity else None
     if "sh" not in arrays:  # Compact-3DGS, which stores no colours, has rules of its own
         return Units(opaque=named)
-    bright = torch.from_numpy(arrays["sh"][:, :3]).nanmean() > MAX_FLOAT_COLOUR
+    colours = arrays["sh"][:, :3]
+    bright = np.nansum(colours) > MAX_FLOAT_COLOUR * (~np.isnan(colours)).sum()
     white = _full_scale(layout, "sh") or (255 if bright else 1)
     fractions, renamed = activation.all_fractions(opacity), not layout.groups["scales"][0].endswith("0")
     opaque = _full_scale(layout, "opacity") if named else None
@@ -160,21 +160,21 @@ def find_units(arrays: dict[str, np.ndarray], layout: Layout, count: int, source
 
 def to_gaussians(
     arrays: dict[str, np.ndarray], layout: Layout, source: str, units: Units, origin: Origin | None
-) -> Gaussians:
+) -> Piece:
     """The Gaussians of a file's values [N,C] by group, which are not copied. Chooses an `origin` if None."""
-    values = {key: torch.from_numpy(array) for key, array in arrays.items()}
-    scales, quats, opacity = values["scales"], values["quats"], values["opacity"][:, 0]
-    sh = values["sh"].unflatten(1, (-1, 3)) if "sh" in values else torch.zeros(len(quats), 1, 3)
+    scales, quats, opacity = arrays["scales"], arrays["quats"], arrays["opacity"][:, 0]
+    sh = arrays["sh"] if "sh" in arrays else np.zeros((len(quats), 3), np.float32)
+    sh = sh.reshape(len(sh), sh.shape[1] // 3, 3)
     if layout.rgb:
         sh[:, 0] = (sh[:, 0] / units.white - 0.5) / SH_C0
     if units.linear_scales:
-        scales = scales.log()
+        scales = np.log(scales)
     if units.opaque:
         opacity = opacity / units.opaque
         tally(("above 1", source), partial(_warn_of_opacities, source), int((opacity > 1).sum()))
-        opacity = opacity.clamp(0, 1).logit()
-    if "filter" in values:
-        scales, opacity = _with_3d_filter(scales, opacity, values["filter"])
+        opacity = logit(opacity.clip(0, 1)).astype(np.float32)
+    if "filter" in arrays:
+        scales, opacity = _with_3d_filter(scales, opacity, arrays["filter"])
     positions = float32_if_exact(arrays["means"])
     doubles = positions.dtype == np.float64 and layout.types[layout.groups["means"][0]] != "f4"
     means, origin = split_origin(positions, scales, FAR_FOR_DOUBLES if doubles else FAR_FOR_FLOATS, origin)
@@ -195,9 +195,11 @@ def _warn_of_opacities(source: str, above: int) -> None:
         )
 
 
-def _with_3d_filter(log_scales: Tensor, logits: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+def _with_3d_filter(
+    log_scales: np.ndarray, logits: np.ndarray, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Fold in Mip-Splatting's 3D filter of deviation `widths` [N,1]: wider scales, and lower opacities."""
-    log_scales = log_scales.double()
-    widened = torch.logaddexp(2 * log_scales, widths.double().square().log()) / 2
-    shrinking = (log_scales - widened).where(log_scales != widened, 0).sum(1).exp()
-    return widened.float(), (logits.double().sigmoid() * shrinking).logit().float()
+    log_scales, logits, widths = (values.astype(np.float64) for values in (log_scales, logits, widths))
+    widened = np.logaddexp(2 * log_scales, np.log(widths**2)) / 2
+    shrinking = np.exp(np.where(log_scales != widened, log_scales - widened, 0).sum(axis=1))
+    return widened.astype(np.float32), logit(sigmoid(logits) * shrinking).astype(np.float32)

@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
-import scipy
-import torch
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
 from splatmerge.scene.model_io.limits import FormatError
 from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin, user_positions
 from splatmerge.scene.model_io.pieces import PIECE_ROWS
 from splatmerge.scene.model_io.sanitise import usable_rows, without_infinities
 from splatmerge.scene.model_io.tables import FileTable
 from splatmerge.scene.model_io.tally import tally
+from splatmerge.utils.arrays import Array, logit, low_median, sigmoid
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.geometry import normalised
 from splatmerge.utils.log import log
 
 # Trained models have a few colours out of any format's range, mostly on faint Gaussians. Clipping them is
@@ -47,7 +47,7 @@ class Ranges:
             )
         log.warning(f"{self.format_name}: {problem}; going on to {remedy}.")
 
-    def position_rounding(self, gaussians: Gaussians, half_step: float) -> None:
+    def position_rounding(self, gaussians: Piece, half_step: float) -> None:
         """Report a loss if the typical Gaussian is smaller than `half_step`, its position's rounding."""
         if typical_size(gaussians) < half_step:
             self.report_loss(
@@ -56,7 +56,7 @@ class Ranges:
                 ".glb",
             )
 
-    def float_positions(self, gaussians: Gaussians) -> np.ndarray:
+    def float_positions(self, gaussians: Piece) -> np.ndarray:
         """Positions [N,3] in the user's frame, for a format that has only float32 for them."""
         if too_far_for_floats(gaussians):
             self.report_loss(
@@ -66,9 +66,9 @@ class Ranges:
             )
         return user_positions(gaussians)
 
-    def log_scales(self, gaussians: Gaussians, low: float, high: float, holder: str = ".ply") -> np.ndarray:
+    def log_scales(self, gaussians: Piece, low: float, high: float, holder: str = ".ply") -> np.ndarray:
         """The log-scales [N,3], clipped. Only exceeding `high` is a loss: viewers cannot resolve `low`."""
-        values = gaussians.log_scales.numpy()
+        values = gaussians.log_scales
 
         def report(count: int) -> None:
             if count:
@@ -79,16 +79,16 @@ class Ranges:
         tally((self, "scales"), report, int((values > high).any(axis=1).sum()))
         return values.clip(low, high)
 
-    def sh(self, gaussians: Gaussians, dc_limit: float, rest_limit: float) -> np.ndarray:
+    def sh(self, gaussians: Piece, dc_limit: float, rest_limit: float) -> np.ndarray:
         """The SH coefficients [N,K,3], clipped to ± the limits. A visible change is reported as a loss."""
-        values = gaussians.sh.numpy()
+        values = gaussians.sh
         limits = np.full((values.shape[1], 1), rest_limit, np.float32)
         limits[0] = dc_limit
         clipped = values.clip(-limits, limits)
         rows = np.flatnonzero((clipped != values).any(axis=(1, 2)))
         # The basis is orthonormal, so this is the colour change's RMS over directions.
         change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
-        change *= scipy.special.expit(gaussians.opacity_logits.numpy()[rows])
+        change *= sigmoid(gaussians.opacity_logits[rows])
         tally((self, "colours"), self._report_clipping, len(rows), len(values), float(change.sum()))
         return clipped
 
@@ -100,11 +100,11 @@ class Ranges:
             log.warning(f"{self.format_name}: {problem}; they were clipped.")
 
 
-def typical_size(gaussians: Gaussians) -> float:
-    return float(gaussians.log_scales.amax(dim=1).median().exp())
+def typical_size(gaussians: Piece) -> float:
+    return math.exp(low_median(gaussians.log_scales.max(axis=1)))
 
 
-def too_far_for_floats(gaussians: Gaussians) -> bool:
+def too_far_for_floats(gaussians: Piece) -> bool:
     """Whether float32 would visibly move the model's Gaussians, in the user's frame."""
     positions = user_positions(gaussians)
     errors = np.abs(positions - positions.astype(np.float32)).max(axis=1)
@@ -153,14 +153,14 @@ def zeroed_rows(table: np.ndarray | FileTable, file: IO[bytes], consequence: str
     return rows
 
 
-def ready_to_round(gaussians: Gaussians) -> Gaussians:
+def ready_to_round(gaussians: Gaussians[Array]) -> Gaussians[Array]:
     """The model with infinities replaced and unit quaternions. Rows that stay unusable are a UserError."""
     gaussians = without_infinities(gaussians)
     usable = usable_rows(gaussians)
     if count := int((~usable).sum()):
         tally("not finite", _refuse_unusable, count)
         gaussians = gaussians.select(usable)
-    return replace(gaussians, quats=torch.nn.functional.normalize(gaussians.quats, dim=1))
+    return replace(gaussians, quats=normalised(gaussians.quats))
 
 
 def _refuse_unusable(count: int) -> None:
@@ -170,8 +170,8 @@ def _refuse_unusable(count: int) -> None:
     )
 
 
-def opacities(gaussians: Gaussians) -> np.ndarray:
-    return scipy.special.expit(gaussians.opacity_logits.numpy())
+def opacities(gaussians: Piece) -> np.ndarray:
+    return sigmoid(gaussians.opacity_logits)
 
 
 def from_arrays(
@@ -181,14 +181,14 @@ def from_arrays(
     alphas: np.ndarray,
     sh: np.ndarray,
     origin: Origin | None,
-) -> Gaussians:
+) -> Piece:
     """A model from decoded values in the user's frame. `alphas` [N] are opacities in [0,1].
 
     Its means count from `origin`, or else from one that is chosen if they are far out.
     """
-    arrays = (log_scales, quats, scipy.special.logit(alphas), sh)
-    log_scales_, quats_, logits, sh_ = (torch.from_numpy(np.array(a, np.float32)) for a in arrays)
-    means_, origin = split_origin(np.array(means), log_scales_, FAR_FOR_FLOATS, origin)
+    arrays = (log_scales, quats, logit(alphas), sh)
+    log_scales_, quats_, logits, sh_ = (np.asarray(a, np.float32) for a in arrays)
+    means_, origin = split_origin(means, log_scales_, FAR_FOR_FLOATS, origin)
     return Gaussians(means_, log_scales_, quats_, logits, sh_, origin=origin)
 
 

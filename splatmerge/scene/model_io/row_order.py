@@ -13,19 +13,19 @@ from splatmerge.scene.model_io.formats import find_format
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.save import writable
 from splatmerge.scene.model_io.tables import records
+from splatmerge.utils.arrays import Array
 from splatmerge.utils.log import muted
 
 
-def numbered(gaussians: Gaussians, rows: slice) -> Gaussians:
+def numbered(gaussians: Gaussians[Array], rows: slice) -> Gaussians[Array]:
     """The model with `rows` as its one other column, which goes wherever each row does."""
     numbers = np.arange(rows.start, rows.stop, rows.step, dtype="<i4")
-    return other_columns.attached(gaussians, records(row=numbers)).to(gaussians.device)
+    return other_columns.attached(gaussians, records(row=numbers))
 
 
-def numbers_of(gaussians: Gaussians) -> np.ndarray:
+def numbers_of(gaussians: Gaussians[Array]) -> np.ndarray:
     """The numbers [N] that `numbered` gave."""
-    assert gaussians.columns is not None
-    return gaussians.columns.byte().cpu().numpy().ravel().view("<i4")
+    return other_columns.rows_of(gaussians)["row"]
 
 
 def with_sources(change: Callable[[Gaussians], Gaussians], model: Gaussians) -> tuple[Gaussians, Tensor]:

@@ -1,49 +1,55 @@
 """Making loaded values safe to render and to train."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from splatmerge.scene.gaussians import MAX_SH_DEGREE, Gaussians
 from splatmerge.scene.model_io.limits import FormatError, reading
 from splatmerge.scene.model_io.tally import tally, warn_once
 from splatmerge.scene.primitives import FLAT_LOG_SCALE
+from splatmerge.utils.arrays import Array, library_of
+from splatmerge.utils.geometry import MIN_NORM
 from splatmerge.utils.log import log
 
 EXP_LIMIT = 87.0  # beyond ± this, exp leaves float32's normal range: such values count as infinite
 OPAQUE_LOGIT = 16.0  # stands for +inf: the opacity is 1 − 1e-7, and its gradient is not yet zero
 MAX_POSITION = 1e16  # a little further out, float32 cannot hold sums of squared distances
-MIN_QUAT_NORM = 1e-12  # torch's `normalize` leaves shorter quaternions short
 
 
-def without_infinities(gaussians: Gaussians) -> Gaussians:
+def _within(values: Array, low: float, high: float) -> bool:
+    """Whether all values lie strictly between these, and so none is NaN. It is far quicker than a mask."""
+    return not math.prod(values.shape) or bool(low < values.min() and values.max() < high)
+
+
+def without_infinities(gaussians: Gaussians[Array]) -> Gaussians[Array]:
     """Infinite logits and −inf log-scales replaced by finite values that render the same."""
-    logits, log_scales = gaussians.opacity_logits, gaussians.log_scales
-    return replace(
-        gaussians,
-        opacity_logits=torch.where(logits.abs() > EXP_LIMIT, logits.sign() * OPAQUE_LOGIT, logits),
-        log_scales=log_scales.masked_fill(log_scales < -EXP_LIMIT, FLAT_LOG_SCALE),
-    )
+    logits, log_scales, library = gaussians.opacity_logits, gaussians.log_scales, library_of(gaussians.means)
+    if not _within(logits, -EXP_LIMIT, EXP_LIMIT):
+        logits = library.where(abs(logits) > EXP_LIMIT, library.sign(logits) * OPAQUE_LOGIT, logits)
+    if not _within(log_scales, -EXP_LIMIT, math.inf):
+        log_scales = library.where(log_scales < -EXP_LIMIT, FLAT_LOG_SCALE, log_scales)
+    return replace(gaussians, opacity_logits=logits, log_scales=log_scales)
 
 
-def usable_rows(gaussians: Gaussians, reach: float = MAX_POSITION) -> Tensor:
+def usable_rows(gaussians: Gaussians[Array], reach: float = MAX_POSITION) -> Array:
     """The mask [N] of rows with finite values, a finite variance, a rotation and a place within `reach`."""
-    norms = torch.linalg.vector_norm(gaussians.quats, dim=1)
-    usable = (norms >= MIN_QUAT_NORM) & norms.isfinite()
-    if len(gaussians) and not gaussians.log_scales.max() < EXP_LIMIT / 2:
-        usable &= (gaussians.log_scales < EXP_LIMIT / 2).all(dim=1)
-    if len(gaussians) and not gaussians.means.abs().max() < reach:
-        usable &= (gaussians.means.abs() < reach).all(dim=1)
-    for values in gaussians.tensors().values():
-        if not values.sum().isfinite():  # one quick pass clears a clean tensor
-            usable &= values.isfinite().reshape(len(values), -1).all(dim=1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = gaussians.quats * gaussians.quats
+        squared_norms = squares[:, 0] + squares[:, 1] + squares[:, 2] + squares[:, 3]
+    usable = (squared_norms >= MIN_NORM**2) & (squared_norms < math.inf)
+    limits = {"means": (-reach, reach), "log_scales": (-math.inf, EXP_LIMIT / 2)}
+    for name, values in gaussians.tensors().items():
+        low, high = limits.get(name, (-math.inf, math.inf))
+        if name not in ("quats", "columns") and not _within(values, low, high):
+            usable &= ((low < values) & (values < high)).reshape(len(values), -1).all(1)
     return usable
 
 
-def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
+def sanitise(gaussians: Gaussians[Array], path: Path) -> Gaussians[Array]:
     """Drop the unusable rows with a warning, replace infinities, and cut the SH degree to what is drawn."""
     if gaussians.sh_degree > MAX_SH_DEGREE:
         warn_once(f"{path} has SH degree {gaussians.sh_degree}, which was cut to {MAX_SH_DEGREE}.")
@@ -52,7 +58,7 @@ def sanitise(gaussians: Gaussians, path: Path) -> Gaussians:
     usable = usable_rows(gaussians)
     dropped = len(gaussians) - int(usable.sum())
     tally(("unusable", path), partial(_report_dropped, path), dropped, len(gaussians))
-    return (gaussians.select(usable) if dropped else gaussians).to("cpu")
+    return gaussians.select(usable) if dropped else gaussians
 
 
 def _report_dropped(path: Path, dropped: int, count: int) -> None:

@@ -36,7 +36,9 @@ def format_of(path: Path) -> str:
     )
 
 
-def writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: int | None = None) -> Pieces:
+def writable(
+    gaussians: Gaussians[Any] | Pieces, entry: Format, target: str, limit: int | None = None
+) -> Pieces:
     """The rows made ready for the format. A field, no rows, or over `limit` rows is a UserError."""
     pieces = Pieces.of(gaussians)
     if pieces.like.field is not None:
@@ -60,7 +62,7 @@ def writable(gaussians: Gaussians | Pieces, entry: Format, target: str, limit: i
     return without_strays(pieces) if entry.rounds_positions else pieces
 
 
-def encode(gaussians: Gaussians | Pieces, suffix: str, **options: Any) -> bytes:
+def encode(gaussians: Gaussians[Any] | Pieces, suffix: str, **options: Any) -> bytes:
     """The bytes of a file in the format `suffix`. `options` are those of `Encoding`."""
     entry, file = find_format(suffix), io.BytesIO()
     pieces = writable(gaussians, entry, entry.name)
@@ -76,7 +78,7 @@ def check_place(pieces: Pieces, suffix: str) -> None:
         entry.write(entry.ready(replace(subject, sh=0 * subject.sh[:, :1])), io.BytesIO(), Encoding())
 
 
-def save_gaussians(gaussians: Gaussians | Pieces, path: Path, **options: Any) -> Saved:
+def save_gaussians(gaussians: Gaussians[Any] | Pieces, path: Path, **options: Any) -> Saved:
     """Write atomically in the format of the suffix. A visible loss is a UserError, unless `clip`.
 
     A path that ends in lod-meta.json gets a streamed SOG of one level. `options` are those of `Encoding`.

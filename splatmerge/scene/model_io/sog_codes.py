@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
 
 from splatmerge.kernels.rasterizer.interface import DILATION
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Piece
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io.sanitise import without_infinities
 from splatmerge.scene.primitives import GAUSSIAN, Primitive
+from splatmerge.utils.arrays import sigmoid
 
 MAX_POSITION_CODE = 65535
 CODEBOOK_SIZE = 256
@@ -66,9 +66,9 @@ def from_log(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.expm1(np.abs(values))
 
 
-def position_codes(gaussians: Gaussians, bounds: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """A CPU model's position codes [N,3] and their bounds [2,3], which are the tightest unless given."""
-    values = to_log(gaussians.means.double().numpy() + gaussians.origin)
+def position_codes(gaussians: Piece, bounds: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """A model's position codes [N,3] and their bounds [2,3], which are the tightest unless given."""
+    values = to_log(gaussians.means.astype(np.float64) + gaussians.origin)
     low, high = (values.min(axis=0), values.max(axis=0)) if bounds is None else bounds
     codes = np.rint((values - low) / np.where(high > low, high - low, 1) * MAX_POSITION_CODE)
     return codes.astype(np.uint16), np.stack((low, high))
@@ -118,13 +118,13 @@ def _look_up(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return codebook.take(codes) if codebook.ndim == 1 else codebook[codes, np.arange(codes.shape[-1])]
 
 
-def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Gaussians:
+def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Piece:
     """Decode as a viewer does, to finite values. Without `origin`, a model far from zero gets one."""
     sh = _look_up(codes.colour_codebook, codes.colours)[:, None]
     if palette := codes.palette:
         sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries[palette.labels])), axis=1)
     if codes.version == 1:
-        alphas = scipy.special.expit(codes.colour_codebook[codes.opacities, 3])
+        alphas = sigmoid(codes.colour_codebook[codes.opacities, 3])
     else:
         alphas = opacity_values(codes.opacities, codes.version)
     gaussians = quantise.from_arrays(

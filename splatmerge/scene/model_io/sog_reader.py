@@ -18,12 +18,19 @@ from PIL import Image
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.model_io import limits, sog_codes
 from splatmerge.scene.model_io.comments import parse_comments
-from splatmerge.scene.model_io.limits import FormatError, damaged, json_numbers, parse_json, peek, size_of
+from splatmerge.scene.model_io.limits import (
+    ZIP_MAGIC,
+    FormatError,
+    damaged,
+    json_numbers,
+    parse_json,
+    peek,
+    size_of,
+)
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, OPAQUE_CODE, ROTATION_TAG, Palette, SogCodes
 from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META
-from splatmerge.scene.model_io.unpickle import ZIP_MAGIC
 from splatmerge.scene.primitives import marked
 from splatmerge.utils.log import log
 

@@ -104,7 +104,7 @@ def _meta(codes: SogCodes) -> dict[str, Any]:
     return meta
 
 
-def kind_of(model: SogCodes | Gaussians) -> dict[str, str]:
+def kind_of(model: SogCodes | Gaussians[Any]) -> dict[str, str]:
     """The "model" entry of a meta.json or an index, which marks surfels or antialiasing; or nothing."""
     kind = model.primitive.mark or ("antialiased" if model.antialiased else None)
     return {"model": kind} if kind else {}

@@ -1,12 +1,12 @@
 """antimatter15's .splat: 32 bytes per Gaussian, with no header and no view-dependent colour."""
 
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io.limits import check_count, damaged, size_of
 from splatmerge.scene.model_io.origin import user_positions
@@ -28,7 +28,7 @@ def open_pieces(file: BinaryIO) -> Pieces:
     count = len(table) - quantise.zeroed_rows(table, file, "are lost")
     check_count(count)
 
-    def decode(wanted: slice, origin: Origin | None) -> Gaussians:
+    def decode(wanted: slice, origin: Origin | None) -> Piece:
         rows = table[wanted]
         rgba = rows["rgba"] / 255
         sh = (rgba[:, None, :3] - 0.5) / SH_C0
@@ -38,7 +38,7 @@ def open_pieces(file: BinaryIO) -> Pieces:
     return Pieces.decoded(count, decode)
 
 
-def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
+def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO, clip: bool) -> None:
     """Write a finite model with unit quaternions, the most conspicuous Gaussians first."""
     pieces, ranges = Pieces.of(gaussians), quantise.Ranges(".splat", clip)
     if any(pieces.like.origin):
@@ -49,13 +49,13 @@ def write(gaussians: Gaussians | Pieces, file: BinaryIO, clip: bool) -> None:
         log.warning(f".splat has no view-dependent colour: SH degree {degree} was cut to 0.")
 
 
-def _rounded(gaussians: Gaussians, ranges: quantise.Ranges) -> np.ndarray:
+def _rounded(gaussians: Piece, ranges: quantise.Ranges) -> np.ndarray:
     """Records of the file's 32-byte rows, with their sorting keys."""
     # Renderers clamp colours at black, so raising darker ones to it loses nothing.
-    constant = replace(gaussians, sh=gaussians.sh[:, :1].clamp(min=BLACK_DC))
+    constant = replace(gaussians, sh=gaussians.sh[:, :1].clip(min=BLACK_DC))
     dc = ranges.sh(constant, -BLACK_DC, 0.0)[:, 0]
-    log_scales, alphas = gaussians.log_scales.numpy(), quantise.opacities(gaussians)
-    quats = gaussians.quats.numpy()
+    log_scales, alphas = gaussians.log_scales, quantise.opacities(gaussians)
+    quats = gaussians.quats
     # A byte reaches −1 but not +1, and q and −q are one rotation.
     quats = np.where(quats.max(axis=1, keepdims=True) > 127.5 / 128, -quats, quats)
     rows = np.empty(len(gaussians), _ROW)
@@ -66,6 +66,6 @@ def _rounded(gaussians: Gaussians, ranges: quantise.Ranges) -> np.ndarray:
     return records(key=keys_of(gaussians), row=rows.view(f"V{_ROW.itemsize}"))
 
 
-def keys_of(gaussians: Gaussians) -> np.ndarray:
+def keys_of(gaussians: Piece) -> np.ndarray:
     """Keys [N] that sort large and opaque Gaussians first."""
-    return -np.exp(gaussians.log_scales.numpy().sum(axis=1, dtype=np.float64)) * quantise.opacities(gaussians)
+    return -np.exp(gaussians.log_scales.sum(axis=1, dtype=np.float64)) * quantise.opacities(gaussians)

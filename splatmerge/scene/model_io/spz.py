@@ -5,12 +5,12 @@ turned on reading. Those that are written here name theirs, if they are turned.
 """
 
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from splatmerge.scene.cameras import Origin
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Gaussians, Piece
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io import spz_container as container
@@ -85,7 +85,7 @@ def open_pieces(file: BinaryIO) -> Pieces:
             f"This SPZ file's vendor extensions ({kinds}) are not read, and no output will have them."
         )
 
-    def decode(rows: slice, origin: Origin | None) -> Gaussians:
+    def decode(rows: slice, origin: Origin | None) -> Piece:
         position, alpha, colour, scale, rotation, rest = (table[rows] for table in tables)
         n = len(position)
         words = np.zeros((n, 3, 4), np.uint8)
@@ -129,7 +129,7 @@ def _fractional_bits(pieces: Pieces, ranges: quantise.Ranges) -> int:
 
 
 def write(
-    gaussians: Gaussians | Pieces,
+    gaussians: Gaussians[Any] | Pieces,
     file: BinaryIO,
     clip: bool,
     version: int,
@@ -151,7 +151,7 @@ def write(
     bits = _fractional_bits(pieces, ranges)
     turned = axes == "rub" or (axes is None and not pieces.like.metadata.unnamed_axes)
 
-    def encode(piece: Gaussians) -> list[bytes]:
+    def encode(piece: Piece) -> list[bytes]:
         if turned:  # half a turn is its own inverse, and changes only signs
             origin = (piece.origin[0], -piece.origin[1], -piece.origin[2])
             bare = replace(piece, metadata=Metadata())
@@ -164,7 +164,7 @@ def write(
             quantise.to_bytes(255 * quantise.opacities(piece)),
             quantise.to_bytes(255 * (DC_FACTOR * sh[:, 0] + 0.5)),
             quantise.to_bytes(16 * (log_scales - MIN_LOG_SCALE)),
-            _encode_quats(piece.quats.numpy()),
+            _encode_quats(piece.quats),
             quantise.to_bytes(np.rint(128 * sh[:, 1:] / SH_STEP) * SH_STEP + 128),
         )
         return [array.tobytes() for array in arrays]

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import MAX_SH_DEGREE
@@ -167,7 +166,7 @@ def open_level(file: BinaryIO, path: Path, level: int | None) -> LoadedModel:
     if "comments" in index or antialiased != first.antialiased:
         comments, variance = parse_comments(index.get("comments"), antialiased)
         like = replace(like, filter_variance=variance, metadata=Metadata(comments))
-    _, origin = split_origin(np.reshape(corners, (-1, 3)), torch.tensor([-torch.inf]), FAR_FOR_FLOATS)
+    _, origin = split_origin(np.reshape(corners, (-1, 3)), np.array([-np.inf]), FAR_FOR_FLOATS)
     parts = [(count, partial(chunk.pieces, offset, count, origin)) for chunk, offset, count in runs]
     pieces = replace(Pieces.chain(parts, replace(like, origin=origin)), starts=(0,))
     return LoadedModel(

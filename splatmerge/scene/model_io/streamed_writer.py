@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Piece
 from splatmerge.scene.model_io import quantise, sog, sog_reader, sog_writer, streamed
 from splatmerge.scene.model_io.leaves import (
     ENVIRONMENT,
@@ -57,7 +57,7 @@ class StreamedWriter(LeafWriter):
         self._stems: list[str] = []  # of the leaves' chunks
         self._degrees: dict[str, int] = {}  # of every chunk
         self._leaves: list[tuple[np.ndarray, Node]] = []
-        self._like: Gaussians | None = None
+        self._like: Piece | None = None
         self._totals = Totals(set())
 
     def add_leaf(self, levels: Sequence[Chunk | None]) -> None:
@@ -85,7 +85,7 @@ class StreamedWriter(LeafWriter):
         if isinstance(chunk, bytes):
             codes = sog_reader.read_bundle(io.BytesIO(chunk))
         else:
-            ready = quantise.ready_to_round(Pieces.of(chunk).joined())
+            ready = quantise.ready_to_round(chunk.in_numpy())
             with defer_reports() as notes:
                 codes = sog.to_codes(ready, self._clip, self._version)
             self._totals.add(notes)

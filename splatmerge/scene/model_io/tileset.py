@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Piece
 from splatmerge.scene.model_io import gltf_container, quantise, spz
 from splatmerge.scene.model_io.gltf import HALF_TURN, SH_ATTRIBUTES, UPRIGHT
 from splatmerge.scene.model_io.gltf_scene import EXTENSION, SRGB
@@ -29,7 +29,6 @@ from splatmerge.scene.model_io.leaves import (
     union,
 )
 from splatmerge.scene.model_io.origin import user_positions
-from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.utils.atomic import partial_beside
 from splatmerge.utils.version import VERSION
 
@@ -50,14 +49,14 @@ class _Tile(NamedTuple):
     error: float
 
 
-def _spz(model: Gaussians, clip: bool) -> bytes:
+def _spz(model: Piece, clip: bool) -> bytes:
     file = io.BytesIO()
     spz.write(quantise.ready_to_round(model), file, clip, 3, "ply")
     return file.getvalue()
 
 
-def _decoded(data: bytes) -> Gaussians:
-    return spz.open_pieces(io.BytesIO(data)).joined()
+def _decoded(data: bytes) -> Piece:
+    return spz.open_pieces(io.BytesIO(data)).held()
 
 
 def as_glb(data: bytes) -> bytes:
@@ -93,7 +92,7 @@ def as_glb(data: bytes) -> bytes:
 OVERHEAD = Overhead(1100, 250, 450, lambda data: len(as_glb(data)))
 
 
-def geometric_error(coarse: Gaussians, finest: Gaussians) -> float:
+def geometric_error(coarse: Piece, finest: Piece) -> float:
     """The width of the detail that is lost if `coarse` is drawn in place of `finest`.
 
     Each of its Gaussians stands for the finer ones that are nearest to it, and blurs them into one.
@@ -129,7 +128,7 @@ class TilesetWriter(LeafWriter):
     def _add(self, stems: Sequence[str], chunks: Sequence[Chunk]) -> list[int]:
         models = []
         for stem, chunk in zip(stems, chunks, strict=True):
-            data = chunk if isinstance(chunk, bytes) else _spz(Pieces.of(chunk).joined(), self._clip)
+            data = chunk if isinstance(chunk, bytes) else _spz(chunk.in_numpy(), self._clip)
             self._hold(stem, data)
             models.append(_decoded(data))
             self._degrees[stem] = models[-1].sh_degree

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import scipy
-import torch
 from numpy.typing import ArrayLike
 
-from splatmerge.kernels.rasterizer.projection import sh_basis
+from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.scene.cameras import Origin
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import Metadata
@@ -16,8 +15,9 @@ from splatmerge.scene.model_io import other_columns
 from splatmerge.scene.model_io.origin import FAR_FOR_DOUBLES, FAR_FOR_FLOATS, split_origin, user_positions
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.tally import defer_reports, warn_once
+from splatmerge.utils.arrays import Array, matching, moved_to, to_numpy
 from splatmerge.utils.errors import UserError
-from splatmerge.utils.geometry import multiply_quats
+from splatmerge.utils.geometry import fibonacci_sphere, multiply_quats
 
 ORTHOGONALITY_TOLERANCE = 1e-3  # room for matrices that were printed with four decimals
 FIT_DIRECTIONS = 64  # well over the 7 unknowns of the widest band, so that the fit is well conditioned
@@ -50,21 +50,41 @@ def axes_matrix(axes: str) -> np.ndarray:
     return matrix
 
 
-def turned_sh(sh: torch.Tensor, turn: np.ndarray) -> torch.Tensor:
+def turned_sh(sh: Array, turn: np.ndarray) -> Array:
     """Rotate SH coefficients [N,K,3]: the result gives towards turn·d what `sh` gives towards d.
 
     Each band maps linearly onto itself, so a fit at a few directions is exact.
     """
-    directions = np.random.default_rng(0).normal(size=(FIT_DIRECTIONS, 3))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    before, after = (sh_basis(torch.from_numpy(d), sh.shape[1]) for d in (directions, directions @ turn.T))
-    bands = [sh[:, :1]]
-    for degree in range(1, math.isqrt(sh.shape[1])):
+    count, directions = sh.shape[1], fibonacci_sphere(FIT_DIRECTIONS)
+    before, after = (sh_basis(d, count) for d in (directions, directions @ turn.T))
+    mixing = np.eye(count)
+    for degree in range(1, math.isqrt(count)):
         band = slice(degree**2, (degree + 1) ** 2)
-        mixing = np.linalg.lstsq(after[:, band].numpy(), before[:, band].numpy(), rcond=None)[0]
         # Rounding makes a swap of axes exact where it only permutes coefficients.
-        bands.append(torch.einsum("jk,nkc->njc", sh.new_tensor(mixing.round(12)), sh[:, band]))
-    return torch.cat(bands, dim=1)
+        mixing[band, band] = np.linalg.lstsq(after[:, band], before[:, band], rcond=None)[0].round(12)
+    return _mapped(sh.reshape(len(sh), 3 * count), np.kron(mixing, np.eye(3))).reshape(*sh.shape)
+
+
+def _is_diagonal(matrix: np.ndarray) -> bool:
+    return np.array_equal(matrix, np.diag(matrix.diagonal()))
+
+
+def _mapped(rows: Array, matrix: np.ndarray) -> Array:
+    """`matrix` [D,D] times each of the `rows` [N,D]. Formats turn by half turns, which only change signs."""
+    return (
+        rows * matching(rows, matrix.diagonal().copy())
+        if _is_diagonal(matrix)
+        else rows @ matching(rows, matrix.T)
+    )
+
+
+def _turned_quats(quats: Array, rotation: np.ndarray) -> Array:
+    """The quaternions [N,4] of Gaussians after a `rotation` [3,3]."""
+    if _is_diagonal(rotation):
+        # Half a turn about its own axis changes no Gaussian. With it only signs change, as in other tools.
+        return quats * matching(quats, (1, *np.sign(rotation.diagonal())))
+    turn = scipy.spatial.transform.Rotation.from_matrix(rotation).as_quat(scalar_first=True)
+    return multiply_quats(matching(quats, turn), quats)
 
 
 def moved_metadata(metadata: Metadata, similarity: np.ndarray) -> Metadata:
@@ -75,7 +95,9 @@ def moved_metadata(metadata: Metadata, similarity: np.ndarray) -> Metadata:
     return kept
 
 
-def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin | None = None) -> Gaussians:
+def transform_gaussians(
+    gaussians: Gaussians[Array], matrix: ArrayLike, origin: Origin | None = None
+) -> Gaussians[Array]:
     """The model after p → matrix·[p,1], for a similarity [3 or 4,4] of the user's frame. It may mirror.
 
     Its means count from `origin`, or else from one that is chosen if they end up far out.
@@ -89,23 +111,18 @@ def transform_gaussians(gaussians: Gaussians, matrix: ArrayLike, origin: Origin 
         )
     linear, shift = similarity[:3, :3], similarity[:3, 3]
     signed_scale = np.cbrt(np.linalg.det(linear))
-    # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.
-    rotation = scipy.spatial.transform.Rotation.from_matrix(linear / signed_scale)
-    turn = gaussians.quats.new_tensor(rotation.as_quat(scalar_first=True))
-    quats = multiply_quats(turn, gaussians.quats)
-    if np.array_equal(linear, np.diag(linear.diagonal())):
-        # Half a turn about its own axis changes no Gaussian. With it only signs change, as in other tools.
-        quats = multiply_quats(quats, turn * turn.new_tensor([1, -1, -1, -1]))
     log_scales = gaussians.log_scales + math.log(abs(signed_scale))
     far = FAR_FOR_DOUBLES if any(gaussians.origin) else FAR_FOR_FLOATS
-    means, origin = split_origin(user_positions(gaussians) @ linear.T + shift, log_scales, far, origin)
+    positions = _mapped(user_positions(gaussians).astype(np.float64), linear) + shift
+    means, origin = split_origin(positions, to_numpy(log_scales), far, origin)
     return replace(
         other_columns.turned(gaussians, linear / abs(signed_scale)),
-        means=means.to(gaussians.device),
+        means=moved_to(gaussians.means, means),
         origin=origin,
         metadata=moved_metadata(gaussians.metadata, similarity),
         log_scales=log_scales,
-        quats=quats,
+        # A Gaussian is symmetric about its centre, so a mirroring M shapes it as the rotation −M does.
+        quats=_turned_quats(gaussians.quats, linear / signed_scale),
         sh=turned_sh(gaussians.sh, linear / abs(signed_scale)),
     )
 

@@ -12,9 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from splatmerge.scene.model_io.limits import MAX_PICKLE_BYTES, FormatError, check_expansion, damaged
+from splatmerge.scene.model_io.limits import (
+    MAX_PICKLE_BYTES,
+    ZIP_MAGIC,
+    FormatError,
+    check_expansion,
+    damaged,
+)
 
-ZIP_MAGIC = b"PK\x03\x04"
 CHECKSUM_BLOCK_BYTES = 1 << 20
 
 _NUMBER_CODES = {"b1", "f2", "f4", "f8", *(kind + size for kind in "iu" for size in "1248")}

@@ -6,9 +6,8 @@ Formats round positions between bounds, so far Gaussians would take the subject'
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from splatmerge.scene.gaussians import Gaussians
+from splatmerge.scene.gaussians import Piece
 from splatmerge.scene.model_io import quantise
 from splatmerge.scene.model_io.pieces import Pieces, drawn_rows
 from splatmerge.utils.log import log
@@ -26,13 +25,13 @@ class Subject:
 
     centre: np.ndarray  # [3] counted from the model's origin
     reach: float  # half the side of shell 0
-    sample: Gaussians  # of the Gaussians that are drawn in shell 0
+    sample: Piece  # of the Gaussians that are drawn in shell 0
 
     @staticmethod
     def of(pieces: Pieces) -> "Subject":
         sample = pieces.sample()
         sample = sample.select(drawn) if (drawn := drawn_rows(sample)).any() else sample
-        means, sizes = sample.means.double().numpy(), sample.log_scales.amax(1).numpy()
+        means, sizes = sample.means.astype(np.float64), sample.log_scales.max(axis=1)
         fine = means[sizes <= np.quantile(sizes, FINE_SHARE)]
         centre = np.median(fine, axis=0)
         radius = max(float(np.median(np.linalg.norm(fine - centre, axis=1))), float(np.exp(sizes.min())))
@@ -55,9 +54,9 @@ class Subject:
         shells = np.log((distances / self.reach).clip(min=1)) / np.log(SHELL_RATIO)
         return np.ceil(shells).clip(max=2**SHELL_BITS - 1).astype(np.int64)
 
-    def within(self, gaussians: Gaussians, inside: bool = True) -> Gaussians:
+    def within(self, gaussians: Piece, inside: bool = True) -> Piece:
         """The Gaussians in shell 0, or those that are not."""
-        return gaussians.select(torch.from_numpy((self.shells(gaussians.means.numpy()) == 0) == inside))
+        return gaussians.select((self.shells(gaussians.means) == 0) == inside)
 
     def keys(self, means: np.ndarray, extremes: np.ndarray) -> np.ndarray:
         """Keys [N] that sort positions [N,3] within `extremes` [2,3] by shell, inwards, then by place."""
@@ -81,9 +80,9 @@ def without_strays(pieces: Pieces) -> Pieces:
     width = float((survey.drawn[1] - survey.drawn[0]).max())
     if width < 0:  # none is drawn
         return pieces
-    low, high = torch.from_numpy(survey.drawn + np.array([[-width], [width]]))
+    low, high = survey.drawn + np.array([[-width], [width]])
 
-    def near(piece: Gaussians) -> Gaussians:
+    def near(piece: Piece) -> Piece:
         return piece.select(((low <= piece.means) & (piece.means <= high)).all(1))
 
     if len(near(survey.corners)) == len(survey.corners):
