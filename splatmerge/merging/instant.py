@@ -181,4 +181,6 @@ class Recolouring:
 
 def _gathered(image: Tensor, sh: Tensor, values: Tensor) -> Tensor:
     """The sums [N,3] of `values` [3,H,W], weighted by each Gaussian's part in each pixel."""
-    return torch.autograd.grad(image, sh, values, retain_graph=True)[0][:, 0] / SH_C0
+    with torch.enable_grad():  # given an image's gradient, torch takes seconds to import SymPy
+        product = (image * values).sum()
+    return torch.autograd.grad(product, sh, retain_graph=True)[0][:, 0] / SH_C0

@@ -66,7 +66,7 @@ def _along_line(line: np.ndarray, row: int, x: int) -> Lanes:
 def _compare(
     part: int, parts: int, width: int, planes: np.ndarray, lines: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Fill in SSIM's slopes, and `sums` [3,H,3] of each line's SSIM, absolute errors and squared errors."""
+    """Fill in `sums` [3,H,3] of each line's SSIM, absolute and squared errors, and any planes for slopes."""
     line, height = lines[part], sums.shape[1]
     for index in range(*share(part, parts, 3 * height)):
         channel, y = divmod(index, height)
@@ -91,12 +91,13 @@ def _compare(
             within = lane_numbers() < width - x
             inverse = where(within, 1 / (means_below * spread_below), 0)
             similarity = means_above * spread_above * inverse
-            by_mean = mean_b * (spread_above - means_above) + mean_a * similarity * (
-                means_below - spread_below
-            )
-            store(planes[BY_MEAN, channel], RADIUS + y, x, 2 * by_mean * inverse)
-            store(planes[BY_PRODUCT, channel], RADIUS + y, x, 2 * means_above * inverse)
-            store(planes[BY_SQUARES, channel], RADIUS + y, x, -similarity * means_below * inverse)
+            if len(planes) > BY_MEAN:
+                by_mean = mean_b * (spread_above - means_above) + mean_a * similarity * (
+                    means_below - spread_below
+                )
+                store(planes[BY_MEAN, channel], RADIUS + y, x, 2 * by_mean * inverse)
+                store(planes[BY_PRODUCT, channel], RADIUS + y, x, 2 * means_above * inverse)
+                store(planes[BY_SQUARES, channel], RADIUS + y, x, -similarity * means_below * inverse)
             error = load(ours, RADIUS + y, x) - load(theirs, RADIUS + y, x)
             totals += vec3(similarity, abs(error), error * error)
         sums[channel, y, 0], sums[channel, y, 1], sums[channel, y, 2] = (
@@ -141,12 +142,12 @@ class CpuLoss:
     def __init__(self) -> None:
         self._buffers = Buffers()
 
-    def _prepare(self, height: int, width: int) -> None:
+    def _prepare(self, images: int, height: int, width: int) -> None:
         pitch = (
             -(-width // WIDTH) * WIDTH + WIDTH
         )  # the margin also keeps lines out of each other's cache sets
         self._parts = parts_for(height * width, LEAST_PIXELS)
-        self._planes = self._buffers.get("planes", (BY_SQUARES + 1, 3, height + 2 * RADIUS, pitch))
+        self._planes = self._buffers.get("planes", (images, 3, height + 2 * RADIUS, pitch))
         self._planes[:, :, :RADIUS] = self._planes[:, :, -RADIUS:] = self._planes[
             : THEIRS + 1, ..., width:
         ] = 0
@@ -160,7 +161,7 @@ class CpuLoss:
     def ssim(self, image: Tensor, target: Tensor) -> float:
         """The mean SSIM of two float images [3,H,W]."""
         _, height, width = image.shape
-        self._prepare(height, width)
+        self._prepare(THEIRS + 1, height, width)
         for plane, values in ((OURS, image), (THEIRS, target)):
             self._planes[plane, :, RADIUS:-RADIUS, :width] = values.detach().numpy()
         return float(self._means(height, width)[0])
@@ -177,7 +178,7 @@ class CpuLoss:
     ) -> None:
         """Add the loss to `loss_out` [1], and overwrite `grad_out` [3,H,W] with its gradient."""
         height, width, _ = check_shapes(image, target)
-        self._prepare(height, width)
+        self._prepare(BY_SQUARES + 1, height, width)
         ours, photo = image.detach().contiguous().numpy(), target.contiguous().numpy()
         in_parts(_lay_out, self._parts, ours, photo, tuple(map(float, background)), self._planes)
         similarity, absolute, squared = self._means(height, width).tolist()

@@ -46,7 +46,19 @@ def _masked_blur(mask: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]
 
 def box_blur(images: Tensor) -> Tensor:
     """Local means of `images` [...,H,W] over a box about as wide as SSIM's window: a cheap stand-in."""
-    return functional.avg_pool2d(images, BOX, 1, BOX // 2, count_include_pad=False)
+    return _window_sums(images, BOX * [1.0]) / _window_sums(images.new_ones(images.shape[-2:]), BOX * [1.0])
+
+
+def _window_sums(images: Tensor, weights: Sequence[float]) -> Tensor:
+    """`images` [...,H,W], padded with zeros, under a window that has these `weights` along both axes."""
+    # Shifted sums, not conv2d or pooling: those are slower on a CPU, and a GPU may round to TF32.
+    sums = functional.pad(images, (len(weights) // 2,) * 4)
+    for axis in (-2, -1):
+        padded, size = sums, images.shape[axis]
+        sums = padded.narrow(axis, 0, size) * weights[0]
+        for shift in range(1, len(weights)):
+            sums.add_(padded.narrow(axis, shift, size), alpha=weights[shift])
+    return sums
 
 
 def plain_photo_loss(
@@ -81,14 +93,7 @@ class _Blur(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, images: Tensor) -> Tensor:
-        # Shifted sums, not conv2d: that is slower on a CPU, and a GPU may round its inputs to TF32.
-        blurred = functional.pad(images, (RADIUS,) * 4)
-        for axis in (1, 2):
-            padded, size = blurred, images.shape[axis]
-            blurred = padded.narrow(axis, 0, size) * WINDOW[0]
-            for shift in range(1, len(WINDOW)):
-                blurred.add_(padded.narrow(axis, shift, size), alpha=WINDOW[shift])
-        return blurred
+        return _window_sums(images, WINDOW)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
