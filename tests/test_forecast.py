@@ -87,7 +87,7 @@ def test_a_slow_start_is_forgotten():
             "read place check plan render merge save pack score done",
         ),
         ({"keep": (0.5, 0.2)}, "read place check render merge save score merge save score done"),
-        ({"keep": 0.5, "blocks": 2}, "read cut survey plan merge save score done"),
+        ({"keep": 0.5, "blocks": 2}, "read cut place survey plan merge save score done"),
     ],
 )
 def test_the_library_is_told_of_every_phase_and_of_the_whole(options, phases):

@@ -151,6 +151,7 @@ class BlockMerge:
         if self.blocked.places_views and store.record(SCENE) is None:
             for block in self.blocked.blocks:  # an earlier release surveyed from other views, in other units
                 store.discard(f"survey/{block}.json")
+            begin_phase("place")
             with self.stopwatch.phase("placing"):
                 place_views(self.blocked, self.pieces, self._shapes)
         self.blocked.note_filter(INPUT, as_trained(self.sample, self.provenance, self.settings))

@@ -81,7 +81,8 @@ def run_command(work: Callable[[], int | None]) -> int:
     # Read when torch loads, inside `work`. Threads that spin while they wait crawl on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     outer_handlers, outer_level, outer_quiet = list(log.handlers), log.level, is_quiet()
-    start = _start.set(time.perf_counter())
+    loading = 0 if "torch" in sys.modules else time.process_time()  # of Python, in a command's own process
+    start = _start.set(time.perf_counter() - loading)
     log.addHandler(_console)
     log.setLevel(logging.DEBUG)
     try:
