@@ -22,14 +22,12 @@ from splatmerge.kernels.cpu.lanes import (
     gather,
     lane_numbers,
     lanes,
-    load_some,
     lowest_bit,
     maximum,
     minimum,
     on_stack,
     prefetch,
     scatter,
-    store_some,
     total,
     vec3,
     where,
@@ -349,11 +347,13 @@ def sum_entries(
     part: int, parts: int, lists: Lists, entries: np.ndarray, sums: np.ndarray, touched: np.ndarray
 ) -> None:
     """Sum `entries` [E,C] in order for a part of the rows of `sums` [N,C], and mark those `touched`."""
-    (first, end), own = share(part, parts, len(sums)), lane_numbers() < sums.shape[1]
+    first, end = share(part, parts, len(sums))
     for entry in range(np.uint64(lists.starts[-1])):
         row = lists.rows[entry]
         if lists.patches[entry] and first <= row < end:
             prefetch(sums, lists.rows[entry + np.uint64(AHEAD)])
-            before = load_some(sums, row, 0, own & (lanes(touched[row]) > 0))
-            store_some(sums, row, 0, own, before + load_some(entries, entry, 0, own))
+            for column in range(np.uint64(sums.shape[1])):
+                sums[row, column] = entries[entry, column] + (
+                    sums[row, column] if touched[row] else np.float32(0)
+                )
             touched[row] = True

@@ -261,13 +261,25 @@ def store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
     return types.void(array, types.intp, types.intp, value), generate
 
 
+def _if_all(builder: Any, mask: Any) -> Any:
+    """Branches on a full mask, as many processors take a masked load or store one lane at a time."""
+    every = ir.IntType(WIDTH)
+    return builder.if_else(builder.icmp_unsigned("==", builder.bitcast(mask, every), every(-1)), likely=True)
+
+
 @intrinsic
 def load_some(typing: Any, array: Any, row: Any, column: Any, mask: Any) -> Any:
     """As `load`, but the other lanes get zeros, and may lie beyond the array's end."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        place = _vector_at(context, builder, signature, values), cgutils.int32_t(4)
-        return _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *place, values[3], _FLOATS(None))
+        place, result = _vector_at(context, builder, signature, values), cgutils.alloca_once(builder, _FLOATS)
+        with _if_all(builder, values[3]) as (full, partial):
+            with full:
+                builder.store(builder.load(place, align=4, typ=_FLOATS), result)
+            with partial:
+                arguments = place, cgutils.int32_t(4), values[3], _FLOATS(None)
+                builder.store(_call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *arguments), result)
+        return builder.load(result)
 
     return _lanes(array, types.intp, types.intp, mask), generate
 
@@ -275,8 +287,13 @@ def load_some(typing: Any, array: Any, row: Any, column: Any, mask: Any) -> Any:
 @intrinsic
 def store_some(typing: Any, array: Any, row: Any, column: Any, mask: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place = _vector_at(context, builder, signature, values), cgutils.int32_t(4)
-        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), values[4], *place, values[3])
+        place = _vector_at(context, builder, signature, values)
+        with _if_all(builder, values[3]) as (full, partial):
+            with full:
+                builder.store(values[4], place, align=4)
+            with partial:
+                arguments = values[4], place, cgutils.int32_t(4), values[3]
+                _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *arguments)
 
     return types.void(array, types.intp, types.intp, mask, value), generate
 
