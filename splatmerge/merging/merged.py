@@ -14,7 +14,7 @@ no gradient passes through eigenvectors. The parents are read once, and the weig
 Two surfels merge into one whose normal is the mean of theirs, and the moments are matched within its plane.
 Its core stays the identity: the weight moves only its mean and colour, and the correction does the rest.
 
-Kernel twin: kernels/fused_step/merged.cuh.
+Kernel twins: kernels/fused_step/merged.cuh and kernels/cpu/merged.py.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
-from splatmerge.kernels.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from splatmerge.kernels.fused_step import MAX_WEIGHT_LOGIT, MIN_SQUARED_AREA, MIN_WEIGHT_LOGIT
 from splatmerge.kernels.rasterizer.interface import Splats
 from splatmerge.merging.pairs import Pairs
 from splatmerge.scene.gaussians import Gaussians, harmonics
@@ -40,7 +40,6 @@ from splatmerge.utils.geometry import (
 
 MIN_ASPECT = 1e-4  # of the longest axis; float32 cannot resolve a thinner one in a sum of covariances
 MIN_RELATIVE_SCALE = 1e-8  # of the pair's size, so that squared areas stay above float32's smallest
-MIN_SQUARED_AREA = 1e-12  # relative to the start; rounding must not take it to zero or below
 DEPTH_RANGE = (1e-8, 16.0)  # optical depths whose opacity logits are finite
 TERM_WIDTHS = (3, 1, 6, 3, 3)  # d, w₀, whitened Σj − Σi, whitened d, each axis pair's share of A²
 

@@ -127,9 +127,9 @@ def _update_shapes(
 ) -> None:
     value, first, second, _ = state
     for values, firsts, seconds, grad_column, rate in (
-        (value.scales, first.scales, second.scales, SCALES + 0, rates.log_scales),
-        (value.quats, first.quats, second.quats, QUAT + 0, rates.quats),
-        (value.opacities, first.opacities, second.opacities, OPACITY_VALUE + 0, rates.opacity_logits),
+        (value.scales, first.scales, second.scales, SCALES, rates.log_scales),
+        (value.quats, first.quats, second.quats, QUAT, rates.quats),
+        (value.opacities, first.opacities, second.opacities, OPACITY_VALUE, rates.opacity_logits),
     ):
         for column in range(values.shape[1]):
             move = _move(decay, firsts, seconds, batch, column, gather(grads, places, grad_column + column))

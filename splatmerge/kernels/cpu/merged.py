@@ -7,9 +7,9 @@ import numpy as np
 from splatmerge.kernels.cpu.compiler import inline
 from splatmerge.kernels.cpu.lanes import Batch, Lanes, Vec3, gather, gather3, maximum, sqrt, vec3
 from splatmerge.kernels.cpu.maths import Symmetric, adjugate, crosswise, dot, exp, log, sigmoid
+from splatmerge.kernels.fused_step import MIN_SQUARED_AREA
 
 OFFSET, START_WEIGHT, SHAPE_GAP, WHITENED_OFFSET, AREA_SHARES = 0, 3, 4, 10, 13  # columns of the terms
-MIN_SQUARED_AREA = 1e-12  # relative to the start; rounding must not take it to zero or below
 
 
 class Merged(NamedTuple):

@@ -33,8 +33,9 @@ from splatmerge.kernels.cpu.view import Axis, View
 from splatmerge.kernels.rasterizer.interface import MIN_ALPHA, MIN_COMPENSATION, TILE
 from splatmerge.kernels.rasterizer.projection import MAX_RADIUS, MIN_DISCRIMINANT
 
-# Columns of the table. The first ten are those of `Projection`, with a gate. Within the squared whitened
-# distance REACH a Gaussian is drawn. Along a column of pixels it peaks at y = Y_PER_X·x, and so for a row.
+# Columns of the table. `Projection` explains the centre (U, V) and the whitening (A, B, C). A Gaussian is
+# drawn within the squared whitened distance REACH. Along a column of pixels it peaks at y = Y_PER_X·x,
+# and along a row at x = X_PER_Y·y.
 U, V, DEPTH, A, B, C, OPACITY, GATE, REACH, RED, GREEN, BLUE, Y_PER_X, X_PER_Y = range(14)
 COLUMNS = 16  # a row fills one line of the cache
 SLACK = 0.01  # px added to bounds, so that rounding never hides a pixel from the exact test

@@ -14,6 +14,7 @@ DECISION_BLOCKS = 1024  # at most: each ends in atomics on the same three totals
 # Bounds on the logit of the lesser parent's weight. Below, even a far larger partner has faded out;
 # above, the greater parent's share of the covariance would be lost to rounding.
 MIN_WEIGHT_LOGIT, MAX_WEIGHT_LOGIT = -18.0, 6.0
+MIN_SQUARED_AREA = 1e-12  # of a merged Gaussian, relative to its start: rounding must not take it to zero
 
 MOMENTUM_DECAY, SQUARE_DECAY = 0.9, 0.99  # for decisions, which live for a few hundred steps
 MAX_LOGIT = 20.0  # a decision this certain cannot get more so in float32

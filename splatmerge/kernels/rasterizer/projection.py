@@ -1,4 +1,4 @@
-"""Projection and spherical harmonics in plain PyTorch, for any device and float type."""
+"""Projection and spherical harmonics in plain PyTorch, for any device and float type: the kernels' twin."""
 
 from dataclasses import dataclass, replace
 
@@ -57,13 +57,7 @@ class _Ellipses:
 def project(splats: Splats, camera: Pinhole, settings: Settings) -> Projection:
     """Project `splats` differentiably. Rows out of view, or with a non-finite value, get zero gradient."""
     splats = splats.up_to_degree(settings.sh_degree)
-    return project_rows(splats, camera, settings, *cull(splats, camera, settings))
-
-
-def project_rows(
-    splats: Splats, camera: Pinhole, settings: Settings, rows: Tensor, tiles: Tensor, radii: Tensor
-) -> Projection:
-    """The rest of `project`, given what `cull` returns. All of the harmonics in `splats` count."""
+    rows, tiles, radii = cull(splats, camera, settings)
     # Only the survivors enter the graph: masking afterwards would still send 0 · NaN to the others.
     seen = splats.select(rows)
     ellipses = _ellipses(seen, camera, settings.dilation)
