@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 Array = TypeVar("Array", "Tensor", np.ndarray, default="Tensor")
 
+# NumPy is several times as fast on a table of up to this many columns if each column is contiguous, as its
+# inner loop is then long. So readers make such tables, by way of their transposes.
+NARROW = 4
+
 
 def library_of(array: Array) -> Any:
     """The module numpy or torch, whichever made `array`."""
@@ -55,6 +59,17 @@ def logit(fractions: np.ndarray) -> np.ndarray:
     fractions = fractions.astype(np.float64, copy=False)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.log(fractions / (1 - fractions))
+
+
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """`np.argsort(keys, kind="stable")` for keys [N] without NaN, by NumPy's quicker, unstable sorts."""
+    keys = np.ascontiguousarray(keys)
+    order = keys.argsort()
+    ordered = keys[order]
+    if (rises := ordered[1:] != ordered[:-1]).all():
+        return order
+    bits, ranks = len(keys).bit_length(), np.append(0, np.cumsum(rises))
+    return np.sort(ranks << bits | order) & (1 << bits) - 1  # by rank, and among equals by row
 
 
 def low_median(values: np.ndarray) -> float:

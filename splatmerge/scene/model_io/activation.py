@@ -29,7 +29,8 @@ def full_opacity(values: np.ndarray) -> int | None:
     if all_fractions(values):
         high = values.max() > NEARLY_OPAQUE and values.min() < 1  # all at 1 may be either
         return 1 if high or np.ptp(values) > MIN_SPREAD else None
-    if len(np.unique(values)) >= MIN_LEVELS and values.min() >= 0 and np.median(values) > MAX_MEDIAN_LOGIT:
+    large = len(values) and values.min() >= 0 and np.median(values) > MAX_MEDIAN_LOGIT
+    if large and len(np.unique(values)) >= MIN_LEVELS:
         return next((full for full in (100, 255) if values.max() <= full), None)
     return None
 

@@ -96,16 +96,15 @@ def open_pieces(file: BinaryIO, header: Header) -> Pieces:
         ]
         places = np.concatenate([np.arange(own.start, own.stop, own.step) for own in stored])
         first = places[0] // CHUNK
+        owners = places // CHUNK - first
         chunks = tables["chunk"][first : places[-1] // CHUNK + 1]
 
-        def read(table: str, properties: list[str], dtype: type) -> np.ndarray:
-            return container.columns(concatenate([tables[table][own] for own in stored]), properties, dtype)
-
         def between_bounds(fractions: np.ndarray, ends: list[str]) -> np.ndarray:
-            bounds = container.columns(chunks, ends).take(places // CHUNK - first, axis=0)
+            bounds = container.columns(chunks, ends).T.take(owners, axis=1).T
             return bounds[:, :3] * (1 - fractions) + bounds[:, 3:] * fractions
 
-        position, rotation, scale, colour = read("vertex", _PACKED, np.uint32).T
+        vertices = concatenate([tables["vertex"][own] for own in stored])
+        position, rotation, scale, colour = container.columns(vertices, _PACKED, np.uint32).T
         means, log_scales = (
             between_bounds(quantise.unpack_bits(words, _VECTOR_BITS) / _levels(_VECTOR_BITS), ends)
             for words, ends in ((position, _POSITION_BOUNDS), (scale, _SCALE_BOUNDS))
@@ -118,7 +117,9 @@ def open_pieces(file: BinaryIO, header: Header) -> Pieces:
             rgb = between_bounds(rgb, _COLOUR_BOUNDS)
         sh = ((rgb - 0.5) / SH_C0).astype(np.float32)[:, None]
         if names:
-            rest = values.take(read("sh", names, np.uint8))
+            codes = concatenate([tables["sh"][own] for own in stored])
+            order = [*map((codes.dtype.names or ()).index, names)]
+            rest = values.take(codes.view(np.uint8).reshape(len(codes), -1).take(order, axis=1, mode="clip"))
             rest[places >= whole] = 0
             sh = np.concatenate((sh, rest.reshape(len(sh), -1, 3)), axis=1)
         return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh, origin)
@@ -130,11 +131,11 @@ def open_pieces(file: BinaryIO, header: Header) -> Pieces:
 
 def _within_chunks(values: np.ndarray, bits: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Each chunk's float32 bounds [C,6], and the levels [N,3] of values [N,3] between them."""
-    starts = np.arange(0, len(values), CHUNK)
+    starts, values = np.arange(0, len(values), CHUNK), np.asfortranarray(values)
     exact = np.hstack((np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)))
     bounds, outwards = exact.astype(np.float32), np.repeat(np.array([-np.inf, np.inf], np.float32), 3)
     bounds = np.where((exact - bounds) * np.sign(outwards) > 0, np.nextafter(bounds, outwards), bounds)
-    low, high = np.hsplit(bounds.astype(np.float64).repeat(CHUNK, axis=0)[: len(values)], 2)
+    low, high = np.hsplit(bounds.astype(np.float64).T.repeat(CHUNK, axis=1).T[: len(values)], 2)
     return bounds, np.rint((values - low) / np.where(high > low, high - low, 1) * _levels(bits))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from splatmerge.kernels.rasterizer.harmonics import sh_basis
 from splatmerge.scene.cameras import NO_SHIFT, Origin
-from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece
+from splatmerge.scene.gaussians import SH_C0, Gaussians, Piece, joined
 from splatmerge.scene.metadata import Metadata
 from splatmerge.scene.model_io import gltf_container, gltf_scene, limits, quantise
 from splatmerge.scene.model_io.activation import OPACITY_SLACK
@@ -55,7 +55,10 @@ def _rotated(gaussians: Piece, turn: np.ndarray, sign: int = 1, origin: Origin |
     if not np.array_equal(turn, HALF_TURN[:3, :3]):
         return turned
     # The product of (0, 0, 0, sign) and each quaternion.
-    return replace(turned, quats=gaussians.quats[:, ::-1] * np.array([-sign, -sign, sign, sign], np.float32))
+    return replace(
+        turned,
+        quats=np.asfortranarray(gaussians.quats[:, ::-1]) * np.array([-sign, -sign, sign, sign], np.float32),
+    )
 
 
 def _degree(primitive: dict[str, Any]) -> int:
@@ -88,14 +91,15 @@ def _readers(glb: Glb, primitive: dict[str, Any]) -> list[Callable[[slice], np.n
 
 def _decoded(columns: list[np.ndarray], primitive: dict[str, Any]) -> Piece:
     """Gaussians in a primitive's own coordinates, from rows of the attributes that `_readers` lists."""
-    means, scales, xyzw, alphas, *sh = (column.astype(np.float32, copy=False) for column in columns)
+    means, scales, xyzw, alphas, *sh = (np.asfortranarray(column, np.float32) for column in columns)
     if (scales < 0).any() or (np.abs(alphas - 0.5) > 0.5 + OPACITY_SLACK).any():
         raise FormatError(
             "has negative scales or opacities beyond 0 to 1: its writer stored logarithms or logits, "
             f"as a draft of {EXTENSION} allowed. Export it again with a newer tool, or as PLY."
         )
-    quats, alphas = np.roll(xyzw, 1, axis=1), alphas[:, 0].clip(0, 1)
-    gaussians = quantise.from_arrays(means, np.log(scales), quats, alphas, np.stack(sh, axis=1), NO_SHIFT)
+    quats, alphas = xyzw.T[[3, 0, 1, 2]].T, alphas[:, 0].clip(0, 1)
+    colours = np.hstack(sh).reshape(len(means), -1, 3)
+    gaussians = quantise.from_arrays(means, np.log(scales), quats, alphas, colours, NO_SHIFT)
     linear = primitive["extensions"][EXTENSION].get("colorSpace") == LINEAR
     return replace(gaussians, sh=_to_srgb(gaussians.sh)) if linear else gaussians
 
@@ -110,7 +114,7 @@ def _deformed(gaussians: Piece, linear: np.ndarray) -> Piece:
         axes = quats_to_matrices(quats) * np.exp(log_scales)[:, None]
         log_scales, quats = principal_axes(right.T * stretch @ right @ axes)
         gaussians = replace(gaussians, log_scales=log_scales, quats=quats)
-    return _rotated(gaussians, (left @ right).round(12), -1)
+    return _rotated(gaussians, (left @ right).round(12), -1, NO_SHIFT)
 
 
 def _scene(glb: Glb, file_bytes: int, to_ply: np.ndarray) -> Pieces:
@@ -138,10 +142,11 @@ def _scene(glb: Glb, file_bytes: int, to_ply: np.ndarray) -> Pieces:
             local = _decoded([reader(own) for reader in readers(index)], placed[index].primitive)
             linear, shift = np.hsplit((to_ply @ placed[index].matrix)[:3], [3])
             positions.append(local.means @ linear.T + shift.T)
-            tables.append(_deformed(local, linear).with_sh_degree(degree).tensors())
-        joined: dict = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-        joined["means"], origin = split_origin(np.concatenate(positions), joined["log_scales"], far, origin)
-        return Gaussians(**joined, origin=origin)
+            shaped = _deformed(local, linear)
+            tables.append(shaped if shaped.sh_degree == degree else shaped.with_sh_degree(degree))
+        whole = joined(tables)
+        means, origin = split_origin(np.concatenate(positions), whole.log_scales, far, origin)
+        return replace(whole, means=means, origin=origin)
 
     return Pieces.decoded(starts[-1], decode)
 

@@ -6,8 +6,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from splatmerge.utils.arrays import Array, library_of
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.threads import MAX_THREADS, ahead
 
-PIECE_ROWS = 1 << 16  # 15 MB at SH degree 3: long enough to hide Python's own time
+PIECE_ROWS = 1 << 15  # long enough to hide Python's own time, and short enough to stay in the cache
 
 Result = TypeVar("Result")
 
@@ -41,6 +40,32 @@ class Survey:
         return user_positions(self.corners).astype(np.float64)
 
 
+class _Extent(NamedTuple):
+    """What a survey has found of some of the rows."""
+
+    rows: int = 0
+    low: np.ndarray = np.full((2, 3), np.inf)  # of all the means, and of those that are drawn
+    high: np.ndarray = np.full((2, 3), -np.inf)
+    doubles: bool = False
+
+    @staticmethod
+    def of(piece: Piece) -> "_Extent":
+        columns = np.ascontiguousarray(piece.means.T)
+        sets = (columns, columns.compress(drawn_rows(piece), axis=1))
+        low = np.array([one.min(axis=1, initial=np.inf) for one in sets])
+        high = np.array([one.max(axis=1, initial=-np.inf) for one in sets])
+        return _Extent(len(piece), low, high, user_positions(piece).dtype == np.float64)
+
+    def plus(self, other: "_Extent") -> "_Extent":
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return _Extent(self.rows + other.rows, low, high, self.doubles or other.doubles)
+
+    def survey(self, like: Piece) -> Survey:
+        every, drawn = np.stack((self.low, self.high), axis=1)
+        corners = like.map(lambda value: np.ones((2, *value.shape[1:]), value.dtype))
+        return Survey(self.rows, replace(corners, means=every.astype(np.float32)), self.doubles, drawn)
+
+
 @dataclass(frozen=True, eq=False)
 class Pieces:
     """A model whose rows are read on demand, as NumPy's arrays. Iterating reads each piece in order."""
@@ -50,6 +75,7 @@ class Pieces:
     read: Callable[[slice], Piece]  # thread-safe; the slice must have a start, stop and step
     starts: tuple[int, ...] = (0,)  # the first row of each part; writers sort only within a part
     _reported: set[Hashable] = field(default_factory=set, repr=False)
+    _surveys: list[Survey] = field(default_factory=list, repr=False, init=False)  # of the first whole pass
 
     @staticmethod
     def of(model: "Gaussians[Any] | Pieces") -> "Pieces":
@@ -136,42 +162,36 @@ class Pieces:
     def _pass(self, function: Callable[[Piece], Result]) -> Iterator[tuple[int, Result]]:
         """Like `each`, but every result comes with the row at which its part ends."""
 
-        def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note]]:
+        surveying, extent = not self._surveys, _Extent()
+
+        def work(place: tuple[int, int]) -> tuple[list[tuple[int, Result]], list[Note], _Extent]:
             start, end = place
             with defer_reports() as notes:
                 piece = self.read(slice(start, min(start + PIECE_ROWS, end), 1))
-                return [(end, function(piece))] if len(piece) else [], notes
+                own = _Extent.of(piece) if surveying else _Extent()
+                return [(end, function(piece))] if len(piece) else [], notes, own
 
         parts = itertools.pairwise((*self.starts, self.rows))
         places = ((start, end) for first, end in parts for start in range(first, end, PIECE_ROWS))
         totals = Totals(self._reported)
-        for results, notes in ahead(work, places):
+        for results, notes, own in ahead(work, places):
+            extent = extent.plus(own)
             totals.add(notes)
             yield from results
         totals.report()
+        if surveying:
+            self._surveys.append(extent.survey(self.like))
 
     def __iter__(self) -> Iterator[Piece]:
         return self.each(lambda piece: piece)
 
-    @cached_property
+    @property
     def survey(self) -> Survey:
-        """The model's count and bounds. The first use reads all the rows."""
-
-        def look(piece: Piece) -> tuple[int, np.ndarray, bool]:
-            columns = np.ascontiguousarray(piece.means.T)
-            sets = (columns, columns.compress(drawn_rows(piece), axis=1))
-            ends = np.array(
-                [(one.min(axis=1, initial=np.inf), one.max(axis=1, initial=-np.inf)) for one in sets]
-            )
-            return len(piece), ends, user_positions(piece).dtype == np.float64
-
-        count, low, high, doubles = 0, np.full((2, 3), np.inf), np.full((2, 3), -np.inf), False
-        for rows, ends, wide in self.each(look):
-            count, doubles = count + rows, doubles or wide
-            low, high = np.minimum(low, ends[:, 0]), np.maximum(high, ends[:, 1])
-        every, drawn = np.stack((low, high), axis=1)
-        corners = self.like.map(lambda value: np.ones((2, *value.shape[1:]), value.dtype))
-        return Survey(count, replace(corners, means=every.astype(np.float32)), doubles, drawn)
+        """The model's count and bounds. They take a pass over all the rows, unless there has been one."""
+        if not self._surveys:
+            for _ in self.each(len):
+                pass
+        return self._surveys[0]
 
     def joined(self) -> Gaussians:
         """Read the whole model into memory, as tensors."""

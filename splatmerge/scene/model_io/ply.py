@@ -29,6 +29,7 @@ from splatmerge.scene.model_io.pieces import Pieces, sample_slice
 from splatmerge.scene.model_io.ply_columns import DC, NORMAL, POSITION, ROTATION, SCALE, Layout, rest_names
 from splatmerge.scene.model_io.ply_container import Element, Header
 from splatmerge.scene.primitives import GAUSSIAN, Primitive
+from splatmerge.utils.arrays import NARROW
 from splatmerge.utils.log import log
 
 STARTS = (b"ply\n", b"ply\r\n", b"ply ", b"\xef\xbb\xbfply")
@@ -112,9 +113,11 @@ def _plain_pieces(file: BinaryIO, header: Header, vertex: Element, layout: Layou
     def arrays(stored: np.ndarray) -> dict[str, np.ndarray]:
         if all_floats:
             floats = stored.view("<f4").reshape(len(stored), -1)
-            # The default mode would go through a buffer; no index is out of range.
+            places = {key: [*map(names.index, group)] for key, group in groups.items()}
+            # The default mode of `take` would go through a buffer; no index is out of range.
             return {
-                key: floats.take([*map(names.index, group)], 1, mode="clip") for key, group in groups.items()
+                key: floats.take(own, 1, mode="clip") if len(own) > NARROW else floats.T[own].T
+                for key, own in places.items()
             }
         return {  # positions may have more digits than float32 holds
             key: container.columns(stored, group, np.float64 if key == "means" else np.float32)
@@ -122,7 +125,7 @@ def _plain_pieces(file: BinaryIO, header: Header, vertex: Element, layout: Layou
         }
 
     def decode(rows: slice, origin: Origin | None) -> Piece:
-        stored = table[rows]
+        stored = sample if rows == sample_slice(count) else table[rows]
         gaussians = ply_columns.to_gaussians(arrays(stored), layout, source, units, origin)
         if not others:
             return gaussians
@@ -197,23 +200,47 @@ def _warn_of_extra_rows(file: BinaryIO, header: Header) -> bool:
 
 
 def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO, extra_comments: Sequence[str] = ()) -> None:
-    """Write an uncompressed PLY as the reference does. Positions are doubles only if they need to be."""
-    pieces = Pieces.of(gaussians)
-    like, survey = pieces.like, pieces.survey
-    names, rest = _property_names(like.sh_degree, like.primitive), like.sh.shape[1] - 1
-    if survey.doubles:
+    """Write an uncompressed PLY as the reference does. Positions are doubles only if they need to be.
+
+    To read the model only once, its rows go behind a header that is guessed from its first row and its stored
+    count. If the true header then has another length, they are written again.
+    """
+    pieces, start = Pieces.of(gaussians), file.tell()
+    like = pieces.like
+    if doubles := any(like.origin) and pieces.survey.doubles:
         log.info(
             "The model is far from the origin, so its positions are written as doubles. "
             "Viewers that read only floats cannot open such a file."
         )
-    code, tables = "f8" if survey.doubles else "f4", _tables_to_write(like, survey.count)
+    names, code = _property_names(like.sh_degree, like.primitive), "f8" if doubles else "f4"
     properties = dict.fromkeys(names, "f4") | dict.fromkeys(POSITION, code) | dict(like.column_types)
-    elements = [Element("vertex", survey.count, properties)]
-    elements += [Element(table.name, len(table.rows), dict(table.properties)) for table in tables]
-    texts = [*comments.ply_comments(survey.corners), *extra_comments]
-    file.write(container.encode_header(elements, like.antialiased, texts))
+
+    def header(count: int, corners: Piece) -> bytes:
+        tables = _tables_to_write(like, count)
+        elements = [Element("vertex", count, properties)]
+        elements += [Element(table.name, len(table.rows), dict(table.properties)) for table in tables]
+        texts = [*comments.ply_comments(corners), *extra_comments]
+        return container.encode_header(elements, like.antialiased, texts)
+
+    first = pieces.take(slice(1))
+    guess = header(pieces.rows, first if len(first) else pieces.survey.corners)
+    file.write(guess)
+    _write_rows(pieces, file, properties)
+    end, survey = file.tell(), pieces.survey
+    file.seek(start)
+    if file.write(header(survey.count, survey.corners)) == len(guess):
+        file.seek(end)
+    else:
+        file.truncate()
+        _write_rows(pieces, file, properties)
+    file.writelines(table.data for table in _tables_to_write(like, survey.count))
+
+
+def _write_rows(pieces: Pieces, file: BinaryIO, properties: dict[str, str]) -> None:
+    like = pieces.like
+    rest, own = like.sh.shape[1] - 1, len(_property_names(like.sh_degree, like.primitive))
     named_type = other_columns.row_type(tuple(properties.items()))
-    formats = [("<" + code, 3), ("<f4", len(names) - 3)]
+    formats = [("<" + properties["x"], 3), ("<f4", own - 3)]
     row_type = np.dtype(
         {"names": ["position", "others"], "formats": formats, "itemsize": named_type.itemsize}
     )
@@ -232,7 +259,6 @@ def write(gaussians: Gaussians[Any] | Pieces, file: BinaryIO, extra_comments: Se
         return rows.view(np.uint8)
 
     file.writelines(rows.data for rows in pieces.each(encode))
-    file.writelines(table.data for table in tables)
 
 
 def _tables_to_write(gaussians: Piece, count: int) -> list[Table]:

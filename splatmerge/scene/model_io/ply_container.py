@@ -157,7 +157,7 @@ def _parse_ascii(file: BinaryIO, rows: int, columns: int) -> bytes:
 
 def columns(rows: np.ndarray, names: Sequence[str], dtype: type = np.float32) -> np.ndarray:
     """The named properties [n,C] of structured rows [n]."""
-    return np.stack([rows[name].astype(dtype) for name in names], axis=1)
+    return np.array([rows[name] for name in names], dtype).T
 
 
 def encode_header(elements: Sequence[Element], antialiased: bool, comments: Sequence[str]) -> bytes:

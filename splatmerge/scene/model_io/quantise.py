@@ -28,8 +28,6 @@ MAX_MEAN_CLIPPING = 0.02
 MAX_FLOAT_ROUNDING = 0.01  # of a typical Gaussian's size: a shift by this changes its pixels by under 1%
 MORTON_BITS = 21  # per axis, to fill a 64-bit key: distant outliers leave enough for the scene itself
 
-_OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
-
 
 @dataclass(frozen=True)
 class Ranges:
@@ -82,10 +80,10 @@ class Ranges:
     def sh(self, gaussians: Piece, dc_limit: float, rest_limit: float) -> np.ndarray:
         """The SH coefficients [N,K,3], clipped to ± the limits. A visible change is reported as a loss."""
         values = gaussians.sh
-        limits = np.full((values.shape[1], 1), rest_limit, np.float32)
+        limits = np.full(values.shape[1:], rest_limit, np.float32)
         limits[0] = dc_limit
-        clipped = values.clip(-limits, limits)
-        rows = np.flatnonzero((clipped != values).any(axis=(1, 2)))
+        clipped = np.minimum(np.maximum(values, -limits), limits)
+        rows = np.flatnonzero(np.bincount(np.flatnonzero(clipped != values) // limits.size))
         # The basis is orthonormal, so this is the colour change's RMS over directions.
         change = SH_C0 * np.linalg.norm(values[rows].astype(np.float64) - clipped[rows], axis=1).mean(1)
         change *= sigmoid(gaussians.opacity_logits[rows])
@@ -227,18 +225,26 @@ def pack_bits(fields: np.ndarray, widths: Sequence[int]) -> np.ndarray:
 def unpack_bits(words: np.ndarray, widths: Sequence[int]) -> np.ndarray:
     """The inverse of `pack_bits`."""
     shifts = (32 - np.cumsum(widths)).astype(np.uint32)
-    return (words[:, None] >> shifts) & np.array([(1 << width) - 1 for width in widths], np.uint32)
+    masks = np.array([(1 << width) - 1 for width in widths], np.uint32)
+    return ((words >> shifts[:, None]) & masks[:, None]).T
 
 
 def drop_largest(quats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Unit quaternions as their largest component's index [N], and the rest [N,3] once it is positive."""
-    largest = np.abs(quats).argmax(axis=1)
-    signs = np.sign(np.take_along_axis(quats, largest[:, None], axis=1))
-    return largest, np.take_along_axis(quats, _OTHERS[largest], axis=1) * signs
+    columns = np.ascontiguousarray(quats.T)
+    sizes = np.abs(columns)
+    earlier = np.logical_and.accumulate(sizes[:3] < sizes.max(axis=0))  # [3,N] it comes before the largest
+    largest = earlier.sum(axis=0)
+    signs = np.sign(columns[largest, np.arange(len(largest))])
+    return largest, (np.where(earlier, columns[:3], columns[1:]) * signs).T
 
 
 def restore_largest(largest: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The inverse of `drop_largest`."""
-    quats = np.repeat(np.sqrt((1 - (others**2).sum(axis=1, keepdims=True)).clip(min=0)), 4, axis=1)
-    np.put_along_axis(quats, _OTHERS[largest], others, axis=1)
-    return quats
+    a, b, c = others.T
+    count, quats = len(a), np.empty((4, len(a)), others.dtype)
+    rows, flat = np.arange(count), quats.reshape(-1)
+    flat[rows + count * largest.astype(np.intp)] = np.sqrt((1 - (a * a + b * b + c * c)).clip(min=0))
+    for index, values in enumerate((a, b, c)):
+        flat[rows + count * (index + (largest <= index))] = values
+    return quats.T

@@ -48,18 +48,23 @@ def writable(
     if pieces.like.primitive.flat and not entry.keeps_surfels:
         log.warning(f"{entry.name} has no surfels, so it gets thin Gaussians, which look a little different.")
     pieces, limit = entry.ready(pieces), limit or entry.max_count(pieces.like.sh_degree)
-    # If a sample loses no row, nor will the model lose many, and there is no need to wait for the count.
-    sample = sample_slice(pieces.rows)
-    sampled = len(range(pieces.rows)[sample])
-    too_many = pieces.rows > LOSS_MARGIN * limit and len(pieces.take(sample)) == sampled
-    if (count := pieces.rows if too_many else pieces.survey.count) > limit:
+    if pieces.rows > limit and (count := _count(pieces, limit)) > limit:
         raise UserError(
             f"{entry.name} holds at most {limit:,} Gaussians of SH degree {pieces.like.sh_degree}, and this "
             f"model has {count:,}. Merge it further, or write a streamed SOG: FOLDER/{INDEX}."
         )
-    if not count:
+    if not (len(pieces.take(slice(1))) or pieces.survey.count):
         raise UserError(f"There are no Gaussians to write to {target}.")
     return without_strays(pieces) if entry.rounds_positions else pieces
+
+
+def _count(pieces: Pieces, limit: int) -> int:
+    """The model's count, or its stored count if that is surely over the `limit` too."""
+    # If a sample loses no row, nor will the model lose many, and there is no need to wait for the count.
+    sample = sample_slice(pieces.rows)
+    if pieces.rows > LOSS_MARGIN * limit and len(pieces.take(sample)) == len(range(pieces.rows)[sample]):
+        return pieces.rows
+    return pieces.survey.count
 
 
 def encode(gaussians: Gaussians[Any] | Pieces, suffix: str, **options: Any) -> bytes:

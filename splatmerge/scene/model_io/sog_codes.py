@@ -76,7 +76,7 @@ def position_codes(gaussians: Piece, bounds: np.ndarray | None = None) -> tuple[
 
 def position_values(codes: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Decode position codes [N,3] to float64 positions in the user's frame."""
-    return from_log(bounds[0] + (bounds[1] - bounds[0]) * (codes / MAX_POSITION_CODE))
+    return from_log(bounds[0] + (bounds[1] - bounds[0]) * (np.asfortranarray(codes) / MAX_POSITION_CODE))
 
 
 def rotation_codes(quats: np.ndarray, version: int) -> np.ndarray:
@@ -95,6 +95,7 @@ def rotation_codes(quats: np.ndarray, version: int) -> np.ndarray:
 
 def rotation_values(codes: np.ndarray, version: int) -> np.ndarray:
     """Decode rotation bytes [N,4] to wxyz quaternions [N,4]."""
+    codes = np.asfortranarray(codes)
     if version < 3:
         return quantise.restore_largest(codes[:, 3] - ROTATION_TAG, (codes[:, :3] / 255 - 0.5) * np.sqrt(2))
     vectors = (codes[:, :3] - 128.0) / 127

@@ -47,13 +47,13 @@ def _decode_quats(data: np.ndarray, version: int) -> np.ndarray:
         fields = quantise.unpack_bits(data.view("<u4")[:, 0], _ROTATION_BITS)
         others = (1 - 2.0 * fields[:, 1::2]) * fields[:, 2::2] / _MAGNITUDE_STEPS
         xyzw = quantise.restore_largest(fields[:, 0], others)
-    return np.roll(xyzw, 1, axis=1)
+    return xyzw.T[[3, 0, 1, 2]].T
 
 
 def _encode_quats(quats: np.ndarray) -> np.ndarray:
     """Words [N] from unit wxyz quaternions [N,4]."""
-    largest, others = quantise.drop_largest(np.roll(quats, -1, axis=1))
-    fields = np.empty((len(quats), len(_ROTATION_BITS)), np.uint32)
+    largest, others = quantise.drop_largest(quats.T[[1, 2, 3, 0]].T)
+    fields = np.empty((len(quats), len(_ROTATION_BITS)), np.uint32, order="F")
     fields[:, 0] = largest
     fields[:, 1::2] = others < 0
     fields[:, 2::2] = np.rint(np.abs(others) * _MAGNITUDE_STEPS).clip(max=511)
@@ -90,10 +90,11 @@ def open_pieces(file: BinaryIO) -> Pieces:
         n = len(position)
         words = np.zeros((n, 3, 4), np.uint8)
         words[..., 1:] = position.reshape(n, 3, 3)  # in the high bytes, so that the shift extends the sign
-        means = (words.view("<i4")[..., 0] >> 8) / 2.0**header.fractional_bits
+        means = np.asfortranarray(words.view("<i4")[..., 0] >> 8) / 2.0**header.fractional_bits
         dc = ((colour / 255 - 0.5) / DC_FACTOR).astype(np.float32)
         sh = np.hstack((dc, rest.astype(np.float32) / 128 - 1)).reshape(n, -1, 3)
-        quats, log_scales = _decode_quats(rotation, header.version), scale / 16 + MIN_LOG_SCALE
+        quats = _decode_quats(rotation, header.version)
+        log_scales = np.asfortranarray(scale) / 16 + MIN_LOG_SCALE
         gaussians = quantise.from_arrays(means, log_scales, quats, alpha[:, 0] / 255, sh, origin)
         return replace(gaussians, antialiased=header.antialiased, metadata=metadata)
 

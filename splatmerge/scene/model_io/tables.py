@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from splatmerge.scene.model_io.limits import damaged
+from splatmerge.utils.arrays import stable_order
 from splatmerge.utils.errors import UserError
 
 READ_BYTES = 1 << 19  # read at once; so few stay in the CPU's cache until they are copied
@@ -120,7 +121,7 @@ def records(**columns: np.ndarray) -> np.ndarray:
 
 
 def _by_key(table: np.ndarray) -> np.ndarray:
-    return table.take(np.argsort(table["key"], kind="stable"))
+    return table.take(stable_order(table["key"]))
 
 
 def sorted_by_key(tables: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

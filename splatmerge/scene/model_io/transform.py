@@ -55,7 +55,9 @@ def turned_sh(sh: Array, turn: np.ndarray) -> Array:
 
     Each band maps linearly onto itself, so a fit at a few directions is exact.
     """
-    count, directions = sh.shape[1], fibonacci_sphere(FIT_DIRECTIONS)
+    if (count := sh.shape[1]) <= 1:
+        return sh
+    directions = fibonacci_sphere(FIT_DIRECTIONS)
     before, after = (sh_basis(d, count) for d in (directions, directions @ turn.T))
     mixing = np.eye(count)
     for degree in range(1, math.isqrt(count)):
