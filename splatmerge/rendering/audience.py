@@ -14,6 +14,9 @@ from splatmerge.scene.model_io.formats import find_format
 
 # The mix for any viewer: each one's weight among those that open the file.
 SHARES = {"playcanvas": 1.0, "supersplat": 1.0, "spark": 1.0, "babylon": 1.0, "cesium": 1.0}
+# The weight of the reference rasteriser beside those. Web viewers skip or shrink huge Gaussians beside the
+# image, and without it a model learns to keep such, which veil it in trainers and desktop viewers.
+REFERENCE_SHARE = 1.0
 # So many of its steps are drawn as on a finer screen, by a factor between these two. A filter shrinks with
 # the pixels, so a model that leans on one shows needles and gaps to whoever zooms in.
 ZOOMED_SHARE, ZOOMS = 0.2, (1.0, 3.0)
@@ -51,7 +54,7 @@ class Audience:
         if not self.is_mixed:
             return VIEWERS[self.name].look_for(self.suffix, model.antialiased)
         chance, viewers, (least, most) = random.Random(seed), self.viewers, ZOOMS
-        (viewer,) = chance.choices(viewers, [SHARES[one.name] for one in viewers])
+        (viewer,) = chance.choices([*viewers, REFERENCE], [*(SHARES[v.name] for v in viewers), REFERENCE_SHARE])
         look = viewer.look_for(self.suffix, model.antialiased)
         if look and chance.random() < ZOOMED_SHARE:
             return zoomed(look, least * (most / least) ** chance.random())
