@@ -105,7 +105,7 @@ class _Deciding(NamedTuple):
 class CpuStepper:
     """Takes steps on 3D Gaussians with harmonics, on as many threads as torch uses."""
 
-    STRIDE: ClassVar[int] = 10  # steps in one `run`: progress and Ctrl-C should be seen soon
+    STRIDE: ClassVar[int] = 5  # steps in one `run`: progress and Ctrl-C should be seen soon
 
     def __init__(self, surroundings: Gaussians | None = None) -> None:
         self._around = [_source(surroundings)] if surroundings else []  # drawn, but held still
