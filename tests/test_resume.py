@@ -15,10 +15,10 @@ from PIL import Image
 
 import train
 import train_merge
+from splatmerge.kernels.cpu.loss import CpuLoss
 from splatmerge.runs.folder import RunFolder
 from splatmerge.scene.camera_json import write_cameras_json
 from splatmerge.scene.model_io import read_checkpoint, save_gaussians, write_checkpoint
-from splatmerge.training import step as steps
 from splatmerge.training.loop import Loop
 from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene
 
@@ -221,8 +221,9 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(name, flags, unbroken, tmp
 
 
 def test_lasting_non_finite_losses_stop_the_run_with_a_good_checkpoint(flags, tmp_path, monkeypatch, capsys):
-    loss = steps.photo_loss
-    monkeypatch.setattr(steps, "photo_loss", lambda *arguments: loss(*arguments) * torch.nan)
+    monkeypatch.setattr(
+        CpuLoss, "run", lambda self, image, target, back, weight, loss, *_: loss.fill_(torch.nan)
+    )
     monkeypatch.setattr("splatmerge.training.loop.MAX_BAD_STEPS", 8)
     assert call(train, *flags[:4], "--iterations", 100, "-m", tmp_path) == 2
     (step,) = RunFolder(tmp_path).checkpoint_steps()
