@@ -85,7 +85,8 @@ def test_the_mix_follows_the_seed_and_holds_the_viewers_that_open_the_file():
     assert looks[:20] == [audience.look(model, seed) for seed in range(20)]
     counts = Counter(looks)
     plain = [counts[VIEWERS[name].look_for("sog", True)] for name in VIEWER_NAMES[:4]]
-    assert min(plain) > 100 and sum(plain) == pytest.approx(1000 * (1 - ZOOMED_SHARE), abs=50)
+    assert counts[None] == pytest.approx(200, abs=50)  # as the reference draws it
+    assert min(plain) > 100 and sum(plain) == pytest.approx(800 * (1 - ZOOMED_SHARE), abs=50)
     assert VIEWERS["cesium"].look not in counts
     assert [one.name for one in Audience("any", "sog", 3).viewers] == ["playcanvas", "supersplat"]
     assert "spark" not in [one.name for one in Audience("any", "sog", 2, streamed=True).viewers]
@@ -135,6 +136,13 @@ def test_a_run_with_no_steps_keeps_the_form():
     assert not result.model.antialiased and result.after.viewer_psnrs["spark"] < result.after.psnr
 
 
+@pytest.mark.parametrize(("viewer", "marked"), [("any", False), ("supersplat", False), ("spark", True)])
+def test_without_photos_a_plain_model_stays_plain_for_a_viewer_that_draws_it_so(viewer, marked):
+    options = {"keep": 0.8, "viewer": viewer, "iterations": 2, **RENDERS}
+    assert splatmerge.merge(thin_model(), **options).model.antialiased == marked
+    assert splatmerge.merge(thin_model(), antialiasing=True, **options).model.antialiased
+
+
 def test_min_psnr_holds_in_the_worst_viewer():
     options = {"format": "compressed.ply", "iterations": 0, "min_psnr": 30, **RENDERS}
     splatmerge.merge(thin_model(), viewer="reference", **options)
@@ -149,9 +157,9 @@ def test_blocks_are_converted_marked_and_scored(scene, photos):
     ours, plain = (
         splatmerge.merge(thin_model(), data, viewer=name, **options) for name in (None, "reference")
     )
-    assert ours.model.antialiased and ours.before == plain.before
-    assert ours.model.log_scales.amin(1).mean() > plain.model.log_scales.amin(1).mean() + 0.5
+    assert ours.model.antialiased == photos and ours.before == plain.before
     if photos:
+        assert ours.model.log_scales.amin(1).mean() > plain.model.log_scales.amin(1).mean() + 0.5
         assert ours.after.viewer_psnrs == pytest.approx(
             splatmerge.evaluate(ours.model, scene, viewer="any").viewer_psnrs, abs=0.02
         )
@@ -168,7 +176,7 @@ def test_a_resumed_run_keeps_its_teacher_and_its_mix(tmp_path, monkeypatch, caps
     interrupted(monkeypatch, 5, train_merge, *flags, "-m", tmp_path / "parts")
     assert call(train_merge, "-m", tmp_path / "parts", "--resume") == 0
     whole, parts = (read_json(tmp_path / name / "summary.json") for name in ("whole", "parts"))
-    assert whole["after"] == parts["after"] and (whole["viewer"], whole["antialiased"]) == ("any", True)
+    assert whole["after"] == parts["after"] and (whole["viewer"], whole["antialiased"]) == ("any", False)
     assert f"Spark {whole['after']['viewer_psnrs']['spark']:.2f}" in closing
 
 
@@ -203,5 +211,6 @@ def test_coarse_colours_survive_a_premultiplied_image(scene, tmp_path, packed):
         codebook = np.array(json.loads(bundle.read("meta.json"))["sh0"]["codebook"])
         pixels = np.array(Image.open(bundle.open("sh0.webp")).convert("RGBA")).reshape(-1, 4)[: len(model)]
     codes, alpha = pixels[:, :3], pixels[:, 3:] / 255
+    codes, alpha = codes[solid := alpha[:, 0] > 0.26], alpha[solid]  # training has faded a few further
     shifted = ((codes * alpha).round() / alpha).round().clip(max=255).astype(int)
     assert (shifted != codes).any() and np.array_equal(codebook[shifted], codebook[codes])

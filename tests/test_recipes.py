@@ -161,3 +161,21 @@ def test_the_rehearsal_merges_and_leaves_torchs_generator_alone(kernel_device, m
     state = torch.get_rng_state()
     assert len(warm_up.rehearse(kernel_device)) == 70
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("given", "count", "times"),
+    [
+        ({}, 2_000_000, 1),
+        ({"keep": (0.4, 0.1)}, 2_000_000, 2),
+        ({"target_points": 800_000}, 2_000_000, 2),
+        ({"max_bytes": 6_400_000}, 2_000_000, 2),
+        ({"max_bytes": 6_400_000}, 100_000, 1),
+        ({}, 100_000_000, 3),
+    ],
+)
+def test_a_larger_result_gets_more_renders_and_steps(given, count, times):
+    least, values = schedule("cuda", Source.RENDERS, {}), schedule("cuda", Source.RENDERS, given, count=count)
+    for name in ("iterations", "pack_iterations", "teacher_views"):
+        assert values[name] == times * least[name]
+    assert (values["teacher_size"] > least["teacher_size"]) == (times > 1)

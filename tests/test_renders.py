@@ -16,7 +16,7 @@ VIEWS, VIEW_BYTES = 6, 4 * 32 * 28
 def test_only_the_renders_that_do_not_fit_are_drawn_again(room, monkeypatch):
     model, cameras, drawn = random_gaussians(50), ring_cameras(VIEWS, 32, 28), []
     wanted, draw = [renders.render_rgba(camera, model) for camera in cameras], renders.render_rgba
-    monkeypatch.setitem(renders.CACHE_BYTES, "cpu", room * VIEW_BYTES)
+    monkeypatch.setattr(renders, "CPU_CACHE_BYTES", room * VIEW_BYTES)
     monkeypatch.setattr(renders, "render_rgba", lambda c, model: drawn.append(c) or draw(c, model))
     views, held = renders.Renders(model, cameras, CPU), weakref.ref(model)
     del model

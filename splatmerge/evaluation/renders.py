@@ -13,15 +13,23 @@ from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import Chain, Selection
 from splatmerge.utils.progress import progress_bar
 
-# By the device that draws. Its default views fit, and drawing one again costs less than the step on it.
-CACHE_BYTES = {"cpu": 256 << 20, "cuda": 1280 << 20}
+CPU_CACHE_BYTES = 256 << 20  # a CPU's default views of a small model fit
+GPU_CACHE_SHARE = 1 / 8  # of the memory that the process may use
 PIXEL_BYTES = 4
+
+
+def cache_bytes(device: torch.device) -> float:
+    """The room for a set of renders that `device` draws. It changes a run's speed, and never its result."""
+    if device.type == "cpu":
+        return CPU_CACHE_BYTES
+    total = torch.cuda.get_device_properties(device).total_memory
+    return GPU_CACHE_SHARE * torch.cuda.get_per_process_memory_fraction(device) * total
 
 
 class Renders:
     """Views whose RGBA images are renders of a model, which must not change while it is held.
 
-    The first that fit in CACHE_BYTES are kept on `store`, and the others are drawn at each use. None is
+    The first that fit in `cache_bytes` are kept on `store`, and the others are drawn at each use. None is
     evicted, as training takes every view before it repeats one. The model is freed once all are kept.
     """
 
@@ -31,7 +39,8 @@ class Renders:
         self._device, self._store = gaussians.device, store
         self._images: dict[int, Tensor] = {}
         sizes = accumulate(PIXEL_BYTES * pixel_count([camera]) for camera in cameras)
-        self.kept = sum(size <= CACHE_BYTES[self._device.type] for size in sizes)
+        room = cache_bytes(self._device)
+        self.kept = sum(size <= room for size in sizes)
 
     def image(self, index: int) -> Tensor:
         if index in self._images:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from splatmerge.options.merge import MergeOptions
+from splatmerge.options.merge import DEFAULT_KEEP, MergeOptions
 from splatmerge.utils.errors import UserError
 
-DEFAULT_KEEP = 0.1
 LEARNING_SHARE = 0.85  # of a round, before its commit; the rest lets the model settle
 FRONT_LOADING = 2.0  # early rounds remove more, while removal is cheap and steps are slow
 LENGTHENING = 1.6  # later rounds get more steps: their decisions are the close ones

@@ -8,6 +8,7 @@ from splatmerge.options.option import check_values, option
 from splatmerge.utils.errors import UserError
 
 COUNT_OPTIONS = ("keep", "target_points", "max_psnr_drop", "min_psnr")  # each sets the final count
+DEFAULT_KEEP = 0.1
 MOST_ROUNDS = 5  # ten take longer to set up, and are no better
 MOST_ROUNDS_SHARE = 0.5  # of the steps: the result needs the rest to settle
 

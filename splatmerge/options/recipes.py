@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from splatmerge.options.merge import MOST_ROUNDS, MOST_ROUNDS_SHARE
+from splatmerge.options.merge import DEFAULT_KEEP, MOST_ROUNDS, MOST_ROUNDS_SHARE, MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
+from splatmerge.options.parser import group_of
 
 
 class Source(Enum):
@@ -43,6 +44,10 @@ WORK = {
 AMPLE_PIXELS = 200  # for each Gaussian that is kept: up to here, more steps gain nothing on new views
 STEP_EXPONENT = 2 / 3  # beyond that, four times the steps at eight times the pixels
 STEP_UNIT = 100
+# Renders are cheap, so a result of more Gaussians than this gets more: steps and views by the root of the
+# ratio, up to MOST_BREADTH times, and larger views by this power of that.
+AMPLE_KEPT, MOST_BREADTH, SIZE_EXPONENT = 200_000, 3.0, 0.4
+BYTES_EACH = 8  # that a Gaussian takes under a byte budget, about
 TUNING_STEPS = 4000  # after the rounds: in a short run these are worth more than longer rounds
 LEAST_ROUNDS_STEPS = 1000  # that the rounds still get together, if that is within their share
 ROUND_STEPS = 300  # that a round needs to learn its decisions
@@ -55,14 +60,22 @@ GROWTH_INTERVALS = 18  # a densification follows each but the last, which settle
 
 
 def schedule(
-    device: str, source: Source, given: Mapping[str, Any], pixels_each: float = 0, grows: bool = False
+    device: str,
+    source: Source,
+    given: Mapping[str, Any],
+    pixels_each: float = 0,
+    grows: bool = False,
+    count: int = 0,
 ) -> dict[str, Any]:
     """The steps, rounds and views of a run that reduces, by option name. The user's `given` values stand.
 
     `device` is cuda or cpu. `pixels_each` is the training views' pixels for each Gaussian of the result,
     if that is known. A run that `grows` starts from seed points, and merges once it has passed its size.
+    `count` is the input's Gaussians.
     """
     work, effort = WORK[device, source], given.get("effort", 1)
+    if source is Source.RENDERS:
+        work = _for_result_of(work, _kept(given, count))
     wanted = STEP_UNIT * round(work.steps * (pixels_each / AMPLE_PIXELS) ** STEP_EXPONENT / STEP_UNIT)
     if given.get("max_bytes"):  # it names no count, and only steps can still buy quality
         wanted = work.most_steps
@@ -80,6 +93,25 @@ def schedule(
         values |= _growth(steps, given.get("densify_until_iter", round(GROWTH_SHARE * steps)))
     values |= rounds_within(steps - values.get("densify_until_iter", 0), given.get("merge_share"))
     return {name: given.get(name, value) for name, value in values.items()}
+
+
+def _kept(given: Mapping[str, Any], count: int) -> float:
+    """About how many of `count` Gaussians the largest result will have."""
+    if budget := given.get("max_bytes"):
+        return min(count, budget / BYTES_EACH)
+    options = group_of(MergeOptions, given)
+    return max(options.targets or [count * keep for keep in options.keep or (DEFAULT_KEEP,)])
+
+
+def _for_result_of(work: Work, kept: float) -> Work:
+    """The `work` on renders, raised for a result of so many Gaussians."""
+    assert work.renders is not None
+    breadth, (views, size) = min(max(1, kept / AMPLE_KEPT) ** 0.5, MOST_BREADTH), work.renders
+    steps = STEP_UNIT * round(breadth * work.steps / STEP_UNIT)
+    renders = round(breadth * views), round(breadth**SIZE_EXPONENT * size)
+    return work._replace(
+        steps=steps, most_steps=steps, pack_steps=round(breadth * work.pack_steps), renders=renders
+    )
 
 
 def perceptual_steps(device: str, source: Source, steps: int, effort: float = 1) -> int:

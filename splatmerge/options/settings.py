@@ -62,6 +62,11 @@ class Settings:
     def trains_to_size(self) -> bool:
         return self.command.name == "train" and bool(self.merge.targets or self.shipping.max_bytes)
 
+    @property
+    def learns_from_renders(self) -> bool:
+        """Whether the job has no photos. Only then does its recipe give renders a size."""
+        return self.photo_free.teacher_size is not None
+
     def changed(self, **values: Any) -> "Settings":
         return Settings.of(self.command, {**self.values, **values}, self.given)
 

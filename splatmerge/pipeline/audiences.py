@@ -31,7 +31,9 @@ def audience_of(settings: Settings, suffix: str | None = None, streamed: bool = 
         return None
     suffix = suffix or next((one for one in settings.merge_run.export if one != PLY), PLY)
     version = settings.shipping.versions.get(f"{suffix}_version")
-    return Audience(name, suffix, version, streamed, settings.pipeline.filter_variance)
+    return Audience(
+        name, suffix, version, streamed, settings.pipeline.filter_variance, not settings.learns_from_renders
+    )
 
 
 def audience_for(model: Gaussians, name: str | None) -> Audience | None:

@@ -60,7 +60,7 @@ def resolve(
     grows = command is TRAIN and bool(given.keys() & {"target_points", "max_bytes"})
     if command is MERGE or grows or given.get("export"):
         kind = kind or choose_device(given.get("device", "auto")).type
-        planned = schedule(kind, source, given, grows=grows)
+        planned = schedule(kind, source, given, grows=grows, count=len(model or ()))
         values["pack_iterations"] = planned["pack_iterations"]
         if command is MERGE or grows:
             values |= {**MERGE_DEFAULTS, **primitive.reducing, **NO_EVENTS, **planned}

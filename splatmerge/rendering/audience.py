@@ -31,6 +31,7 @@ class Audience:
     version: int | None = None  # of that format
     streamed: bool = False  # the file is one of the chunks of a streamed model
     variance: float | None = None  # px², for a converted model to record as its own filter's
+    photos: bool = True  # the model learns from photos, and not from renders of itself
 
     @property
     def is_mixed(self) -> bool:
@@ -54,7 +55,9 @@ class Audience:
         if not self.is_mixed:
             return VIEWERS[self.name].look_for(self.suffix, model.antialiased)
         chance, viewers, (least, most) = random.Random(seed), self.viewers, ZOOMS
-        (viewer,) = chance.choices([*viewers, REFERENCE], [*(SHARES[v.name] for v in viewers), REFERENCE_SHARE])
+        (viewer,) = chance.choices(
+            [*viewers, REFERENCE], [*(SHARES[v.name] for v in viewers), REFERENCE_SHARE]
+        )
         look = viewer.look_for(self.suffix, model.antialiased)
         if look and chance.random() < ZOOMED_SHARE:
             return zoomed(look, least * (most / least) ** chance.random())
@@ -64,9 +67,13 @@ class Audience:
         """`model` with the mark that its file will have: antialiased, wherever the format can say so.
 
         Viewers differ far less on such a file: those that heed the mark then blur little, as the others do.
+        But a plain model that learns from its own renders stays plain, if a viewer then draws it as those
+        are drawn. Its thin parts look thicker from afar, which a marked file can match at one distance only.
         """
         entry = find_format(self.suffix)
         if not _is_ordinary(model) or model.antialiased == entry.marks_antialiasing:
+            return model
+        if not (self.photos or model.antialiased) and any(one.filters_as_reference for one in self.viewers):
             return model
         variance = self.variance or (MIP_VARIANCE if entry.keeps_comments else DILATION)  # as it is read back
         return replace(model, antialiased=entry.marks_antialiasing, filter_variance=variance)

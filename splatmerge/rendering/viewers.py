@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from splatmerge.kernels.rasterizer.interface import Rules
+from splatmerge.kernels.rasterizer.interface import DILATION, Rules
 from splatmerge.scene.gaussians import Gaussians, Look
 from splatmerge.scene.primitives import GAUSSIAN
 from splatmerge.utils.errors import UserError
@@ -34,6 +34,11 @@ class Viewer:
     draws_surfels: bool = False  # if not, it takes them for flat Gaussians
     scale_steps: int = 0  # that it rounds log scales to, across LOG_SCALES
     half_centres: bool = False  # it rounds centres to float16. We do so in the frame that we hold them in
+
+    @property
+    def filters_as_reference(self) -> bool:
+        """Whether it gives a file without a mark the reference rasteriser's screen filter."""
+        return self.look is None or (self.look.variance, self.look.antialiased) == (DILATION, False)
 
     def reads(self, suffix: str, version: int | None = None) -> bool:
         """Whether it opens a format, and that `version` of it if one is given."""
