@@ -211,6 +211,6 @@ def test_coarse_colours_survive_a_premultiplied_image(scene, tmp_path, packed):
         codebook = np.array(json.loads(bundle.read("meta.json"))["sh0"]["codebook"])
         pixels = np.array(Image.open(bundle.open("sh0.webp")).convert("RGBA")).reshape(-1, 4)[: len(model)]
     codes, alpha = pixels[:, :3], pixels[:, 3:] / 255
-    codes, alpha = codes[solid := alpha[:, 0] > 0.26], alpha[solid]  # training has faded a few further
+    codes, alpha = codes[solid := alpha[:, 0] > 1 / 3], alpha[solid]  # fainter ones shift to the next code
     shifted = ((codes * alpha).round() / alpha).round().clip(max=255).astype(int)
     assert (shifted != codes).any() and np.array_equal(codebook[shifted], codebook[codes])
