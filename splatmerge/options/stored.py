@@ -5,8 +5,6 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from splatmerge.utils.atomic import write_text
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import note_input
@@ -109,6 +107,8 @@ def write_config(folder: Path, command: str, values: Mapping[str, Any]) -> None:
     """Write a run's whole configuration, in a form that --yaml accepts."""
     document = {"format_version": FORMAT_VERSION, "command": command}
     document |= {name: _plain(value) for name, value in values.items()}
+    import yaml
+
     write_text(folder / CONFIG, yaml.safe_dump(document, sort_keys=False, default_flow_style=False))
 
 
@@ -157,6 +157,8 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _parse_yaml(path: Path) -> Any:
+    import yaml  # only now, as most commands read none
+
     try:
         return yaml.safe_load(_read_bytes(path).decode("utf-8-sig"))
     except UnicodeDecodeError as error:

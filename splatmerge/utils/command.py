@@ -78,8 +78,9 @@ def logs_info() -> bool:
 
 def run_command(work: Callable[[], int | None]) -> int:
     """Call `work` with the log on the console, and return the exit status: its own, or 0 if it has none."""
-    # Read when torch loads, inside `work`. Threads that spin while they wait crawl on a busy machine.
+    # Read when torch and NumPy load, inside `work`. Threads that spin as they wait slow the others.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # the least; by default they spin for 0.1 s
     outer_handlers, outer_level, outer_quiet = list(log.handlers), log.level, is_quiet()
     loading = 0 if "torch" in sys.modules else time.process_time()  # of Python, in a command's own process
     start = _start.set(time.perf_counter() - loading)

@@ -30,9 +30,10 @@ from splatmerge.scene.model_io.limits import (
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.sog_codes import CODEBOOK_SIZE, OPAQUE_CODE, ROTATION_TAG, Palette, SogCodes
-from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META
+from splatmerge.scene.model_io.sog_writer import ENTRIES_PER_ROW, META, THREADED_COUNT
 from splatmerge.scene.primitives import marked
 from splatmerge.utils.log import log
+from splatmerge.utils.threads import ahead
 
 STREAMED_META = "lod-meta.json"
 REST_COUNTS = (3, 8, 15, 24)  # coefficients above the constant term, at SH degree 1 to 4
@@ -232,23 +233,36 @@ def _pixels(
     """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
     names = _image_names(meta)
     files = {name: read(name) for group in names.values() for name in group}
-    packed, unpacked, pixels = packed or sum(len(data) for data in files.values()), 0, {}
+    packed, unpacked, images = packed or sum(len(data) for data in files.values()), 0, {}
     for name, data in files.items():
         if data[4:12] == b"ftypavif":
             raise FormatError("is a SOG with AVIF images; WebP and PNG can be read. Convert it to PLY first.")
-        try:
-            with (
-                warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-                Image.open(io.BytesIO(data), formats=IMAGE_FORMATS) as image,
-            ):
-                unpacked += 4 * image.width * image.height
-                limits.check_expansion(packed, unpacked)
-                pixels[name] = np.asarray(image.convert("RGBA"))
-        except Image.DecompressionBombError as error:
-            raise FormatError(f"has an image, {name!r}, of more pixels than are decoded safely.") from error
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            raise damaged(f"its image {name!r} is broken") from error
+        with (
+            _decoding(name),
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        ):
+            images[name] = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+        unpacked += 4 * images[name].width * images[name].height
+        limits.check_expansion(packed, unpacked)
+
+    def decode(name: str) -> np.ndarray:
+        with _decoding(name), images.pop(name) as image:
+            return np.asarray(image.convert("RGBA"))
+
+    each = ahead if unpacked <= 4 * len(files) * THREADED_COUNT else map
+    pixels = dict(zip(files, each(decode, files), strict=True))
     return {key: [pixels[name] for name in group] for key, group in names.items()}
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    """Turn Pillow's errors for the image `name` into ours."""
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise FormatError(f"has an image, {name!r}, of more pixels than are decoded safely.") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise damaged(f"its image {name!r} is broken") from error
 
 
 def _palette(meta: dict[str, Any], image: np.ndarray, label_bytes: np.ndarray) -> Palette:
