@@ -16,7 +16,7 @@ from splatmerge.blocks.sights import SCENE, Sights, put_sights, tile_rays
 from splatmerge.blocks.views import OVERVIEW_VIEWS, seeing
 from splatmerge.photo_free.scoring_views import PLACED_COUNT, PLACED_SIDE, SIDES, from_viewpoints
 from splatmerge.photo_free.survey import Survey
-from splatmerge.photo_free.teacher import FOCUS_SHARE, MOST_VIEWS, NO_FOCUS, finished, places_of
+from splatmerge.photo_free.teacher import FOCUS_SHARE, NO_FOCUS, finished, needs_of, places_of
 from splatmerge.photo_free.viewpoints import Viewpoints, layout_of
 from splatmerge.scene.camera_json import camera_entries
 from splatmerge.scene.camera_placement import near_cameras
@@ -143,7 +143,7 @@ def _of_whole(blocked: BlockedScene, model: Gaussians) -> _Group:
     options = replace(
         blocked.settings.photo_free, teacher_views=_count(blocked, len(model)), teacher_size=size
     )
-    places = places_of(model, layout_of(model), subject_of(model), options, fixed, _growth(blocked))
+    places = places_of(model, layout_of(model), subject_of(model), options, fixed, needs_of(blocked.settings))
     assert places.survey is not None
     blocks = list(blocked.plan.cut.boxes())
     return _group(blocks, len(model), places.survey, places.train(_random(blocked)), places.test(fixed))
@@ -186,7 +186,7 @@ def _placed(
         train = near_cameras([c.downscaled(size) for c in known], found.layout, count, _random(blocked))
         test = near_cameras([c.downscaled(side) for c in known], found.layout, PLACED_COUNT, fixed)
     else:
-        train = found.cameras(count, _growth(blocked) * count, size, _random(blocked))
+        train = found.cameras(count, needs_of(blocked.settings).growth * count, size, _random(blocked))
         test = from_viewpoints(found, blocked.sample, side, fixed)
     return _group(blocks, rows, found.survey, train, test)
 
@@ -200,10 +200,6 @@ def _group(
 
 def _count(blocked: BlockedScene, rows: int) -> int:
     return blocked.patch["teacher_views"] * math.ceil(rows / (PATCHES_IN_VIEW * PATCH_ROWS))
-
-
-def _growth(blocked: BlockedScene) -> int:
-    return 1 if "teacher_views" in blocked.settings.given else MOST_VIEWS
 
 
 def _random(blocked: BlockedScene) -> np.random.Generator:

@@ -21,7 +21,7 @@ from splatmerge.utils.geometry import fibonacci_sphere
 
 FIELDS_OF_VIEW = (40.0, 70.0)  # degrees: from a portrait lens to a phone's main camera
 BODY_SHARE = 0.98  # of the Gaussians make up an object; the rest may be strays far from it
-OBJECT_DISTANCES = (0.4, 2.6)  # times the distance at which the object fills the view
+OBJECT_DISTANCES = (0.4, 1.8)  # times the distance at which the object fills the view
 CLEARANCE = 1.15  # times the object's reach towards a camera, which keeps close views outside it
 INSIDE_REACH = 1.3  # times the core's radius: captures are made from about where half the detail is nearer
 INSIDE_SHARE = 0.65  # of the Gaussians lie within reach at least, as one dense object can fill the core
@@ -124,12 +124,18 @@ def spread_directions(count: int, rng: np.random.Generator) -> np.ndarray:
     )
 
 
-def around_object(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
+def around_object(
+    layout: Layout,
+    count: int,
+    size: int,
+    rng: np.random.Generator,
+    distances: tuple[float, float] = OBJECT_DISTANCES,
+) -> list[Camera]:
     """Cameras on all sides of an object. Far ones frame all of it, and near ones a part."""
     body = layout.points[layout.distances <= layout.body]
     cameras = []
     for direction in spread_directions(count, rng):
-        degrees, share = rng.uniform(*FIELDS_OF_VIEW), _log_uniform(OBJECT_DISTANCES, rng)
+        degrees, share = rng.uniform(*FIELDS_OF_VIEW), _log_uniform(distances, rng)
         target = layout.centre + max(0.0, 1 - share**2) * (rng.choice(body) - layout.centre)
         reach = float(((body - target) @ direction).max())
         distance = max(share * layout.body / math.sin(math.radians(degrees) / 2), CLEARANCE * reach)
