@@ -154,11 +154,11 @@ def test_an_object_for_any_viewer_is_as_large_in_its_renders_on_every_device():
     assert (needs("cuda", viewer="any", teacher_size=1280) < needs("cuda", viewer="any")).all()
 
 
-def test_min_psnr_holds_in_the_worst_viewer():
+def test_min_psnr_holds_in_a_named_viewer():
     options = {"format": "compressed.ply", "iterations": 0, "min_psnr": 30, **RENDERS}
-    splatmerge.merge(thin_model(), viewer="reference", **options)
-    with pytest.raises(UserError, match="--viewer reference"):
-        splatmerge.merge(thin_model(), **options)
+    assert splatmerge.merge(thin_model(), **options).after.psnr > 30
+    with pytest.raises(UserError, match="--viewer that you named"):
+        splatmerge.merge(thin_model(), viewer="spark", **options)
 
 
 @pytest.mark.parametrize("photos", [False, True])

@@ -69,7 +69,8 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         == len(names["pruned"].model)
         == 20
     )
-    assert (names["seen"][-1].done, names["seen"][-1].count) == (10, 50)
+    assert max(status.done for status in names["seen"] if status.phase == "merge") == 10
+    assert (names["seen"][-1].fraction, names["seen"][-1].count) == (1, 50)
     assert len(names["further"]) == 100 and names["image"].shape == (3, 24, 32)
 
 

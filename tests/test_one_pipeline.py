@@ -115,7 +115,7 @@ def test_help_is_short_has_an_example_that_parses_and_help_all_has_the_rest(name
 
     short, every = flags("--help"), flags("--help_all")
     assert len(short) <= 24 and short >= set(command.main.split())
-    assert every - {"yaml"} == {option.name for group in command.groups for option in command.flags_in(group)}
+    assert every - {"yaml"} == {one.flag[2:] for group in command.groups for one in command.flags_in(group)}
     assert command.parse(command.example.split()).given
 
 

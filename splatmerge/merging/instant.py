@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.linalg import cross
+from torch.nn.functional import pad, softplus
 
 from splatmerge.kernels.fused_step import MAX_WEIGHT_LOGIT, MIN_WEIGHT_LOGIT
+from splatmerge.kernels.kdtree import morton_order
 from splatmerge.kernels.rasterizer.interface import Colour
 from splatmerge.merging.merged import MIN_ASPECT, MergedGaussians, logits_of_depths, within_span
 from splatmerge.merging.pairs import Cost, Pairs, cheapest_pairs
@@ -34,6 +36,10 @@ FULL_DEPTH = (
 SOLID = 0.8  # pairs are widened if their opacities' squared product is above this; others would blur
 ALIKE = 0.3  # and if the log ratio of their areas is below this, as in an even layer but not a trained one
 SHEET = 1.5  # a merged Gaussian is part of a sheet if the log ratio of its two smaller scales exceeds this
+LAYER, LAYER_ROWS = (
+    0.3,
+    16,
+)  # or if so many centres around it deviate from a plane by under this share of its scale
 BULK_WIDENING = 0.35  # of a sheet's: foliage and thick walls have more behind them, and would only swell
 # These four were fitted on the training views of one place, and checked on an object and on a single layer.
 COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
@@ -123,7 +129,7 @@ def covering(model: Gaussians, pairs: Pairs, logits: Tensor, pixel: float) -> Me
     # Equal moments leave gaps between the Gaussians of an opaque layer, so those reach further.
     opaque = (opacities_i * opacities_j).square()
     thin, middle, _ = merged.log_scales.sort(1).values.unbind(1)
-    widening = torch.where(middle - thin > SHEET, 1, BULK_WIDENING)
+    widening = torch.where((middle - thin > SHEET) | in_single_layer(model)[i], 1, BULK_WIDENING)
     log_unit = merged.log_scales.amax(1, keepdim=True)
     gap = transposed_times(quats_to_matrices(merged.quats), model.means[j] - model.means[i]) / log_unit.exp()
     gap = within_span(model, gap.nan_to_num(0, 0, 0))
@@ -142,6 +148,19 @@ def covering(model: Gaussians, pairs: Pairs, logits: Tensor, pixel: float) -> Me
     logits = logits_of_depths((depths / growth).where(solid, covered))
     base = replace(merged, log_scales=log_scales, quats=quats, opacity_logits=logits).flattened()
     return replace(matched, base=base)
+
+
+def in_single_layer(model: Gaussians) -> Tensor:
+    """Which Gaussians [N] are much thicker than the layer in which the centres around them lie."""
+    order = morton_order(model.means)
+    groups = pad(order, (0, -len(order) % LAYER_ROWS), value=int(order[-1])).view(-1, LAYER_ROWS)
+    points = model.means[groups].double()
+    points -= points.mean(1, keepdim=True)
+    x, y, z = (points.mT @ points / LAYER_ROWS).unbind(1)
+    minors = cross(y, z)[:, 0] + cross(z, x)[:, 1] + cross(x, y)[:, 2]
+    least = (x * cross(y, z)).sum(1) / minors  # nearly the least variance, if the others are far greater
+    thin = least[order.argsort() // LAYER_ROWS]
+    return thin < (LAYER * model.log_scales.amin(1).exp()).square()
 
 
 def _merged_scores(scores: Tensor, pairs: Pairs) -> Tensor:

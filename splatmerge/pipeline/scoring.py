@@ -79,14 +79,15 @@ def counted_views(split: Split) -> Views:
 
 
 def trial_psnr(gaussians: Gaussians, split: Split, settings: Settings, audience: Audience | None) -> float:
-    """What `min_psnr` is held against: the lower of the PSNR and the subject's, in the worst viewer.
+    """What `min_psnr` is held against: the lower of the PSNR and the subject's, as the run reports them.
 
     It is taken on a search's own views.
     """
     assert split.trials is not None
-    models = (one.shown(gaussians, audience.suffix) for one in audience.viewers) if audience else [gaussians]
-    found = (quality(model, replace(split, test=split.trials), settings) for model in models)
-    return min(min(one.psnr, one.subject_psnr or 0) for one in found)
+    found = quality(
+        audience.shown(gaussians) if audience else gaussians, replace(split, test=split.trials), settings
+    )
+    return min(found.psnr, found.subject_psnr or 0)
 
 
 def seen_share(split: Split) -> float | None:

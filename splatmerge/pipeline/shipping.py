@@ -66,7 +66,7 @@ def _smallest(
     """Bisect the size, from the plain conversion down."""
     best, audience = converted(model, suffix, settings, placement), audience_of(settings, suffix)
     if (psnr := trial_psnr(best.gaussians, split, settings, audience)) < least:
-        hint = " That is in a web viewer; --viewer reference goes by our own pictures." * bool(audience)
+        hint = " That is in the --viewer that you named." * bool(audience and not audience.is_mixed)
         raise UserError(
             f"As .{suffix}, even {len(model):,} Gaussians agree with the input to only {psnr:.2f} dB on its "
             f"subject. Lower --min_psnr, or choose a more precise format.{hint}"
