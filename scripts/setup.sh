@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Create .venv and install this checkout into it. Does nothing when it is up to date.
 #
-#   scripts/setup.sh [EXTRA...]    extras: tensorboard viewer slurm dev
+#   scripts/setup.sh [EXTRA...]    extras: tensorboard viewer video slurm dev
 #
 # It installs the torch that this machine's NVIDIA driver runs. On Windows, run it in Git Bash.
 # PYTHON names the interpreter for a new .venv. TORCH is the pip requirement for another torch; a torch that
@@ -72,8 +72,8 @@ install_torch() {
 
 extras=$(IFS=,; echo "$*")
 for extra in "$@"; do
-    [[ $extra =~ ^(tensorboard|viewer|slurm|dev)$ ]] ||
-        fail "There is no extra named '$extra'. Choose from tensorboard, viewer, slurm and dev."
+    [[ $extra =~ ^(tensorboard|viewer|video|slurm|dev)$ ]] ||
+        fail "There is no extra named '$extra'. Choose from tensorboard, viewer, video, slurm and dev."
 done
 
 # One stamp per set of extras. It holds the folder too, since the install points into the checkout.

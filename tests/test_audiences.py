@@ -147,10 +147,11 @@ def test_without_photos_a_plain_model_stays_plain_for_a_viewer_that_draws_it_so(
 def test_an_object_for_any_viewer_is_as_large_in_its_renders_on_every_device():
     def needs(kind, **given):
         settings = resolve(MERGE, given, small_model(), Source.RENDERS, kind)
-        return np.divide(needs_of(settings).orbits, settings.photo_free.teacher_size)
+        return np.divide(needs_of(settings, 150_000).orbits, settings.photo_free.teacher_size)
 
     assert needs("cpu", viewer="any") == pytest.approx(needs("cuda", viewer="any"))
     assert (needs("cuda", viewer="any") > needs("cuda")).all()
+    assert needs("cuda", viewer="any", keep=(1.0,)) == pytest.approx(needs("cuda"), rel=0.01)
     assert (needs("cuda", viewer="any", teacher_size=1280) < needs("cuda", viewer="any")).all()
 
 

@@ -143,7 +143,14 @@ def _of_whole(blocked: BlockedScene, model: Gaussians) -> _Group:
     options = replace(
         blocked.settings.photo_free, teacher_views=_count(blocked, len(model)), teacher_size=size
     )
-    places = places_of(model, layout_of(model), subject_of(model), options, fixed, needs_of(blocked.settings))
+    places = places_of(
+        model,
+        layout_of(model),
+        subject_of(model),
+        options,
+        fixed,
+        needs_of(blocked.settings, sum(blocked.plan.sizes)),
+    )
     assert places.survey is not None
     blocks = list(blocked.plan.cut.boxes())
     return _group(blocks, len(model), places.survey, places.train(_random(blocked)), places.test(fixed))
@@ -186,7 +193,9 @@ def _placed(
         train = near_cameras([c.downscaled(size) for c in known], found.layout, count, _random(blocked))
         test = near_cameras([c.downscaled(side) for c in known], found.layout, PLACED_COUNT, fixed)
     else:
-        train = found.cameras(count, needs_of(blocked.settings).growth * count, size, _random(blocked))
+        train = found.cameras(
+            count, needs_of(blocked.settings, sum(blocked.plan.sizes)).growth * count, size, _random(blocked)
+        )
         test = from_viewpoints(found, blocked.sample, side, fixed)
     return _group(blocks, rows, found.survey, train, test)
 

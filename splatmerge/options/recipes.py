@@ -37,7 +37,7 @@ WORK = {
     ("cuda", Source.PHOTOS): Work(5000, 30_000, 12_000, 2500),
     ("cuda", Source.RENDERS): Work(10_000, 10_000, 3000, 2500, (768, 640), (256, 640)),
     ("cuda", Source.PATCH): Work(1200, 1200, 500, 600, (128, 640), (32, 640)),
-    ("cpu", Source.PHOTOS): Work(2500, 2500, 300, 150),
+    ("cpu", Source.PHOTOS): Work(5000, 5000, 1000, 150),
     ("cpu", Source.RENDERS): Work(600, 600, 96, 150, (128, 400), (16, 320)),
     ("cpu", Source.PATCH): Work(1200, 1200, 96, 100, (128, 400), (8, 320)),
 }
@@ -75,7 +75,7 @@ def schedule(
     """
     work, effort = WORK[device, source], given.get("effort", 1)
     if source is Source.RENDERS:
-        work = _for_result_of(work, _kept(given, count))
+        work = _for_result_of(work, kept_of(given, count))
     wanted = STEP_UNIT * round(work.steps * (pixels_each / AMPLE_PIXELS) ** STEP_EXPONENT / STEP_UNIT)
     if given.get("max_bytes"):  # it names no count, and only steps can still buy quality
         wanted = work.most_steps
@@ -95,7 +95,7 @@ def schedule(
     return {name: given.get(name, value) for name, value in values.items()}
 
 
-def _kept(given: Mapping[str, Any], count: int) -> float:
+def kept_of(given: Mapping[str, Any], count: int) -> float:
     """About how many of `count` Gaussians the largest result will have."""
     if budget := given.get("max_bytes"):
         return min(count, budget / BYTES_EACH)

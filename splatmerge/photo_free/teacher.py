@@ -15,6 +15,7 @@ from splatmerge.evaluation.agreement import Reference, layers_of
 from splatmerge.evaluation.renders import Renders, layer_of
 from splatmerge.merging.score import pixel_size
 from splatmerge.options.pipeline import ANY_VIEWER
+from splatmerge.options.recipes import kept_of
 from splatmerge.options.run import PhotoFreeOptions
 from splatmerge.options.settings import Settings
 from splatmerge.photo_free.scoring_views import (
@@ -55,8 +56,9 @@ MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 GLANCE_SIDE = 32  # pixels: enough to tell whether a camera sees anything
 MOST_VIEWS = 16  # times the recipe's number, for a model whose surfaces need more
 # Viewers differ most on an object that is small on the screen, and a page opens on all of it. So a run for
-# any viewer circles it this far out, in views of this size, or as far as makes it look the same in others.
+# any viewer circles it this far out, in views of this size, or as far as makes it look the same in smaller.
 WEB_ORBITS, WEB_SIZE = (0.9, 2.2), 640
+WEB_KEPT = 30_000  # a result of more Gaussians holds detail that only nearer views show
 FOCUS_SHARE = 0.85  # of the views face a --focus; the others keep the rest of the model whole
 NO_FOCUS = "No Gaussian lies within --focus. splatmerge info gives the model's bounds."
 TRIAL_SETS = 2  # a search is judged on this many times the test views, so that chance sways it less
@@ -78,13 +80,17 @@ class Needs(NamedTuple):
     orbits: tuple[float, float] = OBJECT_DISTANCES  # as `around_object` takes them
 
 
-def needs_of(settings: Settings) -> Needs:
+def needs_of(settings: Settings, count: int) -> Needs:
+    """For an input of `count` Gaussians."""
     growth = 1 if "teacher_views" in settings.given else MOST_VIEWS
-    if settings.pipeline.viewer != ANY_VIEWER:
+    if settings.pipeline.viewer != ANY_VIEWER or settings.merge.min_psnr is not None:
         return Needs(growth)
+    coarseness = min(1, WEB_KEPT / max(1, kept_of(settings.chosen, count))) ** 0.5
     size = WEB_SIZE if "teacher_size" in settings.given else settings.photo_free.teacher_size or WEB_SIZE
-    nearest, furthest = (distance * size / WEB_SIZE for distance in WEB_ORBITS)
-    return Needs(growth, (nearest, furthest))
+    nearest, furthest = np.maximum(np.multiply(WEB_ORBITS, coarseness), OBJECT_DISTANCES) * min(
+        1, size / WEB_SIZE
+    )
+    return Needs(growth, (float(nearest), float(furthest)))
 
 
 def placed_among(cameras: Sequence[Camera], origin: Origin) -> Placed:
@@ -157,7 +163,9 @@ def _place(
     The survey is the one that placed them, if any did.
     """
     rng, fixed = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0)), np.random.default_rng(0)
-    places = places_of(gaussians, layout, subject, settings.photo_free, fixed, needs_of(settings))
+    places = places_of(
+        gaussians, layout, subject, settings.photo_free, fixed, needs_of(settings, len(gaussians))
+    )
     placed = Placed(places.train(rng), places.test(fixed))
     log.info(
         f"No photos (-s): learning from {len(placed.train)} renders of the input model, {places.where}. "
