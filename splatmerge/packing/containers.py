@@ -135,14 +135,17 @@ class Sog:
             codebook = _codebook((every - 128) * coded.entry_step, entries)
             palette = sog_codes.Palette(coded.labels.cpu().numpy(), entries, codebook)
         tags = np.full(len(coded.labels), sog_codes.ROTATION_TAG if self.version == 2 else 255)
+        colour_codebook, colours = sog_codes.set_apart(
+            self.codings["colour"].decode(every).numpy(), codes["colour"].astype(np.uint8)
+        )
         file = sog_codes.SogCodes(
             codes["means"].astype(np.uint16),
             self.bounds,
             np.column_stack((codes["quats"], tags)).astype(np.uint8),
             codes["log_scales"].astype(np.uint8),
             _codebook(self.codings["log_scales"].decode(every), codes["log_scales"]),
-            codes["colour"].astype(np.uint8),
-            _codebook(self.codings["colour"].decode(every), codes["colour"]),
+            colours,
+            colour_codebook,
             codes["opacity"][:, 0].astype(np.uint8),
             palette,
             self.version,
