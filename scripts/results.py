@@ -18,6 +18,7 @@ INPUT = "train"
 WITHOUT_PHOTOS = "merge --place_cameras"  # it is scored on the test photos afterwards
 ROWS = (
     "merge",
+    "merge --perceptual",
     "train --target_points 110000",
     "merge --keep 1",
     "merge --lambda_dssim 0.2 --rms_share 0",
@@ -54,7 +55,8 @@ def measure(scene: Path, row: str, output: Path, passed_on: Sequence[str]) -> st
         compared = json.loads(_splatmerge("compare", model, folder, "-s", scene, "--json"))
         figures |= compared[-1]["scores"]["test views"]
     cells = "{points:,} | {bytes:,} | {psnr:.2f} | {ssim:.4f}".format_map(figures)
-    return f"| {scene.name} | `{row}` | {cells} | {summary['steps']:,} | {summary['seconds']:.1f} |"
+    lpips = "" if figures.get("lpips") is None else f"{figures['lpips']:.3f}"
+    return f"| {scene.name} | `{row}` | {cells} | {lpips} | {summary['steps']:,} | {summary['seconds']:.1f} |"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, besides the input")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; with several, times mean nothing")
     options, passed_on = parser.parse_known_args(argv)
-    print("| Scene | Command | Gaussians | Bytes | PSNR | SSIM | Steps | Seconds |\n|---|---|" + "--:|" * 6)
+    print("| Scene | Command | Gaussians | Bytes | PSNR | SSIM | LPIPS | Steps | Seconds |")
+    print("|---|---|" + "--:|" * 7)
     with ThreadPoolExecutor(options.jobs) as pool:
         for rows in ([INPUT], [row for row in ROWS if re.search(options.only, row)]):
             runs = [

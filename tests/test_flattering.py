@@ -231,7 +231,8 @@ def test_test_poses_are_neither_teacher_nor_baking_views(tmp_path, capsys, monke
     assert capsys.readouterr().out.count("near the 8 cameras") == 2 and len(read_cameras_json(copied)) == 10
     given = []
     monkeypatch.setattr(
-        "splatmerge.cli.export.bake_and_compare", lambda m, cameras, *_: (given.extend(cameras) or m, None)
+        "splatmerge.cli.export_baking.bake_and_compare",
+        lambda m, cameras, *_: (given.extend(cameras) or m, None),
     )
     command("export", run, tmp_path / "c.ply", "--primitive", "surfel")
     assert [camera.name[-6:] for camera in given] == [f"{n:02}.png" for n in range(10) if n % 8]

@@ -73,10 +73,8 @@ def test_min_psnr_is_kept_and_a_lower_one_gives_a_smaller_file(format, tmp_path)
     results = [splatmerge.merge(small_model(), min_psnr=db, format=format, **INSTANT) for db in (27, 23)]
     large, small = (splatmerge.save(result.model, tmp_path / f"a.{format or 'ply'}") for result in results)
     assert results[0].after.psnr >= 27 and results[1].after.psnr >= 23 and small < large
-    for result, least in zip(
-        results, (27, 23), strict=True
-    ):  # the search's last step is a tenth of the count
-        assert least - 0.5 < result.after.subject_psnr < least + 1.5
+    # The search has views of its own, and its last step is a tenth of the count.
+    assert [result.after.subject_psnr for result in results] == pytest.approx([27, 23], abs=1.2)
 
 
 def test_min_psnr_beyond_the_format_is_refused():

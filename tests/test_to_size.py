@@ -210,8 +210,8 @@ def test_effort_scales_the_steps_that_were_not_given(scene, monkeypatch):
     def steps(command, source=Source.PHOTOS, **given):
         return resolve(command, given | {"device": "cpu"}, None, source).optimization
 
-    assert steps(MERGE, effort=3).iterations == 7500
-    assert steps(MERGE, Source.RENDERS, effort=0.5).iterations == 300
+    assert steps(MERGE, effort=3).iterations == 15_000
+    assert steps(MERGE, Source.RENDERS, effort=0.5).iterations == 750
     assert steps(MERGE, effort=3, iterations=7).iterations == 7
     assert tagged(MERGE.parse(["-m", "out", "--effort", "3"]).values, {"effort"}).endswith("_EFFORT_3.0")
     halved = steps(TRAIN, target_points=9, effort=0.5)
@@ -222,7 +222,7 @@ def test_effort_scales_the_steps_that_were_not_given(scene, monkeypatch):
     data = splatmerge.load_scene(scene, device="cpu")
     result = splatmerge.merge(small_model(), data, max_bytes=3000, format="splat", effort=0.01)
     splatmerge.pack(small_model(), data, format="splat", effort=0.02)
-    assert (result.settings.optimization.iterations, packed) == (25, [3, 6])
+    assert (result.settings.optimization.iterations, packed) == (50, [10, 20])
 
 
 def test_blame_falls_on_what_is_drawn_wrongly_and_not_masked():

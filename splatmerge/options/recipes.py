@@ -32,13 +32,13 @@ class Work(NamedTuple):
     instant_renders: tuple[int, int] | None = None  # likewise, in a run that only scores and takes no step
 
 
-# This table is all that a device changes. A step costs a CPU some hundred times what it costs a GPU.
+# This table is all that a device changes. A step costs a CPU many tens of times what it costs a GPU.
 WORK = {
     ("cuda", Source.PHOTOS): Work(5000, 30_000, 12_000, 2500),
     ("cuda", Source.RENDERS): Work(10_000, 10_000, 3000, 2500, (768, 640), (256, 640)),
     ("cuda", Source.PATCH): Work(1200, 1200, 500, 600, (128, 640), (32, 640)),
     ("cpu", Source.PHOTOS): Work(5000, 5000, 1000, 150),
-    ("cpu", Source.RENDERS): Work(600, 600, 96, 150, (128, 400), (16, 320)),
+    ("cpu", Source.RENDERS): Work(1500, 1500, 96, 150, (128, 400), (16, 320)),
     ("cpu", Source.PATCH): Work(1200, 1200, 96, 100, (128, 400), (8, 320)),
 }
 AMPLE_PIXELS = 200  # for each Gaussian that is kept: up to here, more steps gain nothing on new views
