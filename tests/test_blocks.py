@@ -66,7 +66,7 @@ def test_the_library_shares_by_worth_and_keeps_the_frame(tmp_path, monkeypatch):
 
 
 def test_blocks_start_by_themselves_unless_something_needs_the_whole(source, monkeypatch, capsys):
-    monkeypatch.setattr(cutting, "whole_rows", lambda like: 400)
+    monkeypatch.setattr(cutting, "whole_rows", lambda like, device: 400)
     monkeypatch.setattr(cutting, "INSTANT_ROWS", 300)
     for number, (flags, cut) in enumerate(
         (((), True), (("--report",), True), (("--blocks", 1), False), (("--merge_points_num", 9), False))

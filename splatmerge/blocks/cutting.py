@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.utils.device import gpu_bytes
 
-WHOLE_ROWS = 8_000_000  # merging more at once takes over 9 GB of a GPU at SH degree 3
-ROW_OVERHEAD = 8  # a merge's memory for a row, beyond its attributes', as a number of those
+WHOLE_ROWS = 8_000_000  # merging more at once takes over 12 GB at SH degree 3
+ROW_BYTES, VALUE_BYTES = 450, 18  # a merge's peak memory for each row, and for each of a row's values
+ROWS_SHARE = 0.7  # of a GPU's memory; the rest is for the views, and is lost between allocations
 PATCH_ROWS = 250_000  # about as many as a placed view of 640² pixels tells apart
 PHOTO_ROWS = 1_000_000  # photos set their own scale, and a block this large leaves room for its neighbours
 INSTANT_ROWS = 2_000_000  # without training, a pass over more rows takes a GPU hardly longer
@@ -84,13 +87,14 @@ class Cut:
         return {block: found[owners[found] != block] for block, found in near}
 
 
-def whole_rows(like: Gaussians) -> int:
-    """The most Gaussians of this kind that are merged at once: without harmonics, three times as many."""
+def whole_rows(like: Gaussians, device: torch.device) -> int:
+    """The most Gaussians of this kind that are merged at once, by their size and the GPU's memory."""
     own, full = (
-        ROW_OVERHEAD + sum(math.prod(value.shape[1:]) for value in rows.tensors().values())
+        ROW_BYTES + VALUE_BYTES * sum(math.prod(value.shape[1:]) for value in rows.tensors().values())
         for rows in (like, like.with_sh_degree(3))
     )
-    return WHOLE_ROWS * full // own
+    room = ROWS_SHARE * gpu_bytes(device) if device.type == "cuda" else math.inf
+    return int(min(WHOLE_ROWS * full, room) // own)
 
 
 def blocks_in(node: Node) -> list[int]:

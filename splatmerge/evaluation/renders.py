@@ -11,6 +11,7 @@ from splatmerge.rendering import BLACK, WHITE, render
 from splatmerge.scene.cameras import Camera, Views, pixel_count
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.views import Chain, Selection
+from splatmerge.utils.device import gpu_bytes
 from splatmerge.utils.progress import progress_bar
 
 CPU_CACHE_BYTES = 256 << 20  # a CPU's default views of a small model fit
@@ -20,10 +21,7 @@ PIXEL_BYTES = 4
 
 def cache_bytes(device: torch.device) -> float:
     """The room for a set of renders that `device` draws. It changes a run's speed, and never its result."""
-    if device.type == "cpu":
-        return CPU_CACHE_BYTES
-    total = torch.cuda.get_device_properties(device).total_memory
-    return GPU_CACHE_SHARE * torch.cuda.get_per_process_memory_fraction(device) * total
+    return CPU_CACHE_BYTES if device.type == "cpu" else GPU_CACHE_SHARE * gpu_bytes(device)
 
 
 class Renders:

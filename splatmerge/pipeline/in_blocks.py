@@ -28,6 +28,7 @@ from splatmerge.scene.model_io import open_model
 from splatmerge.scene.model_io.pieces import Pieces
 from splatmerge.scene.model_io.row_order import written_rows
 from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.device import choose_device
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 from splatmerge.utils.progress import begin_phase
@@ -45,7 +46,8 @@ def wants_blocks(job: Job, source: Input) -> bool:
                 f"by block, which does not go with {obstacle}."
             )
         return True
-    large = pieces.rows > cutting.whole_rows(pieces.like.in_torch())
+    device = choose_device(given.get("device", "auto"))
+    large = pieces.rows > cutting.whole_rows(pieces.like.in_torch(), device)
     wide = not (large or job.scene) and cutting.is_wide(pieces.sample(KEPT_SAMPLE).in_torch(), pieces.rows)
     if (large or wide) and "blocks" not in given:
         if not obstacle:

@@ -35,6 +35,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def gpu_bytes(device: torch.device) -> float:
+    """The memory that this process may use on a GPU."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.get_per_process_memory_fraction(device) * total
+
+
 def _best_device() -> str:
     """The current GPU, or else another that runs our kernels, or else the CPU."""
     if torch.cuda.is_available():
