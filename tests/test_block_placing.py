@@ -74,7 +74,10 @@ def test_a_focus_draws_gaussians_to_its_block(patch, monkeypatch):
         splatmerge.merge(model, blocks=2, keep=0.3, focus=(6, 0, 0, 1), **INSTANT)
 
 
-def test_rows_without_harmonics_go_whole_in_three_times_the_number():
-    model = small_model()
-    assert cutting.whole_rows(model.with_sh_degree(3)) == cutting.WHOLE_ROWS
-    assert cutting.whole_rows(model.with_sh_degree(0)) / cutting.WHOLE_ROWS == pytest.approx(3, abs=0.1)
+def test_the_rows_that_go_whole_follow_their_size_and_the_gpus_memory(monkeypatch):
+    full, bare, cpu = small_model().with_sh_degree(3), small_model().with_sh_degree(0), torch.device("cpu")
+    assert cutting.whole_rows(full, cpu) == cutting.WHOLE_ROWS
+    assert cutting.whole_rows(bare, cpu) / cutting.WHOLE_ROWS == pytest.approx(2.15, abs=0.1)
+    for memory, stays_whole in ((8e9, False), (24e9, True)):
+        monkeypatch.setattr(cutting, "gpu_bytes", lambda device, memory=memory: memory)
+        assert (cutting.whole_rows(bare, torch.device("cuda")) > 12_000_000) == stays_whole
