@@ -14,9 +14,7 @@ import splatmerge
 import train_merge
 from splatmerge.evaluation.quality import psnr, to_bytes
 from splatmerge.options.pipeline import VIEWER_NAMES
-from splatmerge.options.recipes import Source
 from splatmerge.options.train import MERGE
-from splatmerge.photo_free.teacher import needs_of
 from splatmerge.pipeline.resolving import resolve
 from splatmerge.rendering import render
 from splatmerge.rendering.audience import ZOOMED_SHARE, Audience
@@ -143,17 +141,6 @@ def test_a_run_with_no_steps_keeps_the_form():
 def test_without_photos_a_plain_model_stays_plain_for_a_viewer_that_draws_it_so(viewer, marked):
     options = {"keep": 0.8, "viewer": viewer, "iterations": 2, **RENDERS}
     assert splatmerge.merge(thin_model(), **options).model.antialiased == marked
-
-
-def test_an_object_for_any_viewer_is_as_large_in_its_renders_on_every_device():
-    def needs(kind, **given):
-        settings = resolve(MERGE, given, small_model(), Source.RENDERS, kind)
-        return np.divide(needs_of(settings, 150_000).orbits, settings.photo_free.teacher_size)
-
-    assert needs("cpu", viewer="any") == pytest.approx(needs("cuda", viewer="any"))
-    assert (needs("cuda", viewer="any") > needs("cuda")).all()
-    assert needs("cuda", viewer="any", keep=(1.0,)) == pytest.approx(needs("cuda"), rel=0.01)
-    assert (needs("cuda", viewer="any", teacher_size=1280) < needs("cuda", viewer="any")).all()
 
 
 def test_min_psnr_holds_in_a_named_viewer():

@@ -16,7 +16,7 @@ from splatmerge.blocks.sights import SCENE, Sights, put_sights, tile_rays
 from splatmerge.blocks.views import OVERVIEW_VIEWS, seeing
 from splatmerge.photo_free.scoring_views import PLACED_COUNT, PLACED_SIDE, SIDES, from_viewpoints
 from splatmerge.photo_free.survey import Survey
-from splatmerge.photo_free.teacher import FOCUS_SHARE, NO_FOCUS, finished, needs_of, places_of
+from splatmerge.photo_free.teacher import FOCUS_SHARE, NO_FOCUS, finished, growth_of, places_of
 from splatmerge.photo_free.viewpoints import Viewpoints, layout_of
 from splatmerge.scene.camera_json import camera_entries
 from splatmerge.scene.camera_placement import near_cameras
@@ -149,7 +149,7 @@ def _of_whole(blocked: BlockedScene, model: Gaussians) -> _Group:
         subject_of(model),
         options,
         fixed,
-        needs_of(blocked.settings, sum(blocked.plan.sizes)),
+        growth_of(blocked.settings),
     )
     assert places.survey is not None
     blocks = list(blocked.plan.cut.boxes())
@@ -193,9 +193,7 @@ def _placed(
         train = near_cameras([c.downscaled(size) for c in known], found.layout, count, _random(blocked))
         test = near_cameras([c.downscaled(side) for c in known], found.layout, PLACED_COUNT, fixed)
     else:
-        train = found.cameras(
-            count, needs_of(blocked.settings, sum(blocked.plan.sizes)).growth * count, size, _random(blocked)
-        )
+        train = found.cameras(count, growth_of(blocked.settings) * count, size, _random(blocked))
         test = from_viewpoints(found, blocked.sample, side, fixed)
     return _group(blocks, rows, found.survey, train, test)
 

@@ -23,9 +23,7 @@ from splatmerge.scene.gaussians import SH_C0, Gaussians
 from splatmerge.scene.rows import Rows
 from splatmerge.utils.geometry import diagonalise, quats_to_matrices, transposed_times
 
-# Scoring a view takes a CPU as long as a tenth of the merging. More gain next to nothing, unless each shows
-# only a part of a place.
-CPU_VIEWS, CPU_VIEWS_OF_PLACE = 32, 64
+MAX_CPU_VIEWS = 64  # each is dear on a CPU, and these see most of a place
 NEIGHBOURS = {"cpu": 4, "cuda": 8}
 # Merges per Gaussian in a pass; fewer choose better, and take longer.
 PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
@@ -36,10 +34,8 @@ FULL_DEPTH = (
 SOLID = 0.8  # pairs are widened if their opacities' squared product is above this; others would blur
 ALIKE = 0.3  # and if the log ratio of their areas is below this, as in an even layer but not a trained one
 SHEET = 1.5  # a merged Gaussian is part of a sheet if the log ratio of its two smaller scales exceeds this
-LAYER, LAYER_ROWS = (
-    0.3,
-    16,
-)  # or if so many centres around it deviate from a plane by under this share of its scale
+# Or if so many centres around it deviate from a plane by under this share of its scale.
+LAYER_ROWS, LAYER = 16, 0.3
 BULK_WIDENING = 0.35  # of a sheet's: foliage and thick walls have more behind them, and would only swell
 # These four were fitted on the training views of one place, and checked on an object and on a single layer.
 COLOUR_WEIGHT = 0.63  # of the colour gaps in a pair's similarity
@@ -70,7 +66,7 @@ def merge_instantly(
     """
     device, target = rows.gaussians.device.type, len(rows) - quota
     if device == "cpu":
-        cameras = evenly(cameras, CPU_VIEWS_OF_PLACE if guessed else CPU_VIEWS)
+        cameras = evenly(cameras, MAX_CPU_VIEWS)
     pixel = viewed_pixel(rows.gaussians, cameras)
     if scores is None:
         scores = score(rows.gaussians, cameras, background, "sensitivity", masks)

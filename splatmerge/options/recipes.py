@@ -75,7 +75,7 @@ def schedule(
     """
     work, effort = WORK[device, source], given.get("effort", 1)
     if source is Source.RENDERS:
-        work = _for_result_of(work, kept_of(given, count))
+        work = _for_result_of(work, _kept(given, count))
     wanted = STEP_UNIT * round(work.steps * (pixels_each / AMPLE_PIXELS) ** STEP_EXPONENT / STEP_UNIT)
     if given.get("max_bytes"):  # it names no count, and only steps can still buy quality
         wanted = work.most_steps
@@ -95,7 +95,7 @@ def schedule(
     return {name: given.get(name, value) for name, value in values.items()}
 
 
-def kept_of(given: Mapping[str, Any], count: int) -> float:
+def _kept(given: Mapping[str, Any], count: int) -> float:
     """About how many of `count` Gaussians the largest result will have."""
     if budget := given.get("max_bytes"):
         return min(count, budget / BYTES_EACH)

@@ -14,8 +14,6 @@ import torch
 from splatmerge.evaluation.agreement import Reference, layers_of
 from splatmerge.evaluation.renders import Renders, layer_of
 from splatmerge.merging.score import pixel_size
-from splatmerge.options.pipeline import ANY_VIEWER
-from splatmerge.options.recipes import kept_of
 from splatmerge.options.run import PhotoFreeOptions
 from splatmerge.options.settings import Settings
 from splatmerge.photo_free.scoring_views import (
@@ -35,7 +33,7 @@ from splatmerge.photo_free.viewpoints import (
     viewpoints_of_part,
 )
 from splatmerge.scene.camera_json import CAMERAS, cameras_of, read_cameras_json, training_cameras
-from splatmerge.scene.camera_placement import OBJECT_DISTANCES, Layout, near_cameras, with_near_plane
+from splatmerge.scene.camera_placement import Layout, near_cameras, with_near_plane
 from splatmerge.scene.cameras import Camera, Origin, Views, camera_extent, evenly
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.metadata import pose_matrix
@@ -55,10 +53,6 @@ GIVEN_REACH = 0.5  # of the usual shift and turn: given cameras are exact, and v
 MIN_SEEN_SHARE = 0.5  # of the given cameras must have some of the model in view
 GLANCE_SIDE = 32  # pixels: enough to tell whether a camera sees anything
 MOST_VIEWS = 16  # times the recipe's number, for a model whose surfaces need more
-# Viewers differ most on an object that is small on the screen, and a page opens on all of it. So a run for
-# any viewer circles it this far out, in views of this size, or as far as makes it look the same in smaller.
-WEB_ORBITS, WEB_SIZE = (0.9, 2.2), 640
-WEB_KEPT = 30_000  # a result of more Gaussians holds detail that only nearer views show
 FOCUS_SHARE = 0.85  # of the views face a --focus; the others keep the rest of the model whole
 NO_FOCUS = "No Gaussian lies within --focus. splatmerge info gives the model's bounds."
 TRIAL_SETS = 2  # a search is judged on this many times the test views, so that chance sways it less
@@ -73,24 +67,9 @@ class Placed(NamedTuple):
     test: Sequence[Camera]
 
 
-class Needs(NamedTuple):
-    """What a run asks of its placed training views."""
-
-    growth: int = 1  # they may be up to this many times as many as the options say
-    orbits: tuple[float, float] = OBJECT_DISTANCES  # as `around_object` takes them
-
-
-def needs_of(settings: Settings, count: int) -> Needs:
-    """For an input of `count` Gaussians."""
-    growth = 1 if "teacher_views" in settings.given else MOST_VIEWS
-    if settings.pipeline.viewer != ANY_VIEWER or settings.merge.min_psnr is not None:
-        return Needs(growth)
-    coarseness = min(1, WEB_KEPT / max(1, kept_of(settings.chosen, count))) ** 0.5
-    size = WEB_SIZE if "teacher_size" in settings.given else settings.photo_free.teacher_size or WEB_SIZE
-    nearest, furthest = np.maximum(np.multiply(WEB_ORBITS, coarseness), OBJECT_DISTANCES) * min(
-        1, size / WEB_SIZE
-    )
-    return Needs(growth, (float(nearest), float(furthest)))
+def growth_of(settings: Settings) -> int:
+    """How many times the options' number of views may be placed. A number that the user gave stands."""
+    return 1 if "teacher_views" in settings.given else MOST_VIEWS
 
 
 def placed_among(cameras: Sequence[Camera], origin: Origin) -> Placed:
@@ -150,9 +129,7 @@ def teacher_views(gaussians: Gaussians, settings: Settings, placed: Placed | Non
 def scoring_cameras(gaussians: Gaussians, subject: Subject | None, options: PhotoFreeOptions) -> list[Camera]:
     """The cameras of `teacher_views`'s test views."""
     layout, fixed = layout_of(gaussians), np.random.default_rng(0)
-    return finished(
-        places_of(gaussians, layout, subject, options, fixed, Needs()).test(fixed), layout, "test"
-    )
+    return finished(places_of(gaussians, layout, subject, options, fixed).test(fixed), layout, "test")
 
 
 def _place(
@@ -163,9 +140,7 @@ def _place(
     The survey is the one that placed them, if any did.
     """
     rng, fixed = np.random.default_rng(derive(settings.pipeline.seed, "teacher", 0)), np.random.default_rng(0)
-    places = places_of(
-        gaussians, layout, subject, settings.photo_free, fixed, needs_of(settings, len(gaussians))
-    )
+    places = places_of(gaussians, layout, subject, settings.photo_free, fixed, growth_of(settings))
     placed = Placed(places.train(rng), places.test(fixed))
     log.info(
         f"No photos (-s): learning from {len(placed.train)} renders of the input model, {places.where}. "
@@ -197,14 +172,15 @@ def places_of(
     subject: Subject | None,
     options: PhotoFreeOptions,
     fixed: np.random.Generator,
-    needs: Needs,
+    growth: int = 1,
 ) -> Places:
-    everywhere = _places_of_whole(gaussians, layout, subject, options, fixed, needs)
+    """Placed cameras may be up to `growth` times as many as the options say."""
+    everywhere = _places_of_whole(gaussians, layout, subject, options, fixed, growth)
     if not options.focus:
         return everywhere
     if not (part := inside(gaussians, options.focus) & drawn_rows(gaussians)).any():
         raise UserError(NO_FOCUS)
-    focused = _placed_by(viewpoints_of_part(gaussians, part), gaussians, options, needs)
+    focused = _placed_by(viewpoints_of_part(gaussians, part), gaussians, options, growth)
     return Places(
         f"{FOCUS_SHARE:.0%} of them facing the focus, and the rest {everywhere.where}",
         partial(_mostly, focused.train, everywhere.train),
@@ -220,16 +196,11 @@ def _mostly(main: Placing, other: Placing, rng: np.random.Generator) -> list[Cam
     return [*evenly(first, max(1, len(first) - rest)), *evenly(second, rest)]
 
 
-def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOptions, needs: Needs) -> Places:
+def _placed_by(found: Viewpoints, gaussians: Gaussians, options: PhotoFreeOptions, growth: int) -> Places:
     count = options.teacher_views or 0
     return Places(
         found.description,
-        partial(
-            replace(found, orbits=needs.orbits).cameras,
-            count,
-            needs.growth * count,
-            options.teacher_size or 1,
-        ),
+        partial(found.cameras, count, growth * count, options.teacher_size or 1),
         partial(from_viewpoints, found, gaussians, side_for(gaussians, PLACED_SIDE)),
         found.survey,
     )
@@ -241,7 +212,7 @@ def _places_of_whole(
     subject: Subject | None,
     options: PhotoFreeOptions,
     fixed: np.random.Generator,
-    needs: Needs,
+    growth: int,
 ) -> Places:
     count, size = options.teacher_views or 0, options.teacher_size or 1
     if known := known_cameras(options, gaussians, layout):
@@ -259,7 +230,7 @@ def _places_of_whole(
             lambda rng: near_cameras(train, layout, count, rng, reach),
             partial(near_known, test, layout),
         )
-    return _placed_by(find_viewpoints(gaussians, layout, subject, fixed), gaussians, options, needs)
+    return _placed_by(find_viewpoints(gaussians, layout, subject, fixed), gaussians, options, growth)
 
 
 def position_rates(gaussians: Gaussians, train: Views) -> dict[str, float]:

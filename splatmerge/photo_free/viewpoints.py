@@ -11,7 +11,6 @@ from torch import Tensor
 from splatmerge.photo_free.recovery import CAMERAS, recover_cameras
 from splatmerge.photo_free.survey import Survey
 from splatmerge.scene.camera_placement import (
-    OBJECT_DISTANCES,
     Layout,
     around_object,
     from_known_positions,
@@ -57,7 +56,6 @@ class Viewpoints:
     survey: Survey
     candidates: int  # views that are tried for a set
     recovered: Sequence[Camera]  # from the harmonics; none unless they tell
-    orbits: tuple[float, float] = OBJECT_DISTANCES  # the distances of views that circle it
 
     @property
     def description(self) -> str:
@@ -74,7 +72,7 @@ class Viewpoints:
             given = self._near_recovered(len(cameras), size, rng, reach)
         else:
             share = np.interp(self.survey.openness(cameras).mean(), OPEN, (0, 1))
-            given = around_object(layout, int(share * len(cameras)), size, rng, self.orbits)
+            given = around_object(layout, int(share * len(cameras)), size, rng)
         if not given:
             return _best_spread(cameras)
         rest = len(cameras) - len(given)

@@ -124,18 +124,12 @@ def spread_directions(count: int, rng: np.random.Generator) -> np.ndarray:
     )
 
 
-def around_object(
-    layout: Layout,
-    count: int,
-    size: int,
-    rng: np.random.Generator,
-    distances: tuple[float, float] = OBJECT_DISTANCES,
-) -> list[Camera]:
+def around_object(layout: Layout, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
     """Cameras on all sides of an object. Far ones frame all of it, and near ones a part."""
     body = layout.points[layout.distances <= layout.body]
     cameras = []
     for direction in spread_directions(count, rng):
-        degrees, share = rng.uniform(*FIELDS_OF_VIEW), _log_uniform(distances, rng)
+        degrees, share = rng.uniform(*FIELDS_OF_VIEW), _log_uniform(OBJECT_DISTANCES, rng)
         target = layout.centre + max(0.0, 1 - share**2) * (rng.choice(body) - layout.centre)
         reach = float(((body - target) @ direction).max())
         distance = max(share * layout.body / math.sin(math.radians(degrees) / 2), CLEARANCE * reach)
