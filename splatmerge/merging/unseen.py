@@ -32,8 +32,9 @@ def viewed_pixel(model: Gaussians, cameras: Sequence[Camera]) -> float:
 
 def unseen_scores(model: Gaussians, cameras: Sequence[Camera]) -> Tensor:
     """What to add [N] to the scores from `cameras` for the views that they leave out."""
-    missed = unframed_share(model, cameras) ** 2 * min(1, FEW_VIEWS / len(cameras))
-    return (PRIOR_SHARE + missed) * _prior(model, cameras)
+    prior = _prior(model, cameras)
+    missed = _unframed(prior, model.means, cameras) ** 2 * min(1, FEW_VIEWS / len(cameras))
+    return (PRIOR_SHARE + missed) * prior
 
 
 def evened(means: Tensor, seen: Tensor, unseen: Tensor) -> Tensor:
@@ -79,7 +80,11 @@ def _prior(model: Gaussians, cameras: Sequence[Camera]) -> Tensor:
 
 def unframed_share(model: Gaussians, cameras: Sequence[Camera]) -> float:
     """The share of the model outside a typical view: small for an object, large for a whole scene."""
-    prior, means = _prior(model, cameras), model.means
+    return _unframed(_prior(model, cameras), model.means, cameras)
+
+
+def _unframed(prior: Tensor, means: Tensor, cameras: Sequence[Camera]) -> float:
+    """That share, of Gaussians at `means` [N,3] that weigh as their `prior` [N] says."""
     stride = -(-len(prior) // FRAMING_SAMPLES)
     points, weights = means[::stride].cpu().double().numpy(), prior[::stride].cpu().double().sqrt().numpy()
     framed = np.mean([camera.in_view(points) for camera in evenly(cameras, FEW_VIEWS)], axis=0)
