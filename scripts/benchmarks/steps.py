@@ -10,7 +10,9 @@ from torch import Tensor
 
 from scripts.benchmarks.floor import step_floor
 from scripts.benchmarks.measure import kernel_milliseconds, milliseconds, peak_gigabytes
-from scripts.benchmarks.peers import DISTORTION_WEIGHT, NORMAL_WEIGHT, Peer, SurfelReference, installed_peers
+from scripts.benchmarks.peers import installed_peers
+from scripts.benchmarks.peers.base import Peer
+from scripts.benchmarks.peers.reference import DISTORTION_WEIGHT, NORMAL_WEIGHT, SurfelReference
 from scripts.benchmarks.surfel_parity import surfel_differences
 from splatmerge.evaluation.quality import psnr
 from splatmerge.kernels.adam import Rates

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from scripts.benchmarks.peers import SurfelReference
+from scripts.benchmarks.peers.reference import SurfelReference
 from splatmerge.rendering import render
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
