@@ -1,10 +1,12 @@
 """No command loses an input, leaves half an output, or passes off other work as the one asked for."""
 
+import errno
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from splatmerge.blocks import phases
 from splatmerge.cli import run
 from splatmerge.scene.camera_json import write_cameras_json
 from splatmerge.scene.model_io import leaves, load_gaussians, save_gaussians
+from splatmerge.utils.atomic import atomic_write
+from splatmerge.utils.errors import UserError
 from tests.small_scene import ring_camera, small_model, write_scene
 from tests.test_blocks import failing_at
 
@@ -286,3 +290,18 @@ def test_no_sequence_of_commands_and_kills_loses_an_input_or_leaves_half_an_outp
     done = subprocess.run(line, cwd=ROOT, env=os.environ | threads, capture_output=True, text=True)
     assert done.returncode == 0 and "Error: Cannot" not in done.stderr, done.stderr[-4000:]
     assert json.loads(done.stdout.splitlines()[-1]).keys() == {"0", "2", "-9"}
+
+
+def test_a_disk_that_fails_once_during_a_long_write_leaves_the_old_file(monkeypatch):
+    failed, before = threading.Event(), contents()
+
+    def fsync(_):
+        if not failed.is_set():
+            failed.set()
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(UserError, match="Input/output error"), atomic_write(Path("in/a.ply")) as file:
+        file.write(b"new")
+        assert failed.wait(10)
+    assert contents() == before

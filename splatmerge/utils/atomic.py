@@ -9,9 +9,10 @@ import os
 import re
 import shutil
 import socket
+import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from splatmerge.utils.locks import locked_beside
 
 PARTIAL_SUFFIX = ".partial"
 ABANDONED_SECONDS = 24 * 3600  # no write pauses this long, on whichever machine it runs
+SYNC_SECONDS = 0.05  # how often a long write is sent to the disk; a small file is complete before that
 SWEPT_FOLDERS = (
     256  # folders remembered as cleaned, so that a thousand files do not list their folder a thousand times
 )
@@ -113,7 +115,7 @@ def _remove(path: Path) -> None:
 @contextmanager
 def partial_beside(path: Path) -> Iterator[Path]:
     """Yield a hidden temporary path beside `path`, for a file or folder. It is removed at the end."""
-    partial = path.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{_HOST}-{os.getpid()}-{os.urandom(16).hex()}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(path.parent.absolute())
@@ -129,11 +131,29 @@ def partial_beside(path: Path) -> Iterator[Path]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` only once it is complete and on disk."""
     with partial_beside(path) as partial:
-        with partial.open("wb") as file:
+        with partial.open("wb") as file, _synced(file):
             yield file
-            file.flush()
-            os.fsync(file.fileno())
         put_in_place(partial, path)
+
+
+@contextmanager
+def _synced(file: BinaryIO) -> Iterator[None]:
+    """Put on disk what the block writes. The disk works alongside, so that little is left to wait for."""
+    over = threading.Event()
+
+    def keep_up() -> None:
+        while not over.wait(SYNC_SECONDS):
+            os.fsync(file.fileno())
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            syncing = pool.submit(keep_up)
+            yield
+        finally:
+            over.set()
+    syncing.result()  # the system reports a failed write only once
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def put_in_place(complete: Path, path: Path) -> None:
