@@ -6,7 +6,7 @@ import sys
 from splatmerge.scene.model_io import FORMATS, save_gaussians
 from tests.scenes import random_gaussians
 
-SLOW = {"torch", "numba", "scipy.special", "scipy.spatial", "matplotlib"}
+SLOW = {"torch", "numba", "scipy.special", "scipy.spatial", "matplotlib", "tqdm", "PIL.TiffImagePlugin"}
 PROGRAM = """
 import sys
 from splatmerge.__main__ import main

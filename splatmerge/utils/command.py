@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tqdm import tqdm
-
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.ledger import new_ledger
 from splatmerge.utils.log import log
@@ -19,6 +17,9 @@ from splatmerge.utils.log import log
 USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130  # what a shell reports for Ctrl-C
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+KEPT_BYTES = (
+    30 << 20
+)  # more than the temporaries of a piece of a model, and under the 32 MiB that glibc heeds
 
 OUT_OF_GPU_MEMORY = (
     "The GPU ran out of memory. These help: --data_device cpu keeps the photos off the GPU, -r 2 halves "
@@ -35,8 +36,10 @@ class _Console(logging.Handler):
         text = f"{record.levelname.capitalize()}: " * is_problem + record.getMessage()
         stream = sys.stderr if is_problem else sys.stdout
         encoding = stream.encoding or "utf-8"
+        bars = sys.modules.get("tqdm")  # slow to import, and without it there is no bar
+        write = bars.tqdm.write if bars else print
         try:
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+            write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
             stream.flush()
         except OSError:
             pass  # a closed pipe or terminal must not end a run
@@ -81,6 +84,7 @@ def run_command(work: Callable[[], int | None]) -> int:
     # Read when torch and NumPy load, inside `work`. Threads that spin as they wait slow the others.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # the least; by default they spin for 0.1 s
+    bytes(KEPT_BYTES)  # once glibc has freed such a block, it reuses smaller ones, which saves page faults
     outer_handlers, outer_level, outer_quiet = list(log.handlers), log.level, is_quiet()
     loading = 0 if "torch" in sys.modules else time.process_time()  # of Python, in a command's own process
     start = _start.set(time.perf_counter() - loading)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
+from PIL import Image, WebPImagePlugin  # noqa: F401 (or Pillow would load all its plugins to find this one)
 
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.scene.model_io.comments import variance_comment
