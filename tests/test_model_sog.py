@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import export
 from splatmerge.scene.model_io import (
@@ -144,6 +145,20 @@ def test_every_form_gives_the_same_model(tmp_path, files):
     outside = with_meta(files, quats={"files": ["../quats.webp"]})["meta.json"]
     (tmp_path / "loose" / "meta.json").write_text(outside)
     assert_refused_cheaply(tmp_path / "loose" / "meta.json", "outside its folder")
+
+
+@pytest.mark.parametrize("has_alpha", [True, False])
+def test_webp_gives_the_pixels_that_pillow_reads(files, has_alpha):
+    colours = bytearray(files["sh0.webp"])
+    assert colours[12:16] == b"VP8L" and colours[24] & 16
+    colours[24] ^= 16 * (not has_alpha)  # the header's word on whether alpha counts
+    files = files | {"sh0.webp": bytes(colours)}
+    pngs = {
+        name: image_bytes(np.asarray(Image.open(io.BytesIO(data))), "PNG")
+        for name, data in files.items()
+        if name != "meta.json"
+    }
+    assert_identical(decode(zipped(files), "sog"), decode(zipped(files | pngs), "sog"))
 
 
 def test_a_checkpoint_is_told_from_a_bundle_whatever_its_name(tmp_path):

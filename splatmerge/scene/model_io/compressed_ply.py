@@ -115,13 +115,14 @@ def open_pieces(file: BinaryIO, header: Header) -> Pieces:
         rgb = rgba[:, :3]
         if "min_r" in (chunks.dtype.names or ()):
             rgb = between_bounds(rgb, _COLOUR_BOUNDS)
-        sh = ((rgb - 0.5) / SH_C0).astype(np.float32)[:, None]
+        sh = constant = ((rgb - 0.5) / SH_C0).astype(np.float32)[:, None]
         if names:
             codes = concatenate([tables["sh"][own] for own in stored])
-            order = [*map((codes.dtype.names or ()).index, names)]
-            rest = values.take(codes.view(np.uint8).reshape(len(codes), -1).take(order, axis=1, mode="clip"))
-            rest[places >= whole] = 0
-            sh = np.concatenate((sh, rest.reshape(len(sh), -1, 3)), axis=1)
+            order = [0, 0, 0, *map((codes.dtype.names or ()).index, names)]  # with room for the constant term
+            codes = codes.view(np.uint8).reshape(len(codes), -1).take(order, axis=1, mode="clip")
+            sh = values.take(codes).reshape(len(codes), -1, 3)
+            sh[places >= whole] = 0
+            sh[:, :1] = constant
         return quantise.from_arrays(means, log_scales, quats, rgba[:, 3], sh, origin)
 
     pieces = Pieces.decoded(starts[-1], decode)

@@ -1,6 +1,7 @@
 """What a SOG file stores: whole-number codes, and the bounds and codebooks that give them their values."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -28,6 +29,11 @@ class Palette:
     labels: np.ndarray  # [N] of any integer type
     entries: np.ndarray  # [E,K−1,3] uint8
     codebook: np.ndarray  # [≤256]
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """Each entry's coefficients [E,K,3], with zeros for the constant term."""
+        return np.pad(_look_up(self.codebook, self.entries), ((0, 0), (1, 0), (0, 0)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,11 +126,13 @@ def _look_up(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return codebook.take(codes) if codebook.ndim == 1 else codebook[codes, np.arange(codes.shape[-1])]
 
 
-def to_gaussians(codes: SogCodes, origin: Origin | None = None) -> Piece:
-    """Decode as a viewer does, to finite values. Without `origin`, a model far from zero gets one."""
-    sh = _look_up(codes.colour_codebook, codes.colours)[:, None]
-    if palette := codes.palette:
-        sh = np.concatenate((sh, _look_up(palette.codebook, palette.entries[palette.labels])), axis=1)
+def to_gaussians(codes: SogCodes, rows: slice = slice(None), origin: Origin | None = None) -> Piece:
+    """Decode `rows` as a viewer does, to finite values. Without `origin`, a model far from zero gets one."""
+    palette, codes = codes.palette, codes.select(rows)
+    sh = constant = _look_up(codes.colour_codebook, codes.colours)[:, None]
+    if palette:
+        sh = palette.values.take(palette.labels[rows], axis=0)
+        sh[:, :1] = constant
     if codes.version == 1:
         alphas = sigmoid(codes.colour_codebook[codes.opacities, 3])
     else:

@@ -198,8 +198,9 @@ def _codebook(meta: dict[str, Any], group: str, channels: tuple[int, ...], codes
     if meta.get("version", 1) == 1:
         low, high = _bounds(meta, group, channels)
         return np.linspace(low, high, CODEBOOK_SIZE)
-    values = _group(meta, group).get("codebook")
-    if not isinstance(values, list) or not codes.max() < len(values) <= CODEBOOK_SIZE:
+    values: Any = _group(meta, group).get("codebook")
+    size = len(values) if isinstance(values, list) else 0
+    if size != CODEBOOK_SIZE and not codes.max() < size < CODEBOOK_SIZE:
         raise damaged(f"its {group}.codebook does not fit its image")
     if values[0] is not None:
         return json_numbers(values, (len(values),), f"{group}.codebook")
@@ -231,6 +232,8 @@ def _pixels(
     meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None
 ) -> dict[str, list[np.ndarray]]:
     """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
+    from imagecodecs import webp_decode  # other formats need not wait for it
+
     names = _image_names(meta)
     files = {name: read(name) for group in names.values() for name in group}
     packed, unpacked, images = packed or sum(len(data) for data in files.values()), 0, {}
@@ -247,7 +250,12 @@ def _pixels(
 
     def decode(name: str) -> np.ndarray:
         with _decoding(name), images.pop(name) as image:
-            return np.asarray(image.convert("RGBA"))
+            if image.format != "WEBP" or getattr(image, "is_animated", False):
+                return np.asarray(image.convert("RGBA"))
+            pixels = webp_decode(files[name], hasalpha=True)  # Pillow would copy them five times
+            if image.mode == "RGB":
+                pixels[..., 3] = 255
+            return pixels
 
     each = ahead if unpacked <= 4 * len(files) * THREADED_COUNT else map
     pixels = dict(zip(files, each(decode, files), strict=True))
@@ -256,12 +264,12 @@ def _pixels(
 
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
-    """Turn Pillow's errors for the image `name` into ours."""
+    """Turn the decoders' errors for the image `name` into ours."""
     try:
         yield
     except Image.DecompressionBombError as error:
         raise FormatError(f"has an image, {name!r}, of more pixels than are decoded safely.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise damaged(f"its image {name!r} is broken") from error
 
 
@@ -285,7 +293,7 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
         image = pixels[key][index]
         if image.shape != pixels["means"][0].shape or image.size < 4 * count:
             raise damaged(f"its {key} image does not fit its {count:,} Gaussians and its other images")
-        return image.reshape(-1, 4)[:count]
+        return np.asfortranarray(image.reshape(-1, 4)[:count])
 
     rotations, scales, colours = rows("quats"), rows("scales")[:, :3], rows("sh0")
     if version < 3 and rotations[:, 3].min() < ROTATION_TAG:
@@ -319,7 +327,7 @@ def _codes(meta: dict[str, Any], read: Callable[[str], bytes], packed: int | Non
 
 def pieces_of(codes: SogCodes, origin: Origin | None = None) -> Pieces:
     return Pieces.decoded(
-        len(codes), lambda rows, chosen: sog_codes.to_gaussians(codes.select(rows), origin or chosen)
+        len(codes), lambda rows, chosen: sog_codes.to_gaussians(codes, rows, origin or chosen)
     )
 
 

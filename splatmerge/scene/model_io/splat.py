@@ -30,10 +30,11 @@ def open_pieces(file: BinaryIO) -> Pieces:
 
     def decode(wanted: slice, origin: Origin | None) -> Piece:
         rows = table[wanted]
-        rgba = rows["rgba"] / 255
+        means, scales, rgba, quats = (np.asfortranarray(rows[name]) for name in _ROW.names or ())
+        rgba = rgba / 255
         sh = (rgba[:, None, :3] - 0.5) / SH_C0
-        log_scales = np.log(np.abs(rows["scale"]))  # viewers square the scales
-        return quantise.from_arrays(rows["mean"], log_scales, rows["quat"] / 128 - 1, rgba[:, 3], sh, origin)
+        log_scales = np.log(np.abs(scales))  # viewers square the scales
+        return quantise.from_arrays(means, log_scales, quats / 128 - 1, rgba[:, 3], sh, origin)
 
     return Pieces.decoded(count, decode)
 

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from splatmerge.scene.model_io.limits import FormatError, damaged, reading
 from splatmerge.scene.model_io.model import LoadedModel
 from splatmerge.scene.model_io.origin import FAR_FOR_FLOATS, split_origin
 from splatmerge.scene.model_io.pieces import Pieces
+from splatmerge.scene.model_io.sog_codes import SogCodes
 from splatmerge.utils.log import log
 
 INDEX = sog_reader.STREAMED_META
@@ -80,7 +81,7 @@ def _runs(index: dict[str, Any], leaves: list[dict[str, Any]]) -> list[list[tupl
 
 
 class _Chunk:
-    """One SOG of a streamed model, loose or bundled. Only its meta.json is read until `pieces` is called."""
+    """One SOG of a streamed model, loose or bundled. Only its meta.json is read until `codes` is called."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.name, self.path = name, sog_reader.part_of(folder, name, "chunk")
@@ -94,14 +95,11 @@ class _Chunk:
         bands = meta["shN"].get("bands") if meta.get("shN") else 0
         self.sh_degree = bands if bands in range(MAX_SH_DEGREE) else MAX_SH_DEGREE  # early files do not say
 
-    def pieces(self, offset: int, count: int, origin: Origin | None = None) -> Pieces:
+    def codes(self) -> SogCodes:
         with reading(self.path), self.path.open("rb") as file:
-            codes = (
-                sog_reader.read_loose(file, self.path.parent)[0]
-                if self.loose
-                else sog_reader.read_bundle(file)
-            )
-        return sog_reader.pieces_of(codes.select(slice(offset, offset + count)), origin)
+            if self.loose:
+                return sog_reader.read_loose(file, self.path.parent)[0]
+            return sog_reader.read_bundle(file)
 
 
 def _missing(chunk: Callable[[str], _Chunk], names: list[str]) -> sog_reader.MissingPart | None:
@@ -160,14 +158,19 @@ def open_level(file: BinaryIO, path: Path, level: int | None) -> LoadedModel:
     limits.check_count(sum(count for *_, count in runs))
     if short := [chunk for chunk, offset, count in runs if offset + count > chunk.count]:
         raise damaged(f"its chunk {short[0].name!r} has fewer Gaussians than its leaves claim")
-    first = runs[0][0].pieces(0, 1).like  # its filter and comments apply unless the index has its own
+    codes_of = lru_cache(1)(_Chunk.codes)
+
+    def part(chunk: _Chunk, offset: int, count: int, origin: Origin | None = None) -> Pieces:
+        return sog_reader.pieces_of(codes_of(chunk).select(slice(offset, offset + count)), origin)
+
+    first = part(runs[0][0], 0, 1).like  # its filter and comments apply unless the index has its own
     antialiased = sog_reader.is_antialiased(index) if "model" in index else first.antialiased
     like = replace(first, antialiased=antialiased).with_sh_degree(max(chunk.sh_degree for chunk, *_ in runs))
     if "comments" in index or antialiased != first.antialiased:
         comments, variance = parse_comments(index.get("comments"), antialiased)
         like = replace(like, filter_variance=variance, metadata=Metadata(comments))
     _, origin = split_origin(np.reshape(corners, (-1, 3)), np.array([-np.inf]), FAR_FOR_FLOATS)
-    parts = [(count, partial(chunk.pieces, offset, count, origin)) for chunk, offset, count in runs]
+    parts = [(count, partial(part, chunk, offset, count, origin)) for chunk, offset, count in runs]
     pieces = replace(Pieces.chain(parts, replace(like, origin=origin)), starts=(0,))
     return LoadedModel(
         pieces.like,

@@ -108,6 +108,8 @@ def batched(tables: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
 
 def concatenate(tables: list[np.ndarray]) -> np.ndarray:
     """Concatenate structured arrays as plain bytes, which is many times as fast as field by field."""
+    if len(tables) == 1:
+        return tables[0]
     return np.concatenate([table.view(np.uint8) for table in tables]).view(tables[0].dtype)
 
 
