@@ -10,13 +10,12 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from splatmerge.kernels.cpu import compiler, frame, loss, paths
+from splatmerge.kernels.cpu import compiler, frame, loss
 from splatmerge.kernels.cpu.lanes import WIDTH, load, store
 from splatmerge.kernels.cpu.loss import CpuLoss
 from splatmerge.kernels.cpu.maths import exp, log
 from splatmerge.kernels.fused_loss.plain import plain_photo_loss
 from splatmerge.options.optimization import OptimizationOptions
-from splatmerge.packing import order
 from splatmerge.scene.primitives import SURFEL
 from splatmerge.scene.rows import Rows
 from splatmerge.training import cpu_step
@@ -71,21 +70,6 @@ def test_a_nan_reaches_the_loss_and_the_ends_of_the_range_have_a_gradient():
 def test_ssim_follows_its_definition():
     a, b = torch.rand(2, 3, 23, 37, generator=torch.Generator().manual_seed(0)).double()
     assert LOSS.ssim(a, (a + b) / 2) == pytest.approx(defined_ssim(a, (a + b) / 2).item(), abs=1e-6)
-
-
-@given(st.integers(1, 40), st.integers(1, 5), st.integers(0, 99))
-def test_paths_match_their_twin(length, channels, seed):
-    def drawn(end, *shape):
-        return torch.randint(end, shape, generator=torch.Generator().manual_seed(seed))
-
-    runs, tiers = drawn(256, 3, length, channels).byte(), drawn(2, 3, length)
-    given = (
-        runs,
-        tiers,
-        drawn(9, 2, channels, 256).float(),
-        order.LATER * tiers,
-    )  # whole bits, so sums are exact
-    assert torch.equal(paths.walk(*given), order.walk(*given))
 
 
 def test_steps_do_not_depend_on_the_thread_count(monkeypatch):

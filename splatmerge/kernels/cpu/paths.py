@@ -1,4 +1,4 @@
-"""Greedy paths through runs of coded rows. Twin: `walk` in packing/order.py, which explains the arguments."""
+"""Greedy paths through runs of coded rows. Twin: `plain_walk` in kernels/paths, which explains arguments."""
 
 import math
 
