@@ -17,6 +17,7 @@ from scripts.benchmarks.measure import HeldViews
 from splatmerge.options.field import FieldOptions
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.optimization import OptimizationOptions
+from splatmerge.packing.order import shortest_path
 from splatmerge.rendering.audience import Audience
 from splatmerge.scene.cameras import Camera
 from splatmerge.scene.gaussians import Gaussians
@@ -27,7 +28,7 @@ from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.recipe import initial_gaussians, start_training
 
 POINTS = 7001  # on a few tiles: lists of several chunks, which overflow the first capacity
-SIZES = ((150, 121), (37, 29))  # room for large rectangles, and partial tiles
+SIZES = ((150, 121), (37, 29), (1030, 1021))  # large rectangles, partial tiles, and MANY_TILES
 # SH degree, method, through autograd, with a regulariser
 MODES = ((3, "sh", False, False), (3, "sh", False, True), (2, "sh", True, False), (0, "add", False, False))
 
@@ -64,6 +65,8 @@ def exercise(device: torch.device) -> list[int]:
         while not loop.done:
             loop.advance(loop.total_steps)
         counts.append(loop.count)
+    rows = torch.arange(POINTS, device=device)
+    shortest_path(torch.randint(256, (POINTS, 5)).to(device), 2 * rows // POINTS, rows)
     return counts
 
 

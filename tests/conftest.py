@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from splatmerge.kernels.rasterizer import cuda, frame
 from tests.emulator import emulated
 
 # Fixtures such as kernel_device hold no state that one example could pass to the next.
@@ -66,3 +67,14 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs real captures: set SPLATMERGE_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(params=["few tiles", "many tiles"])
+def tiling(request, monkeypatch):
+    """Runs a test again with the kernels' variants for large images."""
+    if request.param == "many tiles":
+        monkeypatch.setattr(frame, "MANY_TILES", 1)
+        monkeypatch.setattr(frame, "SHORT_LISTS", 10**6)
+    cuda.spare_frames.clear()
+    yield
+    cuda.spare_frames.clear()

@@ -11,6 +11,7 @@ from splatmerge.kernels.rasterizer.interface import Settings, Splats
 from tests.scenes import gradients, leaves, look_at, random_camera, random_splats, relative_error
 
 BACKGROUND = (0.2, 0.5, 0.9)
+pytestmark = pytest.mark.usefixtures("tiling")
 
 
 def assert_same(splats, camera, settings, device, tolerance=1e-3):
@@ -55,7 +56,6 @@ def test_lists_longer_than_a_chunk_and_than_the_capacity(kernel_device):
     means = splats.means.detach().clone()
     means[:, 0] = (means[:, 0] * 20).round() / 20  # many equal depths, which go by row
     splats = leaves(replace(splats, means=means * 0.5, opacities=splats.opacities * 0.1))
-    cuda.spare_frames.clear()
     cuda._recent_need[kernel_device] = 0
     assert_same(splats, look_at((3, 0, 0), 32, 20), Settings(), kernel_device)
 

@@ -173,11 +173,11 @@ def test_the_compiled_projection_matches_its_twin():
     [*((name, {}) for name in CASES), ("strict", {"covariances": True, "gates": True})],
     ids=str,
 )
-def test_kernels_match_the_cpu(kernel_device, name, kind):
+def test_kernels_match_the_cpu(kernel_device, tiling, name, kind):
     assert_same(vivid(200, 1, **kind), random_camera(1, 53, 37, distance=1.5), CASES[name], kernel_device)
 
 
-def test_kernel_scores_match_the_cpu(kernel_device):
+def test_kernel_scores_match_the_cpu(kernel_device, tiling):
     splats, view = vivid(200, 6), (random_camera(5), CASES["strict"])
     actual, expected = torch.zeros(200, 2, device=kernel_device), torch.zeros(200, 2)
     cuda.add_scores(actual, leaves(splats, kernel_device), *view)

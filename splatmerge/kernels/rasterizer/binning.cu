@@ -5,7 +5,7 @@
 typedef unsigned long long Key;  // depth bits above the row: nearest first, ties by row
 
 constexpr int THREADS = 256;
-constexpr int ITEMS = CHUNK / THREADS;  // keys that a thread holds while sorting
+constexpr int SORT_THREADS = CHUNK / ITEMS;  // each holds ITEMS keys
 constexpr Key LAST_KEY = ~0ull;
 
 // Whether the ellipse reaches any point of the pixel box [x0, x0 + width) × [y0, y0 + height).
@@ -119,19 +119,20 @@ INLINE long long exclusive_block_sum(long long value, long long& total) {
 // One block. Turns counts into places, and zeroes them for the next view. If the lists do not fit,
 // they are all left empty and the frame halts.
 extern "C" __global__ void __launch_bounds__(ALLOT_THREADS) allot(
-    Frame frame, TileLists lists, int tiles, int capacity, int* counts, int* cursors, int2* extra_chunks) {
+    Frame frame, TileLists lists, int tiles, int columns, int capacity, int* __restrict__ counts,
+    int* __restrict__ cursors, int2* extra_chunks) {
     __shared__ int class_sizes[LENGTH_CLASSES], class_cursors[LENGTH_CLASSES], n_extra;
     if (threadIdx.x < LENGTH_CLASSES) class_sizes[threadIdx.x] = 0;
     if (threadIdx.x == 0) n_extra = 0;
     const bool was_halted = frame.status->halted;
     __syncthreads();
 
-    const int share = (tiles + ALLOT_THREADS - 1) / ALLOT_THREADS;
-    const int first = threadIdx.x * share, last = min(first + share, tiles);
     long long own = 0, total;
-    for (int tile = first; tile < last; ++tile) {
-        own += counts[tile * COUNTER_STRIDE];
-        atomicAdd(&class_sizes[length_class(counts[tile * COUNTER_STRIDE])], 1);
+#pragma unroll 4
+    for (int tile = threadIdx.x; tile < tiles; tile += ALLOT_THREADS) {
+        const int count = counts[tile * COUNTER_STRIDE];
+        own += count;
+        atomicAdd(&class_sizes[length_class(count)], 1);
     }
     const long long before = exclusive_block_sum(own, total);
     const bool fits = !was_halted && total <= capacity;
@@ -146,19 +147,17 @@ extern "C" __global__ void __launch_bounds__(ALLOT_THREADS) allot(
     __syncthreads();
 
     int start = fits ? (int)before : 0;
-    for (int tile = first; tile < last; ++tile) {
-        const int count = counts[tile * COUNTER_STRIDE];
-        counts[tile * COUNTER_STRIDE] = 0;
-        lists.order[atomicAdd(&class_cursors[length_class(count)], 1)] = tile;
-        lists.starts[tile] = cursors[tile * COUNTER_STRIDE] = start;
-        if (!fits) continue;
-        start += count;
-        for (int chunk = 1; chunk <= (count - 1) / CHUNK; ++chunk)
-            extra_chunks[atomicAdd(&n_extra, 1)] = make_int2(tile, chunk);
+    for (int tile = threadIdx.x; tile < tiles; tile += ALLOT_THREADS) {
+        const int count = counts[tile * COUNTER_STRIDE], length = fits ? count : 0;
+        const int rank = atomicAdd(&class_cursors[length_class(count)], 1);
+        counts[tile * COUNTER_STRIDE] = 0, cursors[tile * COUNTER_STRIDE] = start;
+        lists.tiles[rank] = {tile % columns * TILE, tile / columns * TILE, start, length};
+        start += length;
+        for (int offset = CHUNK; offset < length; offset += CHUNK)
+            extra_chunks[atomicAdd(&n_extra, 1)] = make_int2(rank, offset);
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-        lists.starts[tiles] = fits ? (int)total : 0;
         frame.status->n_extra_chunks = n_extra;
         if (!was_halted) frame.status->needed = total < 0x7fffffff ? (int)total : 0x7fffffff;
         if (fits) frame.status->drawn += 1;
@@ -167,30 +166,29 @@ extern "C" __global__ void __launch_bounds__(ALLOT_THREADS) allot(
 }
 
 // Up to CHUNK consecutive entries of one tile's list: a block's work in the two sorting kernels.
+// The first blocks take the first chunks of so many `tiles`, and the others take the extra chunks.
 struct Chunk {
-    int tile, list_start, list_length, offset, length;
+    Tile tile = {};
+    int offset = 0, length = 0;
 
     INLINE Chunk(const Frame& frame, const TileLists& lists, const int2* extra_chunks, int tiles) {
         const int extra = (int)blockIdx.x - tiles;
-        list_length = length = 0;
-        if (extra >= frame.status->n_extra_chunks) return;
-        tile = extra < 0 ? lists.order[blockIdx.x] : extra_chunks[extra].x;
-        offset = extra < 0 ? 0 : extra_chunks[extra].y * CHUNK;
-        list_start = lists.starts[tile];
-        list_length = lists.starts[tile + 1] - list_start;
-        length = min(list_length - offset, CHUNK);
+        if (extra >= 0 && extra >= frame.status->n_extra_chunks) return;
+        tile = lists.tiles[extra < 0 ? blockIdx.x : extra_chunks[extra].x];
+        offset = extra < 0 ? 0 : extra_chunks[extra].y;
+        length = min(tile.length - offset, CHUNK);
     }
 
-    INLINE void publish(const Frame& frame, const TileLists& lists, int columns, int rank, Key key) const {
-        const int row = (int)(unsigned)key, x = tile % columns * TILE, y = tile / columns * TILE;
+    INLINE void publish(const Frame& frame, const TileLists& lists, int rank, Key key) const {
+        const int row = (int)(unsigned)key, x = tile.left, y = tile.top;
         const Ellipse ellipse = frame.ellipses[row];
         unsigned mask = 0;
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch)
             mask |= reaches(ellipse, x + patch % 2 * PATCH_WIDTH, y + patch / 2 * PATCH_HEIGHT, PATCH_WIDTH, PATCH_HEIGHT)
                     << patch;
-        lists.rows[list_start + rank] = row;
-        lists.masks[list_start + rank] = (unsigned char)mask;
+        lists.rows[tile.start + rank] = row;
+        lists.masks[tile.start + rank] = (unsigned char)mask;
     }
 };
 
@@ -234,13 +232,13 @@ INLINE void merge_runs(SharedKeys& shared, int first, int width, int length, Key
 }
 
 // Merge-sorts a chunk. A list of one chunk is then done; longer ones go back to `keys` for merge_chunks.
-extern "C" __global__ void __launch_bounds__(THREADS) sort_chunks(
-    Frame frame, TileLists lists, int tiles, int columns, const int2* extra_chunks, unsigned long long* keys) {
+extern "C" __global__ void __launch_bounds__(SORT_THREADS) sort_chunks(
+    Frame frame, TileLists lists, int tiles, const int2* extra_chunks, unsigned long long* keys) {
     __shared__ SharedKeys shared;
     if (blockIdx.x == 0 && threadIdx.x == 0) frame.status->n_large = 0;
     const Chunk chunk(frame, lists, extra_chunks, tiles);
     if (chunk.length == 0) return;
-    Key* unsorted = keys + chunk.list_start + chunk.offset;
+    Key* unsorted = keys + chunk.tile.start + chunk.offset;
     const int runs = (chunk.length + ITEMS - 1) / ITEMS, padded = runs * ITEMS, first = threadIdx.x * ITEMS;
     const bool working = first < padded;
 
@@ -261,35 +259,35 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_chunks(
         if (working) merge_runs(shared, first, width, padded, own);
         __syncthreads();
     }
-    if (chunk.list_length > CHUNK) {
-        for (int i = threadIdx.x; i < chunk.length; i += THREADS) unsorted[i] = shared[i];
+    if (chunk.tile.length > CHUNK) {
+        for (int i = threadIdx.x; i < chunk.length; i += SORT_THREADS) unsorted[i] = shared[i];
     } else {
 #pragma unroll 2
-        for (int i = threadIdx.x; i < chunk.length; i += THREADS) chunk.publish(frame, lists, columns, i, shared[i]);
+        for (int i = threadIdx.x; i < chunk.length; i += SORT_THREADS) chunk.publish(frame, lists, i, shared[i]);
     }
 }
 
 // A key's place in a long list is its place in its own chunk plus the smaller keys in the others.
-extern "C" __global__ void __launch_bounds__(THREADS) merge_chunks(
-    Frame frame, TileLists lists, int tiles, int columns, const int2* extra_chunks, const unsigned long long* keys) {
+extern "C" __global__ void __launch_bounds__(SORT_THREADS) merge_chunks(
+    Frame frame, TileLists lists, int tiles, const int2* extra_chunks, const unsigned long long* keys) {
     __shared__ Key other[CHUNK];
     const Chunk chunk(frame, lists, extra_chunks, tiles);
-    if (chunk.list_length <= CHUNK) return;
-    const Key* list = keys + chunk.list_start;
+    if (chunk.tile.length <= CHUNK) return;
+    const Key* list = keys + chunk.tile.start;
     Key own[ITEMS];
     int ranks[ITEMS];
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-        ranks[i] = i * THREADS + threadIdx.x;
+        ranks[i] = i * SORT_THREADS + threadIdx.x;
         own[i] = ranks[i] < chunk.length ? list[chunk.offset + ranks[i]] : LAST_KEY;
     }
-    for (int offset = 0; offset < chunk.list_length; offset += CHUNK) {
+    for (int offset = 0; offset < chunk.tile.length; offset += CHUNK) {
         if (offset == chunk.offset) continue;
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) {
-            const int index = i * THREADS + threadIdx.x;
-            other[index] = offset + index < chunk.list_length ? list[offset + index] : LAST_KEY;
+            const int index = i * SORT_THREADS + threadIdx.x;
+            other[index] = offset + index < chunk.tile.length ? list[offset + index] : LAST_KEY;
         }
         __syncthreads();
 #pragma unroll
@@ -303,5 +301,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_chunks(
     }
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i)
-        if (own[i] != LAST_KEY) chunk.publish(frame, lists, columns, ranks[i], own[i]);
+        if (own[i] != LAST_KEY) chunk.publish(frame, lists, ranks[i], own[i]);
 }

@@ -3,7 +3,7 @@
 
 constexpr float NOTHING = -1e30f;  // the log-opacity of a batch's padding
 
-// log2(opacity·falloff) is a quadratic in the pixel's place within the patch.
+// log2(opacity·falloff) is a quadratic in the pixel's place within the region.
 struct Quadratics {
     float4 lows[32];   // coefficients of 1, x, y, x²
     float2 highs[32];  // of xy, y²
@@ -34,12 +34,13 @@ struct Quadratics {
     }
 };
 
-INLINE float strength_at(const Walk<Quadratics>& walk, const Canvas& canvas, int slot) {
+INLINE float strength_at(const Walk<Quadratics>& walk, const Ray& ray, const Canvas& canvas, int slot) {
     const float4 low = walk.batch.shapes.lows[slot];
     const float2 high = walk.batch.shapes.highs[slot];
-    const float x = walk.x, y = walk.y;
-    const float per_x = __fmaf_rn(high.x, y, __fmaf_rn(low.w, x, low.y)), per_y = __fmaf_rn(high.y, y, low.z);
-    const float strength = exp2f(__fmaf_rn(per_x, x, __fmaf_rn(per_y, y, low.x)));
+    // What depends on the column alone comes first, as a lane's rays share it.
+    const float constant = __fmaf_rn(__fmaf_rn(low.w, walk.x, low.y), walk.x, low.x);
+    const float slope = __fmaf_rn(high.x, walk.x, low.z);
+    const float strength = exp2f(__fmaf_rn(__fmaf_rn(high.y, ray.y, slope), ray.y, constant));
 #if VIEWER
     const float opacity = walk.batch.shapes.opacities[slot];
     return strength >= __fmul_rn(opacity, canvas.edge) ? __fmaf_rn(-opacity, canvas.drop, strength) : 0.f;
@@ -52,97 +53,133 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
     Frame frame, TileLists lists, Canvas canvas, float* image, float* alpha) {
     __shared__ Batch<Quadratics> batches[WARPS];
     Walk<Quadratics> walk(batches, lists, canvas);
-    Vec3 colour = {0.f, 0.f, 0.f};
+    Vec3 colours[RAYS] = {};
     walk.for_each_group(frame, lists, [&](int first) {
 #pragma unroll
-        for (int i = 0; i < GROUP; ++i) {
-            const Contribution c = walk.blend(first + i, strength_at(walk, canvas, first + i));
-            colour = colour + c.weight * c.colour;
-        }
+        for (int i = first; i < first + GROUP; ++i)
+#pragma unroll
+            for (int k = 0; k < RAYS; ++k) {
+                Ray& ray = walk.rays[k];
+                const Contribution c = ray.blend(walk.batch.paint[i], strength_at(walk, ray, canvas, i));
+                colours[k] = colours[k] + c.weight * c.colour;
+            }
     });
-    if (!walk.inside) return;
-    colour = colour + walk.transmittance * canvas.background;
-    image[walk.pixel] = colour.x, image[walk.plane + walk.pixel] = colour.y, image[2 * walk.plane + walk.pixel] = colour.z;
-    if (alpha) alpha[walk.pixel] = 1.f - walk.transmittance;
+#pragma unroll
+    for (int k = 0; k < RAYS; ++k) {
+        const Ray& ray = walk.rays[k];
+        if (!ray.inside) continue;
+        const Vec3 colour = colours[k] + ray.transmittance * canvas.background;
+        image[ray.pixel] = colour.x, image[walk.plane + ray.pixel] = colour.y, image[2 * walk.plane + ray.pixel] = colour.z;
+        if (alpha) alpha[ray.pixel] = 1.f - ray.transmittance;
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
+// The backward pass takes so many Gaussians at once that a lane can sum two lines of the region for one of them.
+constexpr int SUMMED = 16 / RAYS;
+
+// What a warp's lanes hand each other: written by pixel and read by Gaussian, which is far cheaper than a
+// shuffle reduction for every Gaussian. The padding keeps the readers in different banks.
+struct __align__(16) Exchange {
+    struct __align__(8 * RAYS) Shares { float2 of[RAYS]; };  // h and the weight
+    Vec3 grads[32][RAYS];
+#if VIEWER
+    // What a lowered falloff lost, times ∂L/∂α. It counts in the moments, as it does not move, but not in the mass.
+    float drops[SUMMED][36];
+#endif
+    Shares shares[SUMMED][33];
+};
+
+// Sums the shares of the SUMMED Gaussians from `first` on over the region, and adds them to their rows.
+INLINE void gather(const Walk<Quadratics>& walk, const Exchange& exchange, int first, Moments* moments, float* masses) {
+    const unsigned own = unsigned(walk.lane) % SUMMED, part = unsigned(walk.lane) / SUMMED;
+    const int row = __shfl_sync(ALL_LANES, walk.row, first + own);
+    const float centre_x = __shfl_sync(ALL_LANES, walk.place.x, first + own);
+    const float centre_y = __shfl_sync(ALL_LANES, walk.place.y, first + own);
+    Moments sums = {};
+    float mass = 0.f;
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+        float h = 0.f, hx = 0.f, hxx = 0.f;
+#pragma unroll
+        for (int column = 0; column < PATCH_WIDTH; ++column) {
+            const int lane = part * SUMMED + line / RAYS * PATCH_WIDTH + column;  // that blended this pixel
+            const float2 share = exchange.shares[own][lane].of[line % RAYS];
+            const Vec3 grad = exchange.grads[lane][line % RAYS];
+            const float x = column - 0.5f * (PATCH_WIDTH - 1);
+            h += share.x, hx += x * share.x, hxx += x * x * share.x;
+            sums.r += share.y * grad.x, sums.g += share.y * grad.y, sums.b += share.y * grad.z;
+        }
+        const float y = 2 * part + line - 0.5f * (REGION_HEIGHT - 1) - centre_y, centred = hx - centre_x * h;
+        mass += h, sums.x += centred, sums.y += y * h;
+        sums.xx += hxx - centre_x * (hx + centred), sums.xy += y * centred, sums.yy += y * y * h;
+    }
+#if VIEWER
+#pragma unroll
+    for (int i = 0; i < SUMMED; ++i) mass -= exchange.drops[own][part * SUMMED + i];
+#endif
+    // Each half of the warp sends the four sums that the other will write.
+    const bool upper = walk.lane >= 16;
+    const auto trade = [&](float for_lower, float for_upper) {
+        const float sum = (upper ? for_upper : for_lower) + __shfl_xor_sync(ALL_LANES, upper ? for_lower : for_upper, 16);
+        return RAYS == 1 ? sum : sum + __shfl_xor_sync(ALL_LANES, sum, SUMMED);
+    };
+    const float s0 = trade(sums.x, sums.yy), s1 = trade(sums.y, sums.r);
+    const float s2 = trade(sums.xx, sums.g), s3 = trade(sums.xy, sums.b);
+    mass = trade(mass, mass);
+    if (row >= 0 && part % RAYS == 0 && (mass != 0.f || s0 != 0.f || s1 != 0.f || s2 != 0.f || s3 != 0.f)) {
+        add_four(&moments[row].x + 4 * upper, s0, s1, s2, s3);
+        if (!upper || mass == 0.f) atomicAdd(masses + row, mass == 0.f ? TOUCHED : mass);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(BLEND_THREADS, BACKWARD_BLOCKS) blend_backward(
     Frame frame, TileLists lists, Canvas canvas, const float* image, const float* grad_image, Moments* moments,
     float* masses) {
     __shared__ Batch<Quadratics> batches[WARPS];
-    __shared__ Transposer transposers[WARPS];
-    __shared__ float4 pixel_grads[WARPS][32];
-#if VIEWER
-    // What a lowered falloff lost, times ∂L/∂α. It counts in the moments, as it does not move, but not in the mass.
-    __shared__ float all_drops[WARPS][GROUP][33];
-    auto& drops = all_drops[threadIdx.x / 32];
-#endif
+    __shared__ Exchange exchanges[WARPS];
     Walk<Quadratics> walk(batches, lists, canvas);
-    Transposer& transposer = transposers[threadIdx.x / 32];
-    float4* grads = pixel_grads[threadIdx.x / 32];
-    const Vec3 grad = walk.read(grad_image);
-    grads[walk.lane] = make_float4(grad.x, grad.y, grad.z, 0.f);
-    float behind = dot(walk.read(image), grad);  // the colour not yet accounted for, times its gradient
-    const int own = walk.lane % GROUP, half = walk.lane / GROUP;
-
-    walk.for_each_group(frame, lists, [&](int first) {
+    Exchange& exchange = exchanges[threadIdx.x / 32];
+    Vec3 grads[RAYS];
+    float behind[RAYS];  // the colour not yet accounted for, times its gradient
 #pragma unroll
-        for (int i = 0; i < GROUP; ++i) {
-            const Contribution c = walk.blend(first + i, strength_at(walk, canvas, first + i));
-            const float shown = dot(c.colour, grad);
-            behind -= c.weight * shown;
-            const float grad_alpha = c.transmittance * shown - __fdividef(behind, 1.f - c.alpha);
+    for (int k = 0; k < RAYS; ++k) {
+        exchange.grads[walk.lane][k] = grads[k] = walk.read(grad_image, walk.rays[k]);
+        behind[k] = dot(walk.read(image, walk.rays[k]), grads[k]);
+    }
+
+    walk.for_each_group<SUMMED>(frame, lists, [&](int first) {
+#pragma unroll
+        for (int i = 0; i < SUMMED; ++i) {
+            Exchange::Shares shares;
+            [[maybe_unused]] float dropped = 0.f;
+#pragma unroll
+            for (int k = 0; k < RAYS; ++k) {
+                Ray& ray = walk.rays[k];
+                const Contribution c = ray.blend(walk.batch.paint[first + i], strength_at(walk, ray, canvas, first + i));
+                const float shown = dot(c.colour, grads[k]);
+                behind[k] -= c.weight * shown;
+                const float grad_alpha = c.transmittance * shown - __fdividef(behind[k], 1.f - c.alpha);
+                shares.of[k] = make_float2(c.strength * grad_alpha, c.weight);
 #if VIEWER
-            const float drop = c.strength > 0.f ? walk.batch.shapes.opacities[first + i] * canvas.drop : 0.f;
-            drops[i][walk.lane] = drop * grad_alpha;
-            transposer[i][walk.lane] = make_float2((c.strength + drop) * grad_alpha, c.weight);
-#else
-            transposer[i][walk.lane] = make_float2(c.strength * grad_alpha, c.weight);
+                const float drop = c.strength > 0.f ? walk.batch.shapes.opacities[first + i] * canvas.drop * grad_alpha : 0.f;
+                shares.of[k].x += drop, dropped += drop;
+#endif
+            }
+            exchange.shares[i][walk.lane] = shares;
+#if VIEWER
+            exchange.drops[i][walk.lane] = dropped;
 #endif
         }
         __syncwarp();
-
-        const int row = __shfl_sync(ALL_LANES, walk.row, first + own);
-        const float centre_x = __shfl_sync(ALL_LANES, walk.place.x, first + own);
-        const float centre_y = __shfl_sync(ALL_LANES, walk.place.y, first + own);
-        Moments sums = {};
-        float mass = 0.f;
-#pragma unroll
-        for (int line = 0; line < 2; ++line) {
-            float h = 0.f, hx = 0.f, hxx = 0.f;
-#pragma unroll
-            for (int column = 0; column < PATCH_WIDTH; ++column) {
-                const int pixel = (2 * half + line) * PATCH_WIDTH + column;
-                const float2 value = transposer[own][pixel];
-                const float4 g = grads[pixel];
-                const float x = column - 0.5f * (PATCH_WIDTH - 1);
-#if VIEWER
-                mass -= drops[own][pixel];
-#endif
-                h += value.x, hx += x * value.x, hxx += x * x * value.x;
-                sums.r += value.y * g.x, sums.g += value.y * g.y, sums.b += value.y * g.z;
-            }
-            const float y = 2 * half + line - 0.5f * (PATCH_HEIGHT - 1) - centre_y, centred = hx - centre_x * h;
-            mass += h, sums.x += centred, sums.y += y * h;
-            sums.xx += hxx - centre_x * (hx + centred), sums.xy += y * centred, sums.yy += y * y * h;
-        }
-        // Each half sends the four sums that the other will write.
-        const auto trade = [&](float lower, float upper) {
-            return (half ? upper : lower) + __shfl_xor_sync(ALL_LANES, half ? lower : upper, GROUP);
-        };
-        const float s0 = trade(sums.x, sums.yy), s1 = trade(sums.y, sums.r);
-        const float s2 = trade(sums.xx, sums.g), s3 = trade(sums.xy, sums.b);
-        mass = both_halves(mass);
-        if (row >= 0 && (mass != 0.f || s0 != 0.f || s1 != 0.f || s2 != 0.f || s3 != 0.f)) {
-            add_four(&moments[row].x + 4 * half, s0, s1, s2, s3);
-            if (half == 0 || mass == 0.f) atomicAdd(masses + row, mass == 0.f ? TOUCHED : mass);
-        }
+        gather(walk, exchange, first, moments, masses);
         __syncwarp();
     });
 }
 
 extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_scores(
     Frame frame, TileLists lists, Canvas canvas, const float* image, float* scores, const bool* mask) {
-    add_scores<Quadratics>(frame, lists, canvas, image, scores, mask,
-                           [&](const Walk<Quadratics>& walk, int slot) { return strength_at(walk, canvas, slot); });
+    const auto strength = [&](const Walk<Quadratics>& walk, const Ray& ray, int slot) {
+        return strength_at(walk, ray, canvas, slot);
+    };
+    add_scores<Quadratics>(frame, lists, canvas, image, scores, mask, strength);
 }

@@ -66,10 +66,14 @@ struct Frame {
     Disc* discs;        // [N] for surfels; written as the ellipses are
 };
 
+// A tile's first pixel, and its list's place among all the lists.
+struct __align__(16) Tile {
+    int left, top, start, length;
+};
+
 // Each tile's Gaussians, nearest first.
 struct TileLists {
-    int* starts;           // [T+1]
-    int* order;            // [T] tiles, longest list first, so that the slowest blocks start early
+    Tile* tiles;           // [T] longest list first, so that the slowest blocks start early
     int* rows;             // [capacity]
     unsigned char* masks;  // [capacity] one bit for each patch of the tile that the ellipse reaches
 };
@@ -92,7 +96,7 @@ struct __align__(16) SurfelMoments {
     alignas(16) Vec3 mean;   // the gradient, in the world, of a texture read at the centre
 };
 
-// A warp blends one patch of a tile, a pixel to a lane.
+// A patch has a pixel for each lane of a warp.
 constexpr int PATCH_WIDTH = 8, PATCH_HEIGHT = 4, PATCHES = 8;
 static_assert(TILE == 16, "a tile is two patches wide and four high");
 

@@ -15,8 +15,13 @@ from splatmerge.kernels.rasterizer import interface
 from splatmerge.kernels.rasterizer.interface import TILE, Colour, Pinhole, Rules, Settings, SurfelStyle
 from splatmerge.utils.errors import UserError
 
-CHUNK = 2048  # list entries that one block sorts: eight to a thread, 18 KB of shared memory
+# List entries that one block sorts, ITEMS to a thread. Most threads of the larger would idle on short lists.
+CHUNK, SHORT_CHUNK, ITEMS = 2048, 512, 8
+SHORT_LISTS = 256  # entries for each tile, on average, up to which few lists outgrow the smaller
 COUNTER_STRIDE = 8  # ints between tile counters, so that each has a cache sector of its own
+# So many tiles fill a large card twice over. A lane then blends two pixels, which share their loads, and the
+# tile counters lie side by side, as few threads add to the same ones at once.
+MANY_TILES = 4096
 BLEND_THREADS = 64  # warps are independent, so small blocks free their place sooner
 BIN_THREADS = 256
 ALLOT_THREADS = 1024
@@ -37,9 +42,12 @@ _DEPTH, _RED = 6, 5  # the places of those floats in an Ellipse and in Moments
 
 _binning = Module(
     Path(__file__).with_name("binning.cu"),
-    defines=DEFINES | {"CHUNK": CHUNK, "COUNTER_STRIDE": COUNTER_STRIDE},
+    defines=DEFINES | {"CHUNK": CHUNK, "ITEMS": ITEMS, "COUNTER_STRIDE": COUNTER_STRIDE},
 )
-_blend = Module(Path(__file__).with_name("blend.cu"), defines=DEFINES | {"BLEND_THREADS": BLEND_THREADS})
+_blend = Module(
+    Path(__file__).with_name("blend.cu"),
+    defines=DEFINES | {"BLEND_THREADS": BLEND_THREADS, "RAYS": 1, "BACKWARD_BLOCKS": 12},
+)
 
 
 def blocks(count: int, per_block: int) -> int:
@@ -122,7 +130,7 @@ class Frame:
         self._keys = torch.empty(capacity, dtype=torch.int64, device=self.device)
         self._list_rows = self._ints(capacity)
         self._masks = torch.empty(capacity, dtype=torch.uint8, device=self.device)
-        self._extra_chunks = self._ints(2 * (capacity // CHUNK + 1))
+        self._extra_chunks = self._ints(2 * (capacity // SHORT_CHUNK + 1))
 
     def read_status(self) -> Status:
         return Status(*self.status.tolist()[:4])
@@ -141,32 +149,43 @@ class Frame:
         """Prepare the launches for one image size."""
         self._size, self._columns = (width, height), blocks(width, TILE)
         columns, tiles = self._columns, self._columns * blocks(height, TILE)
-        counts, cursors = self._ints(tiles * COUNTER_STRIDE).zero_(), self._ints(tiles * COUNTER_STRIDE)
-        self._tile_tables = (self._ints(tiles + 1), self._ints(tiles))
-        lists = pack_pointers(*self._tile_tables, self._list_rows, self._masks)
+        many = tiles >= MANY_TILES
+        chunk = SHORT_CHUNK if many and self.capacity <= SHORT_LISTS * tiles else CHUNK
+        stride = 1 if many else COUNTER_STRIDE
+        counts, cursors = self._ints(tiles * stride).zero_(), self._ints(tiles * stride)
+        self._tiles = self._ints(4 * tiles)
+        lists = pack_pointers(self._tiles, self._list_rows, self._masks)
+        module = _binning.variant(CHUNK=chunk, COUNTER_STRIDE=stride)
+
+        def by_chunks(kernel: str, count: int) -> Call:
+            """For the first `count` tiles, whose lists are the longest."""
+            grid, arguments = count + self.capacity // chunk, (self.packed, lists, count, self._extra_chunks)
+            return module.bind(kernel, grid, chunk // ITEMS, *arguments, self._keys)
 
         large_blocks = min(LARGE_BLOCKS, blocks(self.rows, 64))
         grid = large_blocks + blocks(self.rows, BIN_THREADS)
         binning = (grid, BIN_THREADS, self.packed, self.rows, columns, large_blocks)
-        allotting = (1, ALLOT_THREADS, self.packed, lists, tiles, self.capacity)
-        sorting = (tiles + self.capacity // CHUNK, BIN_THREADS, self.packed, lists, tiles, columns)
+        allotting = (1, ALLOT_THREADS, self.packed, lists, tiles, columns, self.capacity)
         self._list_calls = (
-            _binning.bind("bin", *binning, counts, None),
-            _binning.bind("allot", *allotting, counts, cursors, self._extra_chunks),
-            _binning.bind("bin", *binning, cursors, self._keys),
-            _binning.bind("sort_chunks", *sorting, self._extra_chunks, self._keys),
-            _binning.bind("merge_chunks", *sorting, self._extra_chunks, self._keys),
+            module.bind("bin", *binning, counts, None),
+            module.bind("allot", *allotting, counts, cursors, self._extra_chunks),
+            module.bind("bin", *binning, cursors, self._keys),
+            by_chunks("sort_chunks", tiles),
+            # Lists that are one entry short of a chunk share their place in the order with longer ones.
+            by_chunks("merge_chunks", min(tiles, self.capacity // (chunk - 1))),
         )
-        self._bind_blending(tiles * TILE * TILE // BLEND_THREADS, BLEND_THREADS, self.packed, lists)
+        self._bind_blending(tiles, lists)
 
-    def _bind_blending(self, *leading: int | bytes) -> None:
+    def _bind_blending(self, tiles: int, lists: bytes) -> None:
+        rays = 2 if tiles >= MANY_TILES else 1
+        leading = (tiles * TILE * TILE // (rays * BLEND_THREADS), BLEND_THREADS, self.packed, lists)
         # The canvas and the images change with every view; `paints` only holds their places.
         blending: tuple = (*leading, bytes(_CANVAS.size))
         paints = self.paints
 
         @cache
         def bound(viewer: bool) -> _Blending:
-            module = _blend.variant(VIEWER=viewer)
+            module = _blend.variant(VIEWER=viewer, RAYS=rays)
             return _Blending(
                 module.bind("blend_forward", *blending, paints, None),
                 module.bind("blend_backward", *blending, paints, None, None, None),

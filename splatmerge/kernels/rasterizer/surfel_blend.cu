@@ -8,6 +8,7 @@
 constexpr int CHANNELS = LEVELS ? LEVELS * LEVEL_WIDTH : 3;
 constexpr int LINE = PATCH_WIDTH;  // surfels blended at once: a lane then sums one line of the patch for one
 constexpr int UNROLLED = LEVELS ? 1 : LINE;
+static_assert(RAYS == 1, "a region is one patch");
 
 struct Texture {
     const GridRow* grid;
@@ -80,7 +81,7 @@ struct Planes {
 // Where the texture is read for the surfel in `slot`, as an offset from the camera. The whole warp calls this.
 INLINE Vec3 texture_offset(const Walk<Planes>& walk, const View& view, int slot, const Hit& hit) {
     const float centre_x = __shfl_sync(ALL_LANES, walk.place.x, slot), centre_y = __shfl_sync(ALL_LANES, walk.place.y, slot);
-    const float x = walk.origin_x + (hit.on_plane ? walk.x : centre_x), y = walk.origin_y + (hit.on_plane ? walk.y : centre_y);
+    const float x = walk.origin_x + (hit.on_plane ? walk.x : centre_x), y = walk.origin_y + (hit.on_plane ? walk.rays[0].y : centre_y);
     const float depth = hit.on_plane ? hit.depth : walk.batch.shapes.qs[slot].w;
     return depth * view.to_world({(x + 0.5f - view.cx) / view.fx, (y + 0.5f - view.cy) / view.fy, 1.f});
 }
@@ -91,6 +92,7 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
     float* maps, int* medians) {
     __shared__ Batch<Planes> batches[WARPS];
     Walk<Planes> walk(batches, lists, canvas);
+    Ray& ray = walk.rays[0];
     float values[CHANNELS] = {};
     MapSums sums = {};
     int walked = 0, median = -1;
@@ -100,8 +102,8 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
     walk.for_each_group<LINE>(frame, lists, [&](int first) {
 #pragma unroll UNROLLED
         for (int i = 0; i < LINE; ++i, ++walked) {
-            const Hit hit = walk.batch.shapes.hit(view, first + i, walk.x, walk.y);
-            const Contribution c = walk.blend(first + i, hit.strength);
+            const Hit hit = walk.batch.shapes.hit(view, first + i, walk.x, ray.y);
+            const Contribution c = ray.blend(walk.batch.paint[first + i], hit.strength);
             const float nearness = __fdividef(view.near, hit.depth), weighted = c.weight * nearness;
             sums.alpha += c.weight, sums.depth += c.weight * hit.depth, sums.normal = sums.normal + c.weight * hit.normal;
             sums.nearness += weighted, sums.squared_nearness += weighted * nearness;
@@ -118,15 +120,15 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
             }
         }
     });
-    if (!walk.inside) return;
-    add_colour(walk.transmittance, canvas.background);
+    if (!ray.inside) return;
+    add_colour(ray.transmittance, canvas.background);
 #pragma unroll
-    for (int k = 0; k < CHANNELS; ++k) image[k * walk.plane + walk.pixel] = values[k];
+    for (int k = 0; k < CHANNELS; ++k) image[k * walk.plane + ray.pixel] = values[k];
     const float planes[] = {sums.alpha,    sums.depth,  sums.normal.x, sums.normal.y,
                             sums.normal.z, sums.median, sums.nearness, sums.squared_nearness};
 #pragma unroll
-    for (int k = 0; k < 8; ++k) maps[k * walk.plane + walk.pixel] = planes[k];
-    medians[walk.pixel] = median;
+    for (int k = 0; k < 8; ++k) maps[k * walk.plane + ray.pixel] = planes[k];
+    medians[ray.pixel] = median;
 }
 
 // What a warp's lanes hand each other in the backward pass: written by pixel, and read by surfel.
@@ -151,7 +153,7 @@ INLINE void gather(const Walk<Planes>& walk, const Exchange& exchange, int first
     const int own = walk.lane % LINE, line = walk.lane / LINE;
     const long long row = __shfl_sync(ALL_LANES, walk.row, first + own);
     const float4 form_u = walk.batch.shapes.us[first + own], form_v = walk.batch.shapes.vs[first + own];
-    const float gate = walk.batch.paint[first + own].w;
+    const float gate = walk.batch.paint[first + own].w, y = walk.rays[0].y;
     SurfelMoments s = {};
     float mass = 0.f, blurred = 0.f;
 #pragma unroll
@@ -160,7 +162,7 @@ INLINE void gather(const Walk<Planes>& walk, const Exchange& exchange, int first
         const float4 share = exchange.shares[own][pixel], normal = exchange.normal_grads[pixel];
         const float4 extra = GENERAL ? exchange.extras[own][pixel] : make_float4(0.f, 0.f, 0.f, share.x);
         const float x = column - 0.5f * (PATCH_WIDTH - 1), weight = fabsf(share.y);
-        const float u = Planes::at(form_u, x, walk.y) * share.w, v = Planes::at(form_v, x, walk.y) * share.w;
+        const float u = Planes::at(form_u, x, y) * share.w, v = Planes::at(form_v, x, y) * share.w;
         const bool filtered = __float_as_int(share.y) < 0;
         const float h = gate * share.x, on_plane = filtered ? 0.f : h;
         const float hu = on_plane * u, hv = on_plane * v, t = filtered ? 0.f : share.z - hu * u - hv * v;
@@ -176,7 +178,7 @@ INLINE void gather(const Walk<Planes>& walk, const Exchange& exchange, int first
             s.r += weight * colour.x, s.g += weight * colour.y, s.b += weight * colour.z;
         }
     }
-    s.x -= blurred * form_u.w, s.y = blurred * (walk.y - form_v.w);
+    s.x -= blurred * form_u.w, s.y = blurred * (y - form_v.w);
 
     // In two rounds, each line sends the sums that another will write, and is left with four of its own.
     float sums[16] = {s.uu, s.uv, s.vv,       s.u,        s.v,        s.tu, s.tv, s.t,
@@ -217,12 +219,13 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
     __shared__ Batch<Planes> batches[WARPS];
     __shared__ Exchange exchanges[WARPS];
     Walk<Planes> walk(batches, lists, canvas);
+    Ray& ray = walk.rays[0];
     Exchange& exchange = exchanges[threadIdx.x / 32];
     float behind = 0.f;  // what is not yet accounted for of the image and the maps, times its gradient
     const auto read = [&](const float* values, const float* grads, int k, bool blended = true) {
-        if (!walk.inside || !grads) return 0.f;
-        const float grad = grads[k * walk.plane + walk.pixel];
-        if (blended) behind += grad * values[k * walk.plane + walk.pixel];
+        if (!ray.inside || !grads) return 0.f;
+        const float grad = grads[k * walk.plane + ray.pixel];
+        if (blended) behind += grad * values[k * walk.plane + ray.pixel];
         return grad;
     };
     const auto map = [&](int k) { return read(maps, grad_maps, k, k != 5); };
@@ -233,13 +236,13 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
     else grad_colour = {read(image, grad_image, 0), read(image, grad_image, 1), read(image, grad_image, 2)};
     exchange.colour_grads[walk.lane] = make_float4(grad_colour.x, grad_colour.y, grad_colour.z, 0.f);
     exchange.normal_grads[walk.lane] = make_float4(grad.normal.x, grad.normal.y, grad.normal.z, 0.f);
-    int to_median = walk.inside ? medians[walk.pixel] : -1;
+    int to_median = ray.inside ? medians[ray.pixel] : -1;
 
     walk.for_each_group<LINE>(frame, lists, [&](int first) {
 #pragma unroll UNROLLED
         for (int i = 0; i < LINE; ++i, --to_median) {
-            const Hit hit = walk.batch.shapes.hit(view, first + i, walk.x, walk.y);
-            const Contribution c = walk.blend(first + i, hit.strength);
+            const Hit hit = walk.batch.shapes.hit(view, first + i, walk.x, ray.y);
+            const Contribution c = ray.blend(walk.batch.paint[first + i], hit.strength);
             const float inverse_depth = __fdividef(1.f, hit.depth), nearness = view.near * inverse_depth;
             const float square_share = grad.squared_nearness * nearness;
             const float by_depth = grad.depth * hit.depth, by_nearness = (grad.nearness + square_share) * nearness;
@@ -274,8 +277,8 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_backward(
 
 extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_scores(
     Frame frame, TileLists lists, Canvas canvas, View view, const float* image, float* scores, const bool* mask) {
-    const auto strength = [&](const Walk<Planes>& walk, int slot) {
-        return walk.batch.shapes.hit(view, slot, walk.x, walk.y).strength;
+    const auto strength = [&](const Walk<Planes>& walk, const Ray& ray, int slot) {
+        return walk.batch.shapes.hit(view, slot, walk.x, ray.y).strength;
     };
     if constexpr (!LEVELS) add_scores<Planes>(frame, lists, canvas, image, scores, mask, strength);
 }

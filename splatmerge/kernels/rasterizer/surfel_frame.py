@@ -10,12 +10,20 @@ from splatmerge.kernels.hashgrid.layout import HASH_PRIMES
 from splatmerge.kernels.hashgrid.nest import MAX_LEVELS, NestLookup
 from splatmerge.kernels.loader import Module
 from splatmerge.kernels.rasterizer.frame import BLEND_THREADS, DEFINES, Frame, pack_pointers, pack_view
-from splatmerge.kernels.rasterizer.interface import Colour, Pinhole, Rules, Settings, SurfelStyle, Texture
+from splatmerge.kernels.rasterizer.interface import (
+    TILE,
+    Colour,
+    Pinhole,
+    Rules,
+    Settings,
+    SurfelStyle,
+    Texture,
+)
 
 _blend = Module(
     Path(__file__).with_name("surfel_blend.cu"),
     defines=DEFINES
-    | {"BLEND_THREADS": BLEND_THREADS, "GENERAL": False, "LEVELS": 0, "LEVEL_WIDTH": 4}
+    | {"BLEND_THREADS": BLEND_THREADS, "RAYS": 1, "GENERAL": False, "LEVELS": 0, "LEVEL_WIDTH": 4}
     | {"MAX_LEVELS": MAX_LEVELS, "PRIME_Y": f"{HASH_PRIMES[1]}u", "PRIME_Z": f"{HASH_PRIMES[2]}u"},
 )
 _NO_TEXTURE = bytes(40) + NestLookup((), 1).pack()
@@ -38,8 +46,9 @@ class SurfelFrame(Frame):
         self.surfels = surfels
         self._coloured = _blend.variant(GENERAL=bool(surfels.centre_depth or surfels.sharpening))
 
-    def _bind_blending(self, *leading: int | bytes) -> None:
-        self._leading, self._medians = leading, self._ints(self._size[0] * self._size[1])
+    def _bind_blending(self, tiles: int, lists: bytes) -> None:
+        self._leading = (tiles * TILE * TILE // BLEND_THREADS, BLEND_THREADS, self.packed, lists)
+        self._medians = self._ints(self._size[0] * self._size[1])
 
     def build_lists(self, camera: Pinhole, background: Colour, rules: Rules | None = None) -> None:
         super().build_lists(camera, background)

@@ -1,15 +1,19 @@
 // Walking a tile's list, for any kind of primitive, and the scores that follow from the walk alone.
 //
-// A warp owns one 8×4 patch and never waits for another. It picks out the entries of its tile's list that
-// reach the patch, and blends them in dense batches. Every kernel walks front to back with the same
+// A warp owns a region of a tile and never waits for another. It picks out the entries of the tile's list that
+// reach the region, and blends them in dense batches. Every kernel walks front to back with the same
 // arithmetic, so they stop at the same Gaussian and the backward pass needs nothing saved but the image.
+//
+// A region is RAYS patches, one above the other, and a lane follows the rays of as many pixels in one column.
 #pragma once
 #include "rasterizer/frame.cuh"
 
 constexpr int WARPS = BLEND_THREADS / 32;
 constexpr int SCAN = 128;    // list entries examined at once
 constexpr int QUEUE = 256;   // a power of two that holds a partial batch and one scan
-constexpr int GROUP = 16;    // Gaussians blended between checks for a finished patch
+constexpr int GROUP = 8;     // Gaussians blended between checks for a finished region
+constexpr int REGION_HEIGHT = RAYS * PATCH_HEIGHT, REGIONS = PATCHES / RAYS;
+static_assert(RAYS == 1 || RAYS == 2, "see Walk::patches");
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float TOUCHED = 1e-30f;  // stands in for a mass of exactly zero, which would mean untouched
 
@@ -29,7 +33,7 @@ struct Batch {
 };
 
 struct Place {
-    float x, y;  // the centre, from the patch's middle
+    float x, y;  // the centre, from the region's middle
     float opacity;
 };
 
@@ -42,15 +46,35 @@ struct Contribution {
     float weight;         // alpha·transmittance
 };
 
+// One pixel's way through the list.
+struct Ray {
+    float y;  // from the region's middle
+    long long pixel;
+    bool inside;
+    float passing;              // the light that passes all Gaussians so far. It only falls, so a ray stays stopped
+    float transmittance = 1.f;  // that of the Gaussians that were blended
+
+    INLINE bool alive() const { return passing >= MIN_TRANSMITTANCE; }
+
+    // `paint` is a colour and a gate.
+    INLINE Contribution blend(float4 paint, float strength) {
+        strength = strength >= MIN_ALPHA ? strength : 0.f;
+        const float alpha = __fmul_rn(paint.w, fminf(strength, MAX_ALPHA)), before = passing;
+        passing = __fmaf_rn(-alpha, before, before);
+        transmittance = alive() ? passing : transmittance;
+        return {{paint.x, paint.y, paint.z}, alive() ? strength : 0.f, alpha, before, alive() ? alpha * before : 0.f};
+    }
+};
+
 template <typename Shapes>
 struct Walk {
     Batch<Shapes>& batch;
-    int lane, patch;
-    float origin_x, origin_y;  // the patch's middle
-    float x, y;                // this lane's pixel, from there
-    long long pixel, plane;
-    bool inside, alive;
-    float transmittance = 1.f;
+    int lane;
+    int patches;               // the region's bits in the lists' masks
+    float origin_x, origin_y;  // the region's middle
+    float x;                   // this lane's column, from there
+    long long plane;
+    Ray rays[RAYS];
     int cursor, end, head = 0, tail = 0;
     // The Gaussian that this lane loaded for the current batch:
     int row;
@@ -58,20 +82,25 @@ struct Walk {
 
     INLINE Walk(Batch<Shapes>* batches, const TileLists& lists, const Canvas& canvas)
         : batch(batches[threadIdx.x / 32]) {
-        const int warp = blockIdx.x * WARPS + threadIdx.x / 32, tile = lists.order[warp / PATCHES];
-        lane = threadIdx.x % 32, patch = warp % PATCHES;
-        const int left = tile % canvas.columns * TILE + patch % 2 * PATCH_WIDTH;
-        const int top = tile / canvas.columns * TILE + patch / 2 * PATCH_HEIGHT;
-        const int column = left + lane % PATCH_WIDTH, line = top + lane / PATCH_WIDTH;
-        origin_x = left + 0.5f * (PATCH_WIDTH - 1), origin_y = top + 0.5f * (PATCH_HEIGHT - 1);
-        x = column - origin_x, y = line - origin_y;
-        pixel = (long long)line * canvas.width + column, plane = (long long)canvas.width * canvas.height;
-        alive = inside = column < canvas.width && line < canvas.height;
-        cursor = lists.starts[tile], end = lists.starts[tile + 1];
+        const unsigned warp = blockIdx.x * WARPS + threadIdx.x / 32, across = warp % 2, down = warp % REGIONS / 2;
+        const Tile tile = lists.tiles[warp / REGIONS];
+        const int left = tile.left + across * PATCH_WIDTH, top = tile.top + down * REGION_HEIGHT;
+        lane = threadIdx.x % 32, patches = (RAYS == 1 ? 0b1 : 0b101) << (2 * RAYS * down + across);
+        origin_x = left + 0.5f * (PATCH_WIDTH - 1), origin_y = top + 0.5f * (REGION_HEIGHT - 1);
+        const int column = left + lane % PATCH_WIDTH;
+        x = column - origin_x, plane = unsigned(canvas.width * canvas.height);
+#pragma unroll
+        for (int k = 0; k < RAYS; ++k) {
+            const int line = top + lane / PATCH_WIDTH * RAYS + k;
+            const bool inside = column < canvas.width && line < canvas.height;
+            rays[k] = {line - origin_y, unsigned(line * canvas.width + column), inside, inside ? 1.f : 0.f};
+        }
+        cursor = tile.start, end = tile.start + tile.length;
     }
 
-    INLINE Vec3 read(const float* image) const {
-        return inside ? Vec3{image[pixel], image[plane + pixel], image[2 * plane + pixel]} : Vec3{0.f, 0.f, 0.f};
+    INLINE Vec3 read(const float* image, const Ray& ray) const {
+        const float* red = image + ray.pixel;
+        return ray.inside ? Vec3{red[0], red[plane], red[2 * plane]} : Vec3{0.f, 0.f, 0.f};
     }
 
     INLINE void scan(const TileLists& lists) {
@@ -84,7 +113,7 @@ struct Walk {
         }
 #pragma unroll
         for (int i = 0; i < SCAN / 32; ++i) {
-            const bool hit = masks[i] >> patch & 1;
+            const bool hit = masks[i] & patches;
             const unsigned hits = __ballot_sync(ALL_LANES, hit);
             if (hit) batch.queue[(tail + __popc(hits & ((1u << lane) - 1))) & (QUEUE - 1)] = rows[i];
             tail += __popc(hits);
@@ -92,7 +121,7 @@ struct Walk {
         cursor += SCAN;
     }
 
-    // Loads the next Gaussians that reach the patch, and returns how many.
+    // Loads the next Gaussians that reach the region, and returns how many.
     INLINE int load_batch(const Frame& frame, const TileLists& lists) {
         while (tail - head < 32 && cursor < end) scan(lists);
         __syncwarp();
@@ -106,16 +135,6 @@ struct Walk {
         return count;
     }
 
-    INLINE Contribution blend(int slot, float strength) {
-        const float4 paint = batch.paint[slot];
-        strength = strength >= MIN_ALPHA ? strength : 0.f;
-        const float alpha = __fmul_rn(paint.w, fminf(strength, MAX_ALPHA)), before = transmittance;
-        const float after = __fmaf_rn(-alpha, before, before);
-        alive = alive && after >= MIN_TRANSMITTANCE;
-        transmittance = alive ? after : before;
-        return {{paint.x, paint.y, paint.z}, alive ? strength : 0.f, alpha, before, alive ? alpha * before : 0.f};
-    }
-
     // Calls visit(first slot) for each SIZE entries of the list, until every pixel has stopped.
     template <int SIZE = GROUP, typename Visit>
     INLINE void for_each_group(const Frame& frame, const TileLists& lists, Visit visit) {
@@ -123,46 +142,53 @@ struct Walk {
 #pragma unroll 1
             for (int first = 0; first < count; first += SIZE) {
                 visit(first);
-                if (!__any_sync(ALL_LANES, alive)) return;
+                if (!__any_sync(ALL_LANES, rays[0].alive() || rays[RAYS - 1].alive())) return;
             }
         }
     }
 };
 
-// Two values for each Gaussian of a group and each pixel. Lanes write it by pixel and read it by Gaussian,
-// each half-warp summing half the pixels: far cheaper than a shuffle reduction for every Gaussian.
-typedef float2 Transposer[GROUP][33];
-
-INLINE float both_halves(float value) { return value + __shfl_xor_sync(ALL_LANES, value, GROUP); }
-
 // Adds the two sums that add_scores describes to scores [N,2]. The mask [H,W] may be null.
-// strength(walk, slot) is opacity·falloff in the lane's pixel.
+// strength(walk, ray, slot) is opacity·falloff in the ray's pixel.
 template <typename Shapes, typename Strength>
 INLINE void add_scores(const Frame& frame, const TileLists& lists, const Canvas& canvas, const float* image,
                        float* scores, const bool* mask, Strength strength) {
+    constexpr int SIZE = 16;
     __shared__ Batch<Shapes> batches[WARPS];
-    __shared__ Transposer transposers[WARPS];
+    // Lanes write this by pixel and read it by Gaussian, each half-warp summing half of the region.
+    __shared__ float2 all_shares[WARPS][SIZE][33];
+    auto& shares = all_shares[threadIdx.x / 32];
     Walk<Shapes> walk(batches, lists, canvas);
-    if (mask && walk.inside) walk.alive = mask[walk.pixel];
-    Transposer& transposer = transposers[threadIdx.x / 32];
-    Vec3 behind = walk.read(image);
-    const int own = walk.lane % GROUP, half = walk.lane / GROUP;
-
-    walk.for_each_group(frame, lists, [&](int first) {
+    Vec3 behind[RAYS];
 #pragma unroll
-        for (int i = 0; i < GROUP; ++i) {
-            const Contribution c = walk.blend(first + i, strength(walk, first + i));
-            behind = behind - c.weight * c.colour;
-            const Vec3 slope = c.transmittance * c.colour - __fdividef(1.f, 1.f - c.alpha) * behind;
-            const float grey = slope.x + slope.y + slope.z;
-            transposer[i][walk.lane] = c.strength > 0.f ? make_float2(grey * grey, c.alpha * c.alpha * dot(slope, slope))
-                                                        : make_float2(0.f, 0.f);
+    for (int k = 0; k < RAYS; ++k) {
+        Ray& ray = walk.rays[k];
+        if (mask && ray.inside && !mask[ray.pixel]) ray.passing = 0.f;
+        behind[k] = walk.read(image, ray);
+    }
+    const int own = walk.lane % SIZE, half = walk.lane / SIZE;
+    const auto both_halves = [](float value) { return value + __shfl_xor_sync(ALL_LANES, value, SIZE); };
+
+    walk.template for_each_group<SIZE>(frame, lists, [&](int first) {
+#pragma unroll
+        for (int i = 0; i < SIZE; ++i) {
+            float2 share = make_float2(0.f, 0.f);
+#pragma unroll
+            for (int k = 0; k < RAYS; ++k) {
+                Ray& ray = walk.rays[k];
+                const Contribution c = ray.blend(walk.batch.paint[first + i], strength(walk, ray, first + i));
+                behind[k] = behind[k] - c.weight * c.colour;
+                const Vec3 slope = c.transmittance * c.colour - __fdividef(1.f, 1.f - c.alpha) * behind[k];
+                const float grey = slope.x + slope.y + slope.z, removal = c.alpha * c.alpha * dot(slope, slope);
+                share.x += c.strength > 0.f ? grey * grey : 0.f, share.y += c.strength > 0.f ? removal : 0.f;
+            }
+            shares[i][walk.lane] = share;
         }
         __syncwarp();
         float sensitivity = 0.f, removal = 0.f;
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            const float2 value = transposer[own][16 * half + i];
+            const float2 value = shares[own][16 * half + i];
             sensitivity += value.x, removal += value.y;
         }
         const int row = __shfl_sync(ALL_LANES, walk.row, first + own);
