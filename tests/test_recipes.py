@@ -169,8 +169,8 @@ def test_the_rehearsal_merges_and_leaves_torchs_generator_alone(kernel_device, m
         ({}, 2_000_000, 1),
         ({"keep": (0.4, 0.1)}, 2_000_000, 2),
         ({"target_points": 800_000}, 2_000_000, 2),
-        ({"max_bytes": 6_400_000}, 2_000_000, 2),
-        ({"max_bytes": 6_400_000}, 100_000, 1),
+        ({"max_bytes": 6_800_000}, 2_000_000, 2),
+        ({"max_bytes": 6_800_000}, 100_000, 1),
         ({}, 100_000_000, 3),
     ],
 )

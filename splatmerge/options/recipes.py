@@ -47,7 +47,7 @@ STEP_UNIT = 100
 # Renders are cheap, so a result of more Gaussians than this gets more: steps and views by the root of the
 # ratio, up to MOST_BREADTH times, and larger views by this power of that.
 AMPLE_KEPT, MOST_BREADTH, SIZE_EXPONENT = 200_000, 3.0, 0.4
-BYTES_EACH = 8  # that a Gaussian takes under a byte budget, about
+BYTES_EACH = 8.5  # that a Gaussian takes under a byte budget, about, in a format that codes entropy
 TUNING_STEPS = 4000  # after the rounds: in a short run these are worth more than longer rounds
 LEAST_ROUNDS_STEPS = 1000  # that the rounds still get together, if that is within their share
 ROUND_STEPS = 300  # that a round needs to learn its decisions

@@ -12,6 +12,7 @@ from splatmerge.evaluation.renders import are_renders
 from splatmerge.kernels.kdtree import morton_order
 from splatmerge.merging.instant import merge_instantly
 from splatmerge.options.optimization import OptimizationOptions
+from splatmerge.options.recipes import BYTES_EACH
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.curvature import Curvature, measure
 from splatmerge.packing.palette import band_losses
@@ -33,7 +34,6 @@ from splatmerge.utils.errors import UserError
 from splatmerge.utils.seeding import generator
 
 MIN_FILL = 0.95  # of the budget, unless the whole model fits
-TRIAL_BYTES = 8.5  # a Gaussian, in the trial of a format that codes entropy: about what is then found
 TRIAL_VIEWS = {"cuda": 64, "cpu": 12}
 # More Gaussians and finer codes gain alike when dropping the median Gaussian loses what this many bits buy.
 BALANCE = 450
@@ -180,7 +180,7 @@ def _plan_rows(job: PackJob, gaussians: Gaussians, max_bytes: int) -> Size:
 
 def _plan_codes(job: PackJob, gaussians: Gaussians, max_bytes: int, least: int, photos: bool) -> Size:
     """For a format that codes entropy: a Gaussian takes what it does in a trial at the balanced price."""
-    trial = job.merged(gaussians, max(1, int((max_bytes - least) / TRIAL_BYTES)))
+    trial = job.merged(gaussians, max(1, int((max_bytes - least) / BYTES_EACH)))
     quantiser = job.quantiser(trial, TRIAL_VIEWS[gaussians.device.type])
     if photos:
         quantiser.set_price(quantiser.price / PHOTO_FACTOR)
@@ -206,7 +206,7 @@ def likely_count(gaussians: Gaussians, job: PackJob, max_bytes: int) -> int:
     row = job.storable(_head(gaussians, 1))
     least = _least_bytes(job, row, max_bytes)
     if job.suffix in CONTAINERS:
-        return max(1, int((max_bytes - least) / TRIAL_BYTES))
+        return max(1, int((max_bytes - least) / BYTES_EACH))
     return _most_that_fit(job, row.with_sh_degree(0), max_bytes)  # the most that it could choose
 
 

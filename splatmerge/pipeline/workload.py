@@ -17,8 +17,8 @@ from splatmerge.blocks.reducing import TUNING_STEPS
 from splatmerge.blocks.views import PIXELS_EACH
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts, plan_rounds
+from splatmerge.options.recipes import BYTES_EACH
 from splatmerge.options.settings import Settings
-from splatmerge.packing.budget import TRIAL_BYTES
 from splatmerge.packing.containers import CONTAINERS
 from splatmerge.packing.pack import MEASURED_VIEWS
 from splatmerge.photo_free.scoring_views import PLACED_COUNT, PLACED_SIDE
@@ -71,7 +71,7 @@ def expect_work(task: Task, only_packs: bool = False, budgeted: int | None = Non
 def _final_counts(task: Task, only_packs: bool, budgeted: int | None) -> list[int]:
     settings, count = task.settings, len(task.gaussians)
     if max_bytes := settings.shipping.max_bytes:
-        return [budgeted or min(count, math.ceil(max_bytes / TRIAL_BYTES))]
+        return [budgeted or min(count, math.ceil(max_bytes / BYTES_EACH))]
     if only_packs or not settings.merges:
         return [count]
     if settings.merge.targets:
@@ -140,7 +140,7 @@ def _in_blocks(blocked: BlockedScene, packs_whole: bool) -> Iterator[Phase]:
     steps, photos = settings.optimization.iterations, blocked.photos
     pixels = _pixels(photos.train.cameras) if photos else PIXEL * blocked.patch["teacher_size"] ** 2
     if max_bytes := settings.shipping.max_bytes:
-        shares = [min(1, max_bytes / TRIAL_BYTES / total)]
+        shares = [min(1, max_bytes / BYTES_EACH / total)]
     else:
         shares = [(count or total) / total for count in final_counts(settings.merge, total)]
 
