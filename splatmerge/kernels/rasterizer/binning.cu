@@ -168,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(ALLOT_THREADS) allot(
 // Up to CHUNK consecutive entries of one tile's list: a block's work in the two sorting kernels.
 // The first blocks take the first chunks of so many `tiles`, and the others take the extra chunks.
 struct Chunk {
-    Tile tile = {};
+    TileList tile = {};
     int offset = 0, length = 0;
 
     INLINE Chunk(const Frame& frame, const TileLists& lists, const int2* extra_chunks, int tiles) {

@@ -67,13 +67,13 @@ struct Frame {
 };
 
 // A tile's first pixel, and its list's place among all the lists.
-struct __align__(16) Tile {
+struct __align__(16) TileList {
     int left, top, start, length;
 };
 
 // Each tile's Gaussians, nearest first.
 struct TileLists {
-    Tile* tiles;           // [T] longest list first, so that the slowest blocks start early
+    TileList* tiles;       // [T] longest list first, so that the slowest blocks start early
     int* rows;             // [capacity]
     unsigned char* masks;  // [capacity] one bit for each patch of the tile that the ellipse reaches
 };

@@ -83,7 +83,7 @@ struct Walk {
     INLINE Walk(Batch<Shapes>* batches, const TileLists& lists, const Canvas& canvas)
         : batch(batches[threadIdx.x / 32]) {
         const unsigned warp = blockIdx.x * WARPS + threadIdx.x / 32, across = warp % 2, down = warp % REGIONS / 2;
-        const Tile tile = lists.tiles[warp / REGIONS];
+        const TileList tile = lists.tiles[warp / REGIONS];
         const int left = tile.left + across * PATCH_WIDTH, top = tile.top + down * REGION_HEIGHT;
         lane = threadIdx.x % 32, patches = (RAYS == 1 ? 0b1 : 0b101) << (2 * RAYS * down + across);
         origin_x = left + 0.5f * (PATCH_WIDTH - 1), origin_y = top + 0.5f * (REGION_HEIGHT - 1);
