@@ -19,7 +19,6 @@ from splatmerge.pipeline.resolving import resolve
 from splatmerge.rendering import render
 from splatmerge.rendering.audience import ZOOMED_SHARE, Audience
 from splatmerge.rendering.viewers import VIEWERS
-from splatmerge.scene.model_io.sog_codes import set_apart
 from splatmerge.scene.primitives import SURFEL
 from splatmerge.utils.errors import UserError
 from tests.small_scene import call, read_json, ring_camera, small_model, write_model, write_scene
@@ -211,26 +210,8 @@ def test_coarse_colours_survive_a_premultiplied_image(scene, tmp_path, packed):
         codebook = np.array(json.loads(bundle.read("meta.json"))["sh0"]["codebook"])
         pixels = np.array(Image.open(bundle.open("sh0.webp")).convert("RGBA")).reshape(-1, 4)[: len(model)]
     codes, alpha = pixels[:, :3], pixels[:, 3:] / 255
-    codes, alpha = codes[solid := alpha[:, 0] > 1 / 3], alpha[solid]  # fainter ones shift to the next code
+    codes, alpha = codes[solid := alpha[:, 0] > 0.4], alpha[solid]  # fainter ones can fall three codes
     shifted = (np.floor(codes * alpha) / alpha).round().clip(max=255).astype(int)
-    assert (shifted != codes).any() and np.array_equal(codebook[shifted], codebook[codes])
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_codes_that_are_set_apart_name_the_same_colours(seed):
-    rng = np.random.default_rng(seed)
-    codebook, spread = np.linspace(-2, 8, 256), rng.choice((0, 3, 15, 200))
-    codes = rng.normal(rng.uniform(0, 255), spread, (rng.integers(1, 3000), 3)).clip(0, 255).astype(np.uint8)
-    wider, moved = set_apart(codebook, codes)
-    assert np.array_equal(wider[moved], codebook[codes])
-
-
-def test_a_few_bright_gaussians_do_not_darken_a_scene_in_a_premultiplied_image():
-    rng = np.random.default_rng(0)
-    codebook, codes = np.linspace(-2, 8, 256), rng.normal(50, 14, (20_000, 3)).clip(0).astype(np.uint8)
-    codes[:30], alpha = rng.integers(256, size=(30, 3)), rng.uniform(0.3, 1, (20_000, 1))
-
-    def darkening(values, stored):
-        return (values[stored] - values[(np.floor(stored * alpha) / alpha).round().astype(int)]).mean()
-
-    assert darkening(*set_apart(codebook, codes)) < darkening(codebook, codes) / 3
+    gains, step = codebook[shifted] - codebook[codes], np.diff(np.unique(codebook[codes])).min()
+    assert (shifted != codes).any() and gains.min() == 0
+    assert gains.mean() <= step / 20 * packed  # a few make up for what the fainter ones lose

@@ -117,10 +117,9 @@ class BlockedScene:
         return rows
 
     def note_filter(self, kind: str, like: Gaussians) -> None:
-        """Record the screen filter that the rows of a `kind` are drawn with, as they may have their own."""
-        self.store.note(
-            f"{kind}/filter", {"antialiased": like.antialiased, "filter_variance": like.filter_variance}
-        )
+        """Record what the rows of a `kind` are drawn with, as they may have their own filter and codebook."""
+        names = ("antialiased", "filter_variance", "sog_colours")
+        self.store.note(f"{kind}/filter", {name: getattr(like, name) for name in names})
 
     def drawn(self, kind: str, gaussians: Gaussians) -> Gaussians:
         """Rows of that `kind` with their own filter: the input's as trained, a file's as it marks it."""

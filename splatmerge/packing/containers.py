@@ -17,7 +17,7 @@ from splatmerge.kernels.kdtree.morton import morton_order
 from splatmerge.packing.codings import Coding, by_angles, by_roots, even, without_w
 from splatmerge.packing.order import shortest_path
 from splatmerge.scene.gaussians import Gaussians
-from splatmerge.scene.model_io import sog_codes, sog_writer, spz
+from splatmerge.scene.model_io import sog_codes, sog_gaps, sog_writer, spz
 from splatmerge.scene.model_io.comments import users_comments
 from splatmerge.scene.model_io.formats import Encoding, find_format
 from splatmerge.scene.model_io.pieces import Pieces
@@ -71,7 +71,7 @@ def _codebook_coding(values: Tensor, max_step: float) -> Coding:
 
 def _codebook(values: Tensor, codes: np.ndarray) -> np.ndarray:
     """`values` [256], in which those that no code names repeat a neighbour, which deflates to nothing."""
-    return sog_codes.nearest_used(values.numpy(), codes)
+    return sog_gaps.nearest_used(values.numpy(), codes)
 
 
 class Sog:
@@ -134,19 +134,22 @@ class Sog:
             entries = (coded.entries + 128).byte().cpu().numpy()
             codebook = _codebook((every - 128) * coded.entry_step, entries)
             palette = sog_codes.Palette(coded.labels.cpu().numpy(), entries, codebook)
-        tags = np.full(len(coded.labels), sog_codes.ROTATION_TAG if self.version == 2 else 255)
-        colour_codebook, colours = sog_codes.set_apart(
-            self.codings["colour"].decode(every).numpy(), codes["colour"].astype(np.uint8)
+        (x, y, z), opacities = codes["quats"].T, codes["opacity"][:, 0].astype(np.uint8)
+        # Version 2 gets the same shape by a half turn about its own third axis, so that z is left out
+        # and not w. That makes the image opaque, as in version 3, and Babylon.js misreads any other.
+        rotations = (255 - z, y, 255 - x) if self.version == 2 else (x, y, z)
+        colour_codebook, colours = sog_gaps.set_apart(
+            self.codings["colour"].decode(every).numpy(), codes["colour"].astype(np.uint8), opacities
         )
         file = sog_codes.SogCodes(
             codes["means"].astype(np.uint16),
             self.bounds,
-            np.column_stack((codes["quats"], tags)).astype(np.uint8),
+            np.column_stack((*rotations, np.full_like(x, 255))).astype(np.uint8),
             codes["log_scales"].astype(np.uint8),
             _codebook(self.codings["log_scales"].decode(every), codes["log_scales"]),
             colours,
             colour_codebook,
-            codes["opacity"][:, 0].astype(np.uint8),
+            opacities,
             palette,
             self.version,
             self.model.antialiased,

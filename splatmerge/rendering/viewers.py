@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from splatmerge.kernels.rasterizer.interface import DILATION, Rules
+from splatmerge.rendering.babylon import misread_sog
 from splatmerge.scene.gaussians import Gaussians, Look
 from splatmerge.scene.primitives import GAUSSIAN
 from splatmerge.utils.errors import UserError
@@ -34,6 +35,7 @@ class Viewer:
     draws_surfels: bool = False  # if not, it takes them for flat Gaussians
     scale_steps: int = 0  # that it rounds log scales to, across LOG_SCALES
     half_centres: bool = False  # it rounds centres to float16. We do so in the frame that we hold them in
+    misreads_sog: bool = False  # it takes the images through a 2D canvas, and rounds their values to bytes
 
     @property
     def filters_as_reference(self) -> bool:
@@ -69,6 +71,9 @@ class Viewer:
             log_scales = _rounded_to(
                 log_scales, low + step * ((log_scales.clamp(low, high) - low) / step).round()
             )
+        if self.misreads_sog and suffix == "sog":
+            quats, sh = misread_sog(model)
+            model = replace(model, quats=_rounded_to(model.quats, quats), sh=_rounded_to(model.sh, sh))
         look = self.look_for(suffix, model.antialiased)
         return replace(model, means=means, log_scales=log_scales, primitive=GAUSSIAN, look=look)
 
@@ -118,6 +123,7 @@ _VIEWERS = (
         spz_axes="ply",
         opens=_PLYS | {"sog": (2,), "spz": (3, 4), "splat": (), "glb": ()},
         streams=("sog",),
+        misreads_sog=True,
     ),
     Viewer(
         "cesium",

@@ -29,6 +29,7 @@ MIP_VARIANCE = 0.1  # px²: the screen filter of Mip-Splatting, and of Brush and
 THIN = 0.01  # the thickness of a Gaussian that stands for a surfel, as a share of its width
 _ROW_FIELDS = ("means", "log_scales", "quats", "opacity_logits", "sh", "features", "columns")
 _AXIS_SHIFTS = ((1, 0, 0, 0), (0.5, 0.5, 0.5, 0.5), (0.5, -0.5, -0.5, -0.5))  # turns to axes xyz, yzx and zxy
+SogColours = tuple[list[float], list[int]]  # a codebook and the codes in use, which one viewer misreads
 
 
 class Look(NamedTuple):
@@ -62,6 +63,7 @@ class Gaussians(Generic[Array]):
     columns: Array | None = field_(default=None, kw_only=True)
     column_types: tuple[tuple[str, str], ...] = field_(default=(), kw_only=True)  # names and NumPy codes
     look: Look | None = field_(default=None, kw_only=True)  # to draw it as a viewer does; no file holds this
+    sog_colours: SogColours | None = field_(default=None, kw_only=True, repr=False)  # if read from a SOG
 
     def __post_init__(self) -> None:
         n = len(self.means)

@@ -20,6 +20,7 @@ from splatmerge.scene.model_io.sog_codes import (
     Palette,
     SogCodes,
 )
+from splatmerge.scene.model_io.sog_gaps import set_apart
 from splatmerge.scene.model_io.tables import records
 from splatmerge.scene.model_io.wide import CUT_OFF, SHELL_RATIO, Subject
 from splatmerge.utils.errors import UserError
@@ -149,15 +150,12 @@ def to_codes(gaussians: Gaussians[Any] | Pieces, clip: bool = False, version: in
     if fitter:
         codebook = _codebook(entries := fitter.entries())
         palette = Palette(codes.pop("labels"), _codes(entries, codebook), codebook)
-    stride = CODEBOOK_SIZE // len(colours)  # few colours are set apart, for the sake of `nearest_used`
-    codes["colours"] *= min(stride, CODEBOOK_SIZE - 1)
+    colours, codes["colours"] = set_apart(colours, codes["colours"], codes["opacities"])
     return SogCodes(
         **codes,
         bounds=bounds,
         scale_codebook=scales,
-        colour_codebook=sog_codes.nearest_used(colours.repeat(stride), codes["colours"])
-        if stride > 1
-        else colours,
+        colour_codebook=colours,
         palette=palette,
         version=version,
         antialiased=corners.antialiased,

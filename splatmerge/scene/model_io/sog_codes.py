@@ -15,7 +15,6 @@ from splatmerge.scene.primitives import GAUSSIAN, Primitive
 from splatmerge.utils.arrays import sigmoid
 
 MAX_POSITION_CODE = 65535
-RARE_SHARES = (0.005, 0.015, 0.04)  # of the colours, at each end of their range, that may go without gaps
 CODEBOOK_SIZE = 256
 MAX_PALETTE = {2: 1 << 16, 3: 1 << 18}  # entries, by version; 3 has room for more than its tools write
 ROTATION_TAG = 252  # before version 3, a rotation's fourth byte is this plus its dropped component's index
@@ -152,35 +151,3 @@ def to_gaussians(codes: SogCodes, rows: slice = slice(None), origin: Origin | No
         metadata=Metadata(codes.comments),
         primitive=codes.primitive,
     )
-
-
-def nearest_used(codebook: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """A codebook [256] in which each value that none of `codes` names repeats a neighbour that one does.
-
-    Babylon.js reads the colours' codes multiplied by the opacity and divided again, so that they are a little
-    off: in Chromium, always too low. So two thirds of each gap go to the code above it.
-    """
-    used = np.flatnonzero(np.bincount(codes.ravel()))
-    return codebook[used[np.searchsorted(2 * used[:-1] + used[1:], 3 * np.arange(CODEBOOK_SIZE))]]
-
-
-def set_apart(codebook: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same colours by another codebook [256] and codes [N,3], with gaps for `nearest_used` to fill.
-
-    A few very bright Gaussians stretch a codebook, and a code that is one too low then darkens the scene.
-    So the common codes get equal gaps, which compress as well as none, and the rare ones close ranks.
-    """
-    counts = np.bincount(codes.ravel(), minlength=CODEBOOK_SIZE)
-    widths = (counts > 0).astype(int)
-    for share in RARE_SHARES:
-        low, high = np.searchsorted(counts.cumsum(), np.multiply((share, 1 - share), codes.size))
-        stride = (CODEBOOK_SIZE - widths[:low].sum() - widths[high + 1 :].sum()) // (high + 1 - low)
-        if stride > 1:
-            break
-    else:
-        return nearest_used(codebook, codes), codes
-    widths[low : high + 1] = stride
-    places = widths.cumsum() - 1
-    moved, spread = places[codes].astype(np.uint8), np.zeros_like(codebook)
-    spread[places[counts > 0]] = codebook[counts > 0]
-    return nearest_used(spread, moved), moved

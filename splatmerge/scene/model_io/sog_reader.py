@@ -9,6 +9,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from splatmerge.scene.cameras import Origin
+from splatmerge.scene.gaussians import SogColours
 from splatmerge.scene.model_io import limits, sog_codes
 from splatmerge.scene.model_io.comments import parse_comments
 from splatmerge.scene.model_io.limits import (
@@ -331,11 +334,19 @@ def pieces_of(codes: SogCodes, origin: Origin | None = None) -> Pieces:
     )
 
 
+def _colours(codes: SogCodes) -> SogColours:
+    used = np.zeros(CODEBOOK_SIZE, bool)
+    used[codes.colours] = True
+    return codes.colour_codebook.astype(np.float32).tolist(), np.flatnonzero(used).tolist()
+
+
 def open_file(file: BinaryIO, path: Path) -> LoadedModel:
     """Open a bundle or a loose meta.json. WebP can only be decoded whole, so all codes are in memory."""
     loose = is_loose(file)
     codes, parts = read_loose(file, path.parent) if loose else (read_bundle(file), [])
     pieces = pieces_of(codes)
+    if codes.version == 2:  # not in `pieces_of`: Babylon.js reads the chunks of a streamed SOG exactly
+        pieces = pieces.map(partial(replace, sog_colours=_colours(codes)))
     return LoadedModel(
         pieces.like, path, antialiasing_recorded=codes.antialiased, parts=tuple(parts), stored=pieces
     )
