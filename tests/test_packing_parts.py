@@ -92,3 +92,12 @@ def test_a_palette_has_the_entries_and_bands_that_pay():
     assert palette.entries.shape == (6, 3, 3)
     assert torch.allclose(palette.entries[palette.labels], planted[kinds, :3], atol=0.02)
     assert choose_palette(metric, planted[kinds], BitPrice(100, 0, 4000, 1, 0), random) is None
+
+
+def test_entries_that_lack_bands_are_chosen_as_if_those_were_zeros():
+    random = torch.Generator().manual_seed(0)
+    root, rest, entries = (torch.randn(s, generator=random) for s in ((200, 9, 9), (200, 8, 3), (12, 3, 3)))
+    metric, charges = EntryCosts(root @ root.mT), torch.rand(12, generator=random)
+    errors = torch.nn.functional.pad(entries, (0, 0, 0, 5)) - rest[:, None]
+    costs = (metric.blocks[:, None] @ errors * errors).sum((2, 3)) + charges
+    assert torch.equal(metric.nearest(metric.terms(rest), entries, charges), costs.argmin(1))

@@ -85,7 +85,11 @@ class EntryCosts:
 
     def nearest(self, terms: Tensor, entries: Tensor, charges: Tensor) -> Tensor:
         """The labels [n] that cost least, with the entries' `charges` [E] added."""
-        return cheapest(terms, self.factors(entries), charges)
+        factors = self.factors(entries)
+        if entries.shape[1] < self.blocks.shape[1]:  # most factors are then zeros, for the missing bands
+            used = factors.any(dim=0)
+            terms, factors = terms[:, used], factors[:, used]
+        return cheapest(terms, factors, charges)
 
     def centres(self, terms: Tensor, labels: Tensor, count: int, ridge: Tensor) -> tuple[Tensor, Tensor]:
         """The best entries [E,r,3] for these labels under a `ridge` [r], and their curvature [E,r,r]."""
