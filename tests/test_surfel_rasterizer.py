@@ -74,7 +74,8 @@ def test_the_plain_rasteriser_follows_the_definition(case, monkeypatch):
     assert_same((planes_of(raster), splats, texture), (planes, splats, texture), 1e-7)
 
 
-def test_plain_scores_follow_the_definition():
+def test_plain_scores_follow_the_definition(monkeypatch):
+    monkeypatch.setattr(cpu_surfels, "BAND_PIXELS", 200)
     splats, camera = leaves(random_splats(30, scale=0.2), dtype=torch.float64), random_camera(2, 24, 20)
     mask = torch.rand(20, 24, generator=torch.Generator().manual_seed(0)) < 0.7
     scores = torch.zeros(30, 2)

@@ -1,6 +1,7 @@
 """Surfels on a CPU. Numba lists the fragments, a surfel in a pixel, and PyTorch blends them.
 
-The gradients are autograd's, so they owe nothing to the formulas in the kernel twin, surfel_blend.cu.
+The gradients are autograd's, so they owe nothing to the formulas in the kernel twin, surfel_blend.cu. Only
+the scores, which a merge takes from hundreds of views, are worked out without it.
 """
 
 import math
@@ -41,8 +42,10 @@ from splatmerge.kernels.rasterizer.interface import (
     SurfelStyle,
     Texture,
 )
+from splatmerge.utils.threads import ahead
 
 BAND_PIXELS = 1 << 13  # blended at once: a pixel can have a hundred fragments, each of some hundred bytes
+DISC_BITS = 0xFFFFFFFF  # of a fragment's key: those below its pixel
 
 
 def rasterize(splats: Splats, camera: Pinhole, settings: Settings, texture: Texture | None = None) -> Raster:
@@ -69,17 +72,19 @@ def add_scores(
     scores: Tensor, splats: Splats, camera: Pinhole, settings: Settings, mask: Tensor | None = None
 ) -> None:
     """Add this view's sensitivity and removal error to `scores` [N,2]."""
-    discs = project(replace(splats, gates=None), camera, settings)
-    discs.table.requires_grad_()
-    for lines in _bands(camera):
-        with torch.enable_grad():
-            band = _Band(discs, camera, settings, lines)
-            kept = 1 if mask is None else mask[lines.start : lines.stop].flatten()
-            totals = (band.image() * kept).sum(1).unbind()
-        slopes = torch.cat([torch.autograd.grad(t, band.alphas, retain_graph=True)[0][None] for t in totals])
-        sensitivity = (discs.table[OPACITY, band.discs] * slopes.sum(0)).square()
-        removal = (band.alphas * slopes).square().sum(0)
-        scores.index_add_(0, discs.rows[band.discs], torch.stack((sensitivity, removal), dim=1).to(scores))
+    discs, style = project(replace(splats, gates=None), camera, settings), settings.surfels
+    assert style is not None
+    kept = np.ones((camera.height, camera.width), bool) if mask is None else mask.numpy()
+
+    def of_band(lines: range) -> tuple[Tensor, Tensor]:
+        here, keys, alphas = _in_depth_order(discs, camera, style, lines, kept[lines.start : lines.stop])
+        colours = discs.colours.T[here].double().contiguous().numpy()
+        behind = np.tile(np.array(settings.background, float), (len(lines) * camera.width, 1))
+        return here, torch.from_numpy(_walk_back(keys, alphas, colours, behind))
+
+    for here, sums in ahead(of_band, _bands(camera)):
+        sums[:, 0] *= discs.table[OPACITY, here].square()
+        scores.index_add_(0, discs.rows[here], sums.to(scores))
 
 
 def visible_rows(splats: Splats, camera: Pinhole, settings: Settings) -> Tensor:
@@ -159,13 +164,22 @@ class _Band:
 
 def _fragments(discs: Discs, camera: Pinhole, style: SurfelStyle, lines: range) -> tuple[Tensor, ...]:
     """Each fragment's pixel within the band, its disc, and whether the plane prevails over the filter."""
+    here, keys, _ = _in_depth_order(discs, camera, style, lines, np.ones((len(lines), camera.width), bool))
+    ordered = torch.from_numpy(np.sort(keys))
+    return ordered >> 32, here[(ordered & DISC_BITS) >> 1], (ordered & 1).bool()
+
+
+def _in_depth_order(
+    discs: Discs, camera: Pinhole, style: SurfelStyle, lines: range, kept: np.ndarray
+) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    """The discs [M] that reach these lines, and what `_walk` finds of them in the `kept` [H,W] pixels."""
     low, high = torch.tensor([[0, lines.start] * 2, [camera.width, lines.stop] * 2])
     here = ((discs.boxes[:, 1] < lines.stop) & (discs.boxes[:, 3] > lines.start)).nonzero()[:, 0]
     table = torch.cat((discs.table.detach()[:, here], discs.reach[None, here])).T.double().contiguous()
-    boxes, clear = discs.boxes[here].clamp(low, high), np.ones((len(lines), camera.width))
+    boxes, clear = discs.boxes[here].clamp(low, high), kept.astype(float)
     rules = (float(camera.near), bool(style.centre_depth), float(style.sharpening))
-    keys = torch.from_numpy(np.sort(_walk(table.numpy(), boxes.numpy(), lines.start, clear, *rules)))
-    return keys >> 32, here[(keys & 0xFFFFFFFF) >> 1], (keys & 1).bool()
+    keys, alphas = _walk(table.numpy(), boxes.numpy(), lines.start, clear, *rules)
+    return here, keys, alphas
 
 
 @compiled(nogil=True)
@@ -177,9 +191,9 @@ def _walk(
     near: float,
     centre_depth: bool,
     sharpening: float,
-) -> np.ndarray:
-    """The fragments as bits: pixel, disc, then on the plane. `table` [M,16] ends with the reach."""
-    keys = []
+) -> tuple[np.ndarray, np.ndarray]:
+    """The fragments as bits [F] (pixel, disc, on the plane) and α [F]. `table` [M,16] ends with the reach."""
+    keys, alphas = [], []
     for index in range(len(table)):
         disc = table[index]
         for y in range(boxes[index, 1], boxes[index, 3]):
@@ -197,7 +211,31 @@ def _walk(
                 q = 1.0 if centre_depth and not on_plane else q
                 if distance < disc[-1] and q * MAX_DEPTH_RATIO > 1 and disc[DEPTH] >= near * q:
                     strength = disc[OPACITY] * (1 + sharpening) / (math.exp(distance / 2) + sharpening)
-                    clear[y - top, x] *= 1 - disc[GATE] * min(strength, MAX_ALPHA)
+                    alpha = disc[GATE] * min(strength, MAX_ALPHA)
+                    clear[y - top, x] *= 1 - alpha
                     if clear[y - top, x] >= MIN_TRANSMITTANCE:
                         keys.append(((y - top) * clear.shape[1] + x) << 32 | index << 1 | on_plane)
-    return np.array(keys, np.int64)
+                        alphas.append(alpha)
+    return np.array(keys, np.int64), np.array(alphas, np.float64)
+
+
+@compiled(nogil=True)
+def _walk_back(keys: np.ndarray, alphas: np.ndarray, colours: np.ndarray, behind: np.ndarray) -> np.ndarray:
+    """Each disc's sums [M,2] of (∂(r+g+b)/∂α)² and Σ (α · ∂channel/∂α)², over the fragments of `_walk`.
+
+    `colours` [M,3] are the discs'. `behind` [P,3] starts as the background, and gathers each pixel's colour.
+    """
+    clear, before, sums = np.ones(len(behind)), np.empty(len(keys)), np.zeros((len(colours), 2))
+    for index in range(len(keys)):
+        before[index] = clear[keys[index] >> 32]
+        clear[keys[index] >> 32] *= 1 - alphas[index]
+    for index in range(len(keys) - 1, -1, -1):
+        pixel, disc, alpha = keys[index] >> 32, (keys[index] & DISC_BITS) >> 1, alphas[index]
+        total = squares = 0.0
+        for channel in range(3):
+            contrast = colours[disc, channel] - behind[pixel, channel]
+            behind[pixel, channel] += alpha * contrast
+            total, squares = total + contrast, squares + contrast**2
+        sums[disc, 0] += (before[index] * total) ** 2
+        sums[disc, 1] += (before[index] * alpha) ** 2 * squares
+    return sums
