@@ -235,8 +235,6 @@ def _pixels(
     meta: dict[str, Any], read: Callable[[str], bytes], packed: int | None
 ) -> dict[str, list[np.ndarray]]:
     """Each group's RGBA images [H,W,4]. `packed` is the size of their bundle, if they have one."""
-    from imagecodecs import webp_decode  # other formats need not wait for it
-
     names = _image_names(meta)
     files = {name: read(name) for group in names.values() for name in group}
     packed, unpacked, images = packed or sum(len(data) for data in files.values()), 0, {}
@@ -253,12 +251,7 @@ def _pixels(
 
     def decode(name: str) -> np.ndarray:
         with _decoding(name), images.pop(name) as image:
-            if image.format != "WEBP" or getattr(image, "is_animated", False):
-                return np.asarray(image.convert("RGBA"))
-            pixels = webp_decode(files[name], hasalpha=True)  # Pillow would copy them five times
-            if image.mode == "RGB":
-                pixels[..., 3] = 255
-            return pixels
+            return np.asarray(image.convert("RGBA"))
 
     each = ahead if unpacked <= 4 * len(files) * THREADED_COUNT else map
     pixels = dict(zip(files, each(decode, files), strict=True))
@@ -267,12 +260,12 @@ def _pixels(
 
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
-    """Turn the decoders' errors for the image `name` into ours."""
+    """Turn Pillow's errors for the image `name` into ours."""
     try:
         yield
     except Image.DecompressionBombError as error:
         raise FormatError(f"has an image, {name!r}, of more pixels than are decoded safely.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise damaged(f"its image {name!r} is broken") from error
 
 

@@ -26,7 +26,8 @@ THREADED_COUNT = 1 << 23  # the images of more Gaussians are made in turn, as li
 
 # libwebp's method and quality. Both only set how long it searches; the pixels stay exact.
 # "tiled" chooses code tables for tiles of 32 pixels, not of 8, which suits long runs of like Gaussians.
-EFFORTS = {"quick": (1, 25), "usual": (4, 75), "tiled": (2, 75)}
+# Above quality 25 libwebp takes twice as long over such images, and makes them larger.
+EFFORTS = {"quick": (1, 25), "usual": (4, 75), "tiled": (2, 25)}
 
 
 def _grid(rows: np.ndarray, width: int) -> np.ndarray:
