@@ -74,7 +74,7 @@ def tiling(request, monkeypatch):
     """Runs a test again with the kernels' variants for large images."""
     if request.param == "many tiles":
         monkeypatch.setattr(frame, "MANY_TILES", 1)
-        monkeypatch.setattr(frame, "SHORT_LISTS", 10**6)
+        monkeypatch.setattr(frame, "SPARSE_ROWS", 10**6)
     cuda.spare_frames.clear()
     yield
     cuda.spare_frames.clear()

@@ -96,22 +96,21 @@ INLINE void gather(const Walk<Quadratics>& walk, const Exchange& exchange, int f
     const float centre_x = __shfl_sync(ALL_LANES, walk.place.x, first + own);
     const float centre_y = __shfl_sync(ALL_LANES, walk.place.y, first + own);
     Moments sums = {};
-    float mass = 0.f;
+    float mass = 0.f, h[2] = {}, hx[2] = {}, hxx[2] = {};  // the last three for each line
+#pragma unroll
+    for (int pixel = 0; pixel < 16; ++pixel) {  // in the order of their lanes and rays
+        const int lane = part * SUMMED + pixel / RAYS, k = pixel % RAYS, line = RAYS == 1 ? pixel / PATCH_WIDTH : k;
+        const float2 share = exchange.shares[own][lane].of[k];
+        const Vec3 grad = exchange.grads[lane][k];
+        const float x = pixel / RAYS % PATCH_WIDTH - 0.5f * (PATCH_WIDTH - 1);
+        h[line] += share.x, hx[line] += x * share.x, hxx[line] += x * x * share.x;
+        sums.r += share.y * grad.x, sums.g += share.y * grad.y, sums.b += share.y * grad.z;
+    }
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-        float h = 0.f, hx = 0.f, hxx = 0.f;
-#pragma unroll
-        for (int column = 0; column < PATCH_WIDTH; ++column) {
-            const int lane = part * SUMMED + line / RAYS * PATCH_WIDTH + column;  // that blended this pixel
-            const float2 share = exchange.shares[own][lane].of[line % RAYS];
-            const Vec3 grad = exchange.grads[lane][line % RAYS];
-            const float x = column - 0.5f * (PATCH_WIDTH - 1);
-            h += share.x, hx += x * share.x, hxx += x * x * share.x;
-            sums.r += share.y * grad.x, sums.g += share.y * grad.y, sums.b += share.y * grad.z;
-        }
-        const float y = 2 * part + line - 0.5f * (REGION_HEIGHT - 1) - centre_y, centred = hx - centre_x * h;
-        mass += h, sums.x += centred, sums.y += y * h;
-        sums.xx += hxx - centre_x * (hx + centred), sums.xy += y * centred, sums.yy += y * y * h;
+        const float y = 2 * part + line - 0.5f * (REGION_HEIGHT - 1) - centre_y, centred = hx[line] - centre_x * h[line];
+        mass += h[line], sums.x += centred, sums.y += y * h[line];
+        sums.xx += hxx[line] - centre_x * (hx[line] + centred), sums.xy += y * centred, sums.yy += y * y * h[line];
     }
 #if VIEWER
 #pragma unroll

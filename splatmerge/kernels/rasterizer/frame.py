@@ -15,13 +15,17 @@ from splatmerge.kernels.rasterizer import interface
 from splatmerge.kernels.rasterizer.interface import TILE, Colour, Pinhole, Rules, Settings, SurfelStyle
 from splatmerge.utils.errors import UserError
 
-# List entries that one block sorts, ITEMS to a thread. Most threads of the larger would idle on short lists.
-CHUNK, SHORT_CHUNK, ITEMS = 2048, 512, 8
-SHORT_LISTS = 256  # entries for each tile, on average, up to which few lists outgrow the smaller
+CHUNK, ITEMS = (
+    2048,
+    8,
+)  # list entries that a block sorts (in 18 KB of shared memory) and a thread holds
 COUNTER_STRIDE = 8  # ints between tile counters, so that each has a cache sector of its own
-# So many tiles fill a large card twice over. A lane then blends two pixels, which share their loads, and the
-# tile counters lie side by side, as few threads add to the same ones at once.
-MANY_TILES = 4096
+# So many tiles fill a large card twice over, and their lists are short. Smaller blocks then sort them, and
+# their counters lie side by side, as few threads add to the same ones at once.
+MANY_TILES, SHORT_CHUNK = 4096, 1024
+# With many tiles and at most so many Gaussians to each, one for a pixel, those are large on the screen. A lane
+# then blends two pixels, which share their loads. On small Gaussians the second would mostly be missed.
+SPARSE_ROWS = TILE * TILE
 BLEND_THREADS = 64  # warps are independent, so small blocks free their place sooner
 BIN_THREADS = 256
 ALLOT_THREADS = 1024
@@ -149,9 +153,7 @@ class Frame:
         """Prepare the launches for one image size."""
         self._size, self._columns = (width, height), blocks(width, TILE)
         columns, tiles = self._columns, self._columns * blocks(height, TILE)
-        many = tiles >= MANY_TILES
-        chunk = SHORT_CHUNK if many and self.capacity <= SHORT_LISTS * tiles else CHUNK
-        stride = 1 if many else COUNTER_STRIDE
+        chunk, stride = (SHORT_CHUNK, 1) if tiles >= MANY_TILES else (CHUNK, COUNTER_STRIDE)
         counts, cursors = self._ints(tiles * stride).zero_(), self._ints(tiles * stride)
         self._tiles = self._ints(4 * tiles)
         lists = pack_pointers(self._tiles, self._list_rows, self._masks)
@@ -177,7 +179,7 @@ class Frame:
         self._bind_blending(tiles, lists)
 
     def _bind_blending(self, tiles: int, lists: bytes) -> None:
-        rays = 2 if tiles >= MANY_TILES else 1
+        rays = 2 if tiles >= MANY_TILES and self.rows <= SPARSE_ROWS * tiles else 1
         leading = (tiles * TILE * TILE // (rays * BLEND_THREADS), BLEND_THREADS, self.packed, lists)
         # The canvas and the images change with every view; `paints` only holds their places.
         blending: tuple = (*leading, bytes(_CANVAS.size))
