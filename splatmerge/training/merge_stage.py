@@ -103,7 +103,7 @@ class MergeStage(Stage):
             records += self._traces(step)
         if self._guessed and step > self.origin and step == self._next_damping(step - 1):
             for rows in self._all_rows():
-                damp(rows, step)
+                damp(rows, step, self.origin)
         return records
 
     def end(self) -> list[Record]:
