@@ -1,6 +1,9 @@
 """Merging in blocks, through the library and the commands."""
 
+import time
 from dataclasses import replace
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from splatmerge.rendering import render
 from splatmerge.scene.camera_placement import look_at
 from splatmerge.scene.gaussians import joined
 from splatmerge.scene.model_io import load_model, save_gaussians
+from splatmerge.utils import progress
 from splatmerge.utils.errors import UserError
 from splatmerge.workers import blocks as block_jobs
 from tests.small_scene import call, read_json, small_model, write_model, write_scene
@@ -109,6 +113,32 @@ def test_workers_in_any_order_make_the_same_file(source, monkeypatch):
             == 0
         )
     assert source.with_name("1.ply").read_bytes() == source.with_name("2.ply").read_bytes()
+
+
+def test_the_estimate_heeds_blocks_that_workers_have_begun_but_not_their_start_up(
+    source, monkeypatch, caplog
+):
+    counts = SimpleQueue()
+
+    def start(jobs, slots, stop):
+        time.sleep(0.05)
+        assert counts.empty()
+        for job in jobs:
+            assert worker.work(job.folder) == 0
+        raise UserError("Seen enough.")
+
+    def survey(blocked, block):
+        progress.watched_job().reach(0.25)
+        while counts.get(timeout=10) != block + 0.25:  # the first worker has finished its block
+            pass
+        return {}
+
+    monkeypatch.setattr(block_jobs, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(block_jobs, "watched_job", lambda: SimpleNamespace(reach=counts.put))
+    monkeypatch.setattr(block_jobs, "run_locally", start)
+    monkeypatch.setitem(phases.PHASES, "survey", survey)
+    assert shrink(source, source.with_name("out.ply"), "--blocks", 2, *QUICK, "--workers", 2) == 2
+    assert "Seen enough." in caplog.text
 
 
 @pytest.mark.parametrize("held", [10_000, 120])

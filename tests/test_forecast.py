@@ -70,6 +70,20 @@ def test_work_between_steps_is_expected_while_the_steps_are_quick():
     assert forecast.seconds_left(2) == 80
 
 
+def test_the_work_before_a_blocks_steps_counts_towards_it(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(progress, "perf_counter", lambda: now)
+    with progress.whole_job() as job:
+        job.expect([Phase("merge", 0, [1.0] * 3)])
+        job.begin("merge")
+        with progress.progress_bar("merge", 3, unit="block"):
+            steps = progress.progress_bar("merge", 10, unit="step")
+            for step in range(1, 6):
+                now = 10 + step  # a block takes 20 s
+                steps.update()
+            assert job.status().seconds_left == pytest.approx(45)
+
+
 def test_a_slow_start_is_forgotten():
     forecast = Forecast("read", 0)
     forecast.expect([Phase("merge", 0, [1.0] * 100)])

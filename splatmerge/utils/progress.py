@@ -42,6 +42,7 @@ class WholeJob:
         self._listener, self._start, self._lock = listener, perf_counter(), threading.RLock()
         self._forecast, self._status = Forecast(FIRST_PHASE, self._start), Status(FIRST_PHASE, 0, 1)
         self._done = 0.0  # of what the phase counts
+        self.reached = 0.0  # likewise, with the part that is done of the next
         self._later_ratio = 0.0
         self._bars: list[_Bar] = []  # that are open, outermost first
         self.watched = listener is not None or logs_info()
@@ -83,15 +84,26 @@ class WholeJob:
     def counted(self, bar: "_Bar", more: float, loss: float | None, count: int | None) -> None:
         """The outermost bar of the phase's name counts for it. Steps within that one are part of a unit."""
         with self._lock:
+            now = perf_counter()
             if bar is (own := self._own_bar()):
-                self._done += more
-                self._forecast.count(self._done, perf_counter())
+                self._done, bar.since = self._done + more, now
+                self.reach(self._done)
             elif own is not None and bar.counts_steps and bar.total:
-                self._forecast.count(self._done + bar.n / bar.total, perf_counter())
+                # The part is judged by time, as a block has much other work before its first step.
+                then, steps = bar.first = bar.first or (now, bar.n)
+                if bar.n > steps and now > then:
+                    left = (now - then) / (bar.n - steps) * (bar.total - bar.n)
+                    self.reach(self._done + (now - own.since) / (now - own.since + left))
             self._name(bar)
             if count is not None:
                 self._status = replace(self._status, loss=loss, count=count)
         self._tell()
+
+    def reach(self, done: float) -> None:
+        """So many of the phase's steps, views or blocks are `done`, some perhaps in part."""
+        with self._lock:
+            self.reached = done
+            self._forecast.count(done, perf_counter())
 
     def closed(self, bar: "_Bar") -> None:
         with self._lock:
@@ -200,6 +212,8 @@ def _show(job: WholeJob, start: float, over: threading.Event) -> None:
 class _Bar(tqdm):
     phase: str
     counts_steps: bool
+    since: float  # when it was opened, or last counted for its phase
+    first: tuple[float, float] | None = None  # the time and the number of its first count within a block
     job: WholeJob | None = None
 
     def update(self, n: float | None = 1, loss: float | None = None, count: int | None = None) -> None:
@@ -234,7 +248,7 @@ def progress_bar(label: str, total: int, *, unit: str, initial: int = 0) -> _Bar
         mininterval=TERMINAL_SECONDS if sys.stderr.isatty() else FILE_SECONDS,
         miniters=1,
     )
-    bar.phase, bar.counts_steps, bar.job = label, unit == "step", job
+    bar.phase, bar.counts_steps, bar.since, bar.job = label, unit == "step", perf_counter(), job
     if job:
         job.opened(bar)
     return bar

@@ -3,9 +3,8 @@
 import json
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import copy_context
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,8 +26,9 @@ from splatmerge.runs.receipts import request_of
 from splatmerge.scene.model_io import read_checkpoint, write_checkpoint
 from splatmerge.utils.atomic import remove
 from splatmerge.utils.errors import UserError
+from splatmerge.utils.forecast import Phase
 from splatmerge.utils.json_text import to_json
-from splatmerge.utils.progress import progress_bar
+from splatmerge.utils.progress import progress_bar, watched_job, whole_job
 from splatmerge.utils.signals import deferred_stop
 from splatmerge.utils.version import VERSION
 from splatmerge.workers.local import local_slots, run_locally
@@ -36,7 +36,7 @@ from splatmerge.workers.orders import LOG, Order
 from splatmerge.workers.slurm import make_executor, run_on_slurm
 
 SITE = "site.pth"  # what a worker needs besides the store
-JOBS = "jobs"  # the folder of their orders and logs
+JOBS = "jobs"  # the folder of their orders, reports and logs
 POLL_SECONDS = 2.0  # between counts of the finished blocks
 # The defaults that a new release may change.
 RECIPE = ("iterations", "merge_rounds", "merge_share", "lambda_dssim", "rms_share")
@@ -152,7 +152,7 @@ class Workers(BlockHost):
                 job = _Share(self.folder / JOBS / f"{phase}_{first}_of_{count}", orders)
                 job.write_orders()
                 shares[job.folder] = job, due
-        with deferred_stop() as stop, _counting(blocked, phase):
+        with deferred_stop() as stop, _counting(blocked, phase, [due for _, due in shares.values()]):
             self._start([job for job, _ in shares.values()], stop=stop)
         if stop.signal_number is not None:
             raise KeyboardInterrupt
@@ -167,27 +167,47 @@ class Workers(BlockHost):
 
 
 @contextmanager
-def _counting(blocked: BlockedScene, phase: str) -> Iterator[None]:
-    """A bar of the blocks that other processes finish."""
-    over, due = threading.Event(), blocked.unfinished(phase, blocked.blocks)
+def _polling(poll: Callable[[], object]) -> Iterator[None]:
+    """Call `poll` on a thread: at the start of the block, every so often, and at its end."""
+    over = threading.Event()
 
-    def count() -> None:
-        with progress_bar(
-            phase, len(blocked.blocks), unit="block", initial=len(blocked.blocks) - len(due)
-        ) as bar:
-            while bar.n < len(blocked.blocks):
-                last = over.wait(POLL_SECONDS)
-                bar.update(len(blocked.blocks) - len(blocked.unfinished(phase, due)) - bar.n)
-                if last:
-                    break
+    def repeat() -> None:
+        poll()
+        while not over.wait(POLL_SECONDS):
+            poll()
+        poll()
 
-    counter = threading.Thread(target=copy_context().run, args=(count,))  # so that it finds the job's bar
-    counter.start()
+    thread = threading.Thread(target=repeat)
+    thread.start()
     try:
         yield
     finally:
         over.set()
-        counter.join()
+        thread.join()
+
+
+def _report_name(phase: str, blocks: Sequence[int]) -> str:
+    """Of the record in which a worker says how far it has come with its `blocks`."""
+    return f"{JOBS}/{phase}_from_{blocks[0]}"
+
+
+@contextmanager
+def _counting(blocked: BlockedScene, phase: str, shares: Sequence[Sequence[int]]) -> Iterator[None]:
+    """A bar of the blocks that other processes finish. The job's estimate also heeds those under way."""
+    due, total, job = blocked.unfinished(phase, blocked.blocks), len(blocked.blocks), watched_job()
+    names = [_report_name(phase, blocks) for blocks in shares]
+    for name in names:
+        blocked.store.discard(f"{name}.json")  # an earlier try's
+
+    def count() -> None:
+        # Nothing is counted before a worker reports, or its start-up would pass for slow work.
+        if job and (reports := [*filter(None, map(blocked.store.record, names))]):
+            job.reach(sum(report["blocks"] for report in reports))
+        if more := total - len(blocked.unfinished(phase, due)) - bar.n:
+            bar.update(more)
+
+    with progress_bar(phase, total, unit="block", initial=total - len(due)) as bar, _polling(count):
+        yield
 
 
 def work_on_blocks(arguments: Sequence[str]) -> int:
@@ -200,5 +220,14 @@ def work_on_blocks(arguments: Sequence[str]) -> int:
     blocked = blocked_scene_of(
         FolderStore(Path(folder)), sample, settings, data, state["kind"], state["streamed"]
     )
-    run_here(blocked, phase, [int(block) for block in blocks])
+    own = [int(block) for block in blocks]
+
+    def report() -> None:
+        with suppress(UserError):  # a full disk is for the work itself to report
+            blocked.store.note(_report_name(phase, own), {"blocks": job.reached})
+
+    with whole_job() as job, _polling(report):
+        job.expect([Phase(phase, 0, [blocked.plan.sizes[block] for block in blocked.unfinished(phase, own)])])
+        job.begin(phase)
+        run_here(blocked, phase, own)
     return 0
