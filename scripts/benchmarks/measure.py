@@ -49,6 +49,7 @@ def peak_gigabytes(work: Callable[[], object], device: torch.device) -> float | 
 
 def kernel_milliseconds(work: Callable[[], object], items: int) -> dict[str, float]:
     """GPU time by kernel, for each of the `items` that `work` does; negligible kernels are left out."""
+    work()  # a first run may overflow the tile lists, and so launch its steps twice
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         work()
         torch.cuda.synchronize()

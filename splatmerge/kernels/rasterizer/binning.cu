@@ -35,26 +35,12 @@ INLINE int inclusive_warp_sum(int value) {
     return value;
 }
 
-// A lane's entry for a tile's list. One atomic serves all lanes of a tile, as neighbouring rows mostly share tiles.
-struct Entry {
-    Key key;
-    unsigned peers;  // the lanes with the same tile; none if this one has no tile
-    int first;       // of their slots, in the lowest of those lanes
-
-    // The whole warp calls this.
-    INLINE void store(Key* keys) const {
-        const int slot = __shfl_sync(ALL_LANES, first, peers ? __ffs(peers) - 1 : 0);
-        if (peers) keys[slot + __popc(peers & ((1u << threadIdx.x % 32) - 1))] = key;
-    }
-};
-
 // A warp spreads the candidate tiles of its 32 rows evenly over its lanes.
 INLINE void bin_small(const Frame& frame, int first_row, int n, int columns, int* counters, Key* keys) {
     const int lane = threadIdx.x % 32;
     int area = first_row + lane < n ? frame.rects[first_row + lane].area() : 0;
     if (area > LARGE_AREA) area = 0;
     const int end = inclusive_warp_sum(area), total = __shfl_sync(ALL_LANES, end, 31);
-    Entry entry = {};  // stored one turn late, so that its atomic has time to answer
     for (int candidate = lane; candidate - lane < total; candidate += 32) {
         int owner = 0;
 #pragma unroll
@@ -68,17 +54,18 @@ INLINE void bin_small(const Frame& frame, int first_row, int n, int columns, int
             tile = reached_tile(ellipse, frame.rects[row], index, columns);
             key = make_key(ellipse, row);
         }
+        // Neighbouring rows mostly share tiles: one atomic serves all lanes of a tile.
         const unsigned peers = __match_any_sync(ALL_LANES, tile);
-        const bool leads = tile >= 0 && lane == __ffs(peers) - 1;
+        const int leader = __ffs(peers) - 1;
+        const bool leads = tile >= 0 && lane == leader;
         if (keys) {
-            entry.store(keys);
-            entry.key = key, entry.peers = tile >= 0 ? peers : 0;
-            if (leads) entry.first = atomicAdd(&counters[tile * COUNTER_STRIDE], __popc(peers));
+            const int first = leads ? atomicAdd(&counters[tile * COUNTER_STRIDE], __popc(peers)) : 0;
+            const int slot = __shfl_sync(ALL_LANES, first, leader) + __popc(peers & ((1u << lane) - 1));
+            if (tile >= 0) keys[slot] = key;
         } else if (leads) {
             atomicAdd(&counters[tile * COUNTER_STRIDE], __popc(peers));
         }
     }
-    if (keys) entry.store(keys);
 }
 
 // Runs twice: with null `keys` it counts, then it fills. Being one kernel, both runs round alike and so

@@ -76,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS) blend_forward(
 
 // The backward pass takes so many Gaussians at once that a lane can sum two lines of the region for one of them.
 constexpr int SUMMED = 16 / RAYS;
+constexpr int BACKWARD_BLOCKS = 12;  // on a multiprocessor: left alone, the compiler takes the registers of four
 
 // What a warp's lanes hand each other: written by pixel and read by Gaussian, which is far cheaper than a
 // shuffle reduction for every Gaussian. The padding keeps the readers in different banks.
@@ -157,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(BLEND_THREADS, BACKWARD_BLOCKS) ble
                 const Contribution c = ray.blend(walk.batch.paint[first + i], strength_at(walk, ray, canvas, first + i));
                 const float shown = dot(c.colour, grads[k]);
                 behind[k] -= c.weight * shown;
-                const float grad_alpha = c.transmittance * shown - __fdividef(behind[k], 1.f - c.alpha);
+                const float grad_alpha = c.transmittance * (shown - __fdividef(behind[k], ray.transmittance));
                 shares.of[k] = make_float2(c.strength * grad_alpha, c.weight);
 #if VIEWER
                 const float drop = c.strength > 0.f ? walk.batch.shapes.opacities[first + i] * canvas.drop * grad_alpha : 0.f;

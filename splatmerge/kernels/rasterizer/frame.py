@@ -15,16 +15,13 @@ from splatmerge.kernels.rasterizer import interface
 from splatmerge.kernels.rasterizer.interface import TILE, Colour, Pinhole, Rules, Settings, SurfelStyle
 from splatmerge.utils.errors import UserError
 
-CHUNK, ITEMS = (
-    2048,
-    8,
-)  # list entries that a block sorts (in 18 KB of shared memory) and a thread holds
+CHUNK, ITEMS = 2048, 8  # list entries that one block sorts, in 18 KB of shared memory, ITEMS to a thread
 COUNTER_STRIDE = 8  # ints between tile counters, so that each has a cache sector of its own
 # So many tiles fill a large card twice over, and their lists are short. Smaller blocks then sort them, and
 # their counters lie side by side, as few threads add to the same ones at once.
 MANY_TILES, SHORT_CHUNK = 4096, 1024
-# With many tiles and at most so many Gaussians to each, one for a pixel, those are large on the screen. A lane
-# then blends two pixels, which share their loads. On small Gaussians the second would mostly be missed.
+# With many tiles and at most so many Gaussians to each, one for a pixel, those are large on the screen.
+# A lane then blends two pixels, which share their loads. Small Gaussians would mostly miss the second.
 SPARSE_ROWS = TILE * TILE
 BLEND_THREADS = 64  # warps are independent, so small blocks free their place sooner
 BIN_THREADS = 256
@@ -50,7 +47,7 @@ _binning = Module(
 )
 _blend = Module(
     Path(__file__).with_name("blend.cu"),
-    defines=DEFINES | {"BLEND_THREADS": BLEND_THREADS, "RAYS": 1, "BACKWARD_BLOCKS": 12},
+    defines=DEFINES | {"BLEND_THREADS": BLEND_THREADS, "RAYS": 1},
 )
 
 

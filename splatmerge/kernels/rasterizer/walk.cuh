@@ -58,11 +58,13 @@ struct Ray {
 
     // `paint` is a colour and a gate.
     INLINE Contribution blend(float4 paint, float strength) {
-        strength = strength >= MIN_ALPHA ? strength : 0.f;
-        const float alpha = __fmul_rn(paint.w, fminf(strength, MAX_ALPHA)), before = passing;
-        passing = __fmaf_rn(-alpha, before, before);
-        transmittance = alive() ? passing : transmittance;
-        return {{paint.x, paint.y, paint.z}, alive() ? strength : 0.f, alpha, before, alive() ? alpha * before : 0.f};
+        const float alpha = __fmul_rn(paint.w, fminf(strength, MAX_ALPHA)), before = transmittance;
+        const bool strong = strength >= MIN_ALPHA;
+        const float after = __fmaf_rn(-alpha, passing, passing);
+        passing = strong ? after : passing;
+        transmittance = alive() ? passing : before;
+        const bool blended = strong & alive();  // && would become a branch
+        return {{paint.x, paint.y, paint.z}, blended ? strength : 0.f, alpha, before, before - transmittance};
     }
 };
 
