@@ -61,7 +61,7 @@ def merged(model, cameras, steps, strategy):
     return loop.gaussians
 
 
-@pytest.mark.parametrize("strategy", ["learned", "closed_form", "instant"])
+@pytest.mark.parametrize("strategy", ["learned", "closed_form", "instant", "prune"])
 def test_a_wall_behind_every_camera_stays_closed(strategy):
     model, behind = joined((wall(0), wall(3, seed=1))), facing(3, -1.2)[0]
     assert layer_of(behind, model)[3].min() > 0.9

@@ -25,7 +25,7 @@ from splatmerge.merging.merged import MergedGaussians, starting_logits
 from splatmerge.merging.pairs import Pairs, cheapest_pairs, most_similar_pairs, random_pairs
 from splatmerge.merging.round import Merger, MergeRound, RoundRules, replace_all_pairs
 from splatmerge.merging.score import COLUMNS, custom_scores, mean_colours, pixel_size, score
-from splatmerge.merging.unseen import evened, unseen_scores, viewed_pixel
+from splatmerge.merging.unseen import evened, stretched_over, unseen_scores, viewed_pixel
 from splatmerge.merging.user_cost import cost_on
 from splatmerge.options.merge import MergeOptions
 from splatmerge.options.train import MERGE
@@ -128,8 +128,13 @@ def _merge_cheapest(
 
 
 def prune(rows: Rows, request: Request) -> None:
-    """Drop the lowest scores."""
-    rows.rearrange(_scores(rows, request).argsort(stable=True)[request.quota :].sort().values)
+    """Drop the lowest scores. With guessed views, those that stay are widened to close the holes."""
+    dropped, kept = _scores(rows, request).argsort(stable=True).tensor_split([request.quota])
+    lost = rows.gaussians.select(dropped) if request.guessed else None
+    rows.rearrange(kept.sort().values)
+    if lost:
+        model = rows.gaussians
+        model.log_scales.copy_(stretched_over(model, lost, viewed_pixel(model, request.cameras)))
 
 
 def closed_form(rows: Rows, request: Request) -> None:

@@ -1,17 +1,19 @@
 """What Gaussians are worth to views that a run does not have, judged by size, opacity and neighbours."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from splatmerge.kernels.kdtree import morton_order
+from splatmerge.kernels.kdtree import KDTree, morton_order
 from splatmerge.kernels.rasterizer.interface import DILATION
 from splatmerge.merging.pairs import MAX_LOG_PIXELS
 from splatmerge.merging.score import pixel_size
 from splatmerge.scene.cameras import Camera, evenly
 from splatmerge.scene.gaussians import Gaussians
+from splatmerge.utils.geometry import quats_to_matrices, transposed_times
 
 PRIOR_SHARE = 0.1  # the weight in the scores of size and opacity alone, for what the views did not see
 FEW_VIEWS = 32  # with more, that weight gains less and less for what each view leaves out
@@ -66,6 +68,17 @@ def drawn_areas(model: Gaussians, log_scales: Tensor, pixel: float) -> Tensor:
     variances = (2 * (log_scales - np.log(pixel)).clamp(max=MAX_LOG_PIXELS)).exp()
     variances += 0 if model.antialiased else DILATION
     return (variances * variances.roll(1, 1)).sum(1).clamp(min=TINY).sqrt()
+
+
+def stretched_over(model: Gaussians, dropped: Gaussians, pixel: float) -> Tensor:
+    """Log scales [N,3] with which each Gaussian of `model` also covers the `dropped` ones nearest to it."""
+    heirs = KDTree(model.means).query(dropped.means, 1)[1][:, 0]
+    own, lost = (g.opacity_logits.sigmoid() * drawn_areas(g, g.log_scales, pixel) for g in (model, dropped))
+    gaps = transposed_times(quats_to_matrices(model.quats[heirs]), dropped.means - model.means[heirs]) / pixel
+    spread = torch.zeros_like(model.means).index_add_(0, heirs, lost[:, None] * gaps.square())
+    spread /= own.index_add(0, heirs, lost).clamp(min=TINY)[:, None]
+    wider = 0.5 * torch.logaddexp(2 * model.log_scales, spread.log() + 2 * np.log(pixel))
+    return replace(model, log_scales=wider).flattened().log_scales
 
 
 def _prior(model: Gaussians, cameras: Sequence[Camera]) -> Tensor:
