@@ -12,10 +12,13 @@ import train_merge
 from splatmerge.blocks import phases
 from splatmerge.evaluation.vgg import read_vgg
 from splatmerge.kernels.fused_loss.plain import box_blur
+from splatmerge.options.merge import MergeOptions
+from splatmerge.options.optimization import OptimizationOptions
 from splatmerge.options.recipes import WORK, Source, schedule
 from splatmerge.scene.rows import Rows
 from splatmerge.training import perceptual
 from splatmerge.training.loop import Loop
+from splatmerge.training.merge_plan import start_merging
 from splatmerge.training.perceptual import PerceptualTerm, local_moments
 from splatmerge.training.step import AutogradStepper
 from tests.networks import write_narrow_vgg
@@ -179,6 +182,20 @@ def test_the_term_comes_after_the_rounds(device, source):
     planned = schedule(device, source, {"perceptual": True})
     assert 0 < planned["perceptual_iterations"] <= (1 - planned["merge_share"]) * planned["iterations"]
     assert "perceptual_iterations" not in schedule(device, Source.PHOTOS, {})
+
+
+@pytest.mark.parametrize(
+    ("steps", "with_term", "cooling"),
+    [(20_000, 0, 6000), (20_000, 2500, 1500), (1500, 150, 450), (500, 150, 150)],
+)
+def test_the_term_shortens_the_cooling_but_leaves_enough(steps, with_term, cooling):
+    options = OptimizationOptions(
+        iterations=steps, perceptual=bool(with_term), perceptual_iterations=with_term
+    )
+    model = small_model()
+    stage = start_merging(model, pictures_of(model, ring_cameras(2)), MergeOptions(), options).plan.stage
+    before, at, after = (stage.rates(steps - cooling + lag).quats for lag in (-1, 0, cooling // 10))
+    assert at == pytest.approx(before, rel=0.01) and after == pytest.approx(0.9 * at, rel=0.03)
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one_and_unlike_a_plain_one(scene, weights, tmp_path, monkeypatch):

@@ -26,7 +26,9 @@ from splatmerge.utils.seeding import generator
 SH_REST_SLOWDOWN = 5  # against the reference's 20: fewer Gaussians need more view dependence, and soon
 # Over this last share of the steps the rates fall to that share of their value, to quiet Adam's noise.
 COOLING_SHARE, COOLED = 0.3, 0.05
-PERCEPTUAL_COOLING = 0.6  # of the perceptual term's steps, at most: it needs some at the full rates
+# The perceptual term needs some steps at the full rates, so cooling then takes only this share of its steps.
+# But in fewer steps than this the noise does not die down, which would cost more than the term gains.
+PERCEPTUAL_COOLING, LEAST_COOLING_STEPS = 0.6, 450
 ROW_LIMIT = 1.1  # rendered rows per input row: merging should fit wherever training the input did
 GREY = (0.5, 0.5, 0.5)  # scores are taken over this when the background is random
 FREE_PAIR_SHARE = 0.1  # candidate pairs per Gaussian, when neither a target nor their number is given
@@ -207,7 +209,10 @@ class MergeStage(Stage):
 
     def rates(self, step: int) -> Rates:
         options, step = self.optimization, step - self.origin
-        share = min(COOLING_SHARE, PERCEPTUAL_COOLING * options.perceptual_steps / self.steps or 1)
+        share = COOLING_SHARE
+        if options.perceptual_steps:
+            cooling = max(PERCEPTUAL_COOLING * options.perceptual_steps, LEAST_COOLING_STEPS)
+            share = min(share, cooling / self.steps)
         factor = min(1.0, COOLED + (1 - COOLED) * (1 - step / self.steps) / share)
         means = position_rate(options, self.extent, step / min(self.steps, options.position_lr_max_steps))
         warm = warmth(step) if self._guessed else 1
