@@ -32,7 +32,8 @@ def planned(pixels_each, **given):
 def test_more_pixels_for_each_gaussian_get_more_steps_and_longer_rounds():
     assert planned(20) == planned(200) == (5000, 0.2, 3)
     assert planned(566) == (10_000, 0.5, 5)
-    assert planned(10**6) == planned(0, max_bytes=10**6) == (30_000, 0.5, 5)
+    assert planned(10**6) == planned(566, max_bytes=10**6) == (30_000, 0.5, 5)
+    assert planned(20, max_bytes=10**6) == (15_000, 0.5, 5)
     assert planned(566, effort=0.5) == planned(566, iterations=5000) == planned(200)
     assert planned(566, merge_rounds=2) == (10_000, 0.5, 2)
     assert planned(566, iterations=600) == (600, 0.5, 1)
@@ -85,6 +86,13 @@ def test_a_run_stores_the_steps_that_it_was_fitted_and_repeats_them(monkeypatch,
     assert [path.name for path in (out / "point_cloud").iterdir()] == ["iteration_20"]
     assert call(train_merge, "--yaml", out / "config.yaml", "-m", tmp_path / "again") == 0
     assert torch.equal(load_gaussians(tmp_path / "again").means, load_gaussians(out).means)
+
+
+def test_a_byte_budget_takes_three_times_the_steps_of_its_count(monkeypatch):
+    monkeypatch.setitem(recipes.WORK, ("cpu", Source.PHOTOS), recipes.Work(10, 1000, 1, 1))
+    model = small_model()
+    result = splatmerge.merge(model, photo_views(model), max_bytes=32 * len(model) // 2, format="splat")
+    assert result.settings.optimization.iterations == 30
 
 
 def photo_views(model):

@@ -25,7 +25,7 @@ class Work(NamedTuple):
     """How much a run does by default."""
 
     steps: int
-    most_steps: int  # for very many pixels for each Gaussian, and for a byte budget
+    most_steps: int  # for very many pixels for each Gaussian
     pack_steps: int
     perceptual_steps: int  # the last ones, which have the term under --perceptual
     renders: tuple[int, int] | None = None  # the fewest to learn from, and their longer side in pixels
@@ -44,6 +44,7 @@ WORK = {
 AMPLE_PIXELS = 200  # for each Gaussian that is kept: up to here, more steps gain nothing on new views
 STEP_EXPONENT = 2 / 3  # beyond that, four times the steps at eight times the pixels
 STEP_UNIT = 100
+BUDGET_STEPS = 3  # times as many under a byte budget, where only steps can still buy quality
 # Renders are cheap, so a result of more Gaussians than this gets more: steps and views by the root of the
 # ratio, up to MOST_BREADTH times, and larger views by this power of that.
 AMPLE_KEPT, MOST_BREADTH, SIZE_EXPONENT = 200_000, 3.0, 0.4
@@ -77,9 +78,8 @@ def schedule(
     if source is Source.RENDERS:
         work = _for_result_of(work, _kept(given, count))
     wanted = STEP_UNIT * round(work.steps * (pixels_each / AMPLE_PIXELS) ** STEP_EXPONENT / STEP_UNIT)
-    if given.get("max_bytes"):  # it names no count, and only steps can still buy quality
-        wanted = work.most_steps
-    usual = GROWING_RUN_STEPS if grows else min(max(work.steps, wanted), work.most_steps)
+    wanted = max(work.steps, wanted) * (BUDGET_STEPS if given.get("max_bytes") else 1)
+    usual = GROWING_RUN_STEPS if grows else min(wanted, work.most_steps)
     steps = given.get("iterations", max(1, round(effort * usual)))
     values: dict[str, Any] = {"iterations": steps}
     pack_steps = work.pack_steps

@@ -22,7 +22,7 @@ from splatmerge.evaluation.lpips import Lpips
 from splatmerge.evaluation.quality import Quality
 from splatmerge.evaluation.renders import Renders
 from splatmerge.merging.schedule import final_counts
-from splatmerge.options.recipes import Source, schedule
+from splatmerge.options.recipes import BYTES_EACH, Source, schedule
 from splatmerge.options.settings import Settings
 from splatmerge.options.shipping import TidyOptions
 from splatmerge.options.train import MERGE
@@ -115,6 +115,7 @@ class BlockMerge:
             with warnings_only():
                 encode(self.placement.of(self.sample.with_sh_degree(0)), suffix, **settings.shipping.versions)
         if photos:
+            count = round((settings.shipping.max_bytes or 0) / BYTES_EACH) or count
             settings = fitted_to(settings, photos.train.cameras, count, self.kind)
         self.settings = settings.with_defaults(host.kept_defaults())
         check_viewer(self.settings, self.streamed)

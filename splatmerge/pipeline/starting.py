@@ -116,11 +116,11 @@ def _merging(task: Task, resumed: bool) -> Loop:
     settings, views, count = task.settings, task.split.train, None
     if resumed:  # the loop's state has the real counts
         count = len(task.gaussians) if settings.shipping.max_bytes or settings.merge.targets else None
-    elif settings.shipping.max_bytes:
-        count = _plan_budget(task, settings.shipping.max_bytes)
-    elif not task.split.teacher and settings.merge.max_psnr_drop is None:  # a search has no count yet
-        largest = final_counts(settings.merge, len(task.gaussians))[0]
-        task.settings = fitted_to(settings, views.cameras, largest, task.gaussians.device.type)
+    else:
+        count = _plan_budget(task, settings.shipping.max_bytes) if settings.shipping.max_bytes else None
+        if _fits_to_photos(task):
+            largest = count or final_counts(settings.merge, len(task.gaussians))[0]
+            task.settings = fitted_to(task.settings, views.cameras, largest, task.gaussians.device.type)
     settings = task.settings
     expect_work(task, budgeted=count)
     options = replace(settings.merge, target_points=count or settings.merge.target_points)
@@ -130,6 +130,13 @@ def _merging(task: Task, resumed: bool) -> Loop:
             views.preload()
         goal = goal_for(task.split, settings, task.placement)
         return start_merging(task.gaussians, views, options, settings.optimization, setup_of(settings), goal)
+
+
+def _fits_to_photos(task: Task) -> bool:
+    """Whether a merge's steps follow from its photos and its count. A search has no count yet."""
+    settings = task.settings
+    searches = settings.merge.max_psnr_drop is not None
+    return bool(settings.optimization.iterations) and not (task.split.teacher or searches)
 
 
 def _plan_budget(task: Task, max_bytes: int) -> int:
