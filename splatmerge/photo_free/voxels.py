@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from splatmerge.kernels.cpu.compiler import compiled
 from splatmerge.scene.camera_placement import Layout
 from splatmerge.scene.gaussians import Gaussians
 from splatmerge.utils.geometry import quats_to_matrices
@@ -25,7 +24,6 @@ EVEN_SHARE = 0.5  # of the planes are spread whether there are Gaussians or not
 PLANE_POINTS, PLANE_SPREAD = 8192, 2.0  # the rest follow points this many sizes around the Gaussians' centres
 POINTS_PER_FACE = 6  # sampled from a Gaussian for each face of a cell that it could hide; fewer leave holes
 MOST_POINTS = 1_500_000  # beyond the one that each Gaussian has
-OPAQUE = math.log(2)  # the optical depth at which a ray ends: half of its light is gone
 PATCH = 4  # cells on a side of a patch, the unit in which surface is counted as seen
 BATCH_RAYS = 16_384  # for one thread: some milliseconds of work
 NOTHING = -1  # the cell of a ray that meets no surface
@@ -108,6 +106,8 @@ class Voxels:
 
         A ray that meets none within its limit gives NOTHING and infinity. The arguments broadcast.
         """
+        from splatmerge.kernels.cpu.rays import march_rays  # on demand: Numba is slow to load
+
         shape = np.broadcast_shapes(starts.shape, ways.shape)
         rays = np.empty((*shape[:-1], 7))
         rays[..., :3], rays[..., 3:6], rays[..., 6] = starts, ways, limits
@@ -115,7 +115,7 @@ class Voxels:
         flat = rays.reshape(-1, 7), cells.ravel(), distances.ravel()
 
         def march(first: int) -> None:
-            _march(self._planes, self._density, *(part[first : first + BATCH_RAYS] for part in flat))
+            march_rays(self._planes, self._density, *(part[first : first + BATCH_RAYS] for part in flat))
 
         list(ahead(march, range(0, cells.size, BATCH_RAYS)))
         return cells, distances
@@ -130,44 +130,3 @@ def _planes(points: np.ndarray, reach: float, side: int) -> np.ndarray:
         shares = EVEN_SHARE * even + (1 - EVEN_SHARE) * values.searchsorted(marks) / len(values)
         planes.append(np.interp(np.linspace(shares[0], shares[-1], side + 1), shares, marks))
     return np.stack(planes)
-
-
-@compiled(nogil=True)
-def _march(
-    planes: np.ndarray, density: np.ndarray, rays: np.ndarray, cells: np.ndarray, distances: np.ndarray
-) -> None:
-    """Walk `rays` [R,7] (start, direction, limit) from cell to cell, and record where they turn opaque."""
-    side = planes.shape[1] - 1
-    for number in range(len(rays)):
-        x, y, z, dx, dy, dz, limit = rays[number]
-        i, j, k = (
-            np.searchsorted(planes[0, 1:-1], x),
-            np.searchsorted(planes[1, 1:-1], y),
-            np.searchsorted(planes[2, 1:-1], z),
-        )
-        to_x = (planes[0, i + (dx > 0)] - x) / dx if dx else math.inf  # how far to the cell's next wall
-        to_y = (planes[1, j + (dy > 0)] - y) / dy if dy else math.inf
-        to_z = (planes[2, k + (dz > 0)] - z) / dz if dz else math.inf
-        travelled = depth = 0.0
-        while travelled < limit:
-            cell, end = (i * side + j) * side + k, min(to_x, to_y, to_z, limit)
-            depth += density[cell] * (end - travelled)
-            if depth > OPAQUE:
-                cells[number], distances[number] = cell, end - (depth - OPAQUE) / density[cell]
-                break
-            travelled = end
-            if to_x < to_y and to_x < to_z:
-                i += 1 if dx > 0 else -1
-                if not 0 <= i < side:
-                    break
-                to_x = (planes[0, i + (dx > 0)] - x) / dx
-            elif to_y < to_z:
-                j += 1 if dy > 0 else -1
-                if not 0 <= j < side:
-                    break
-                to_y = (planes[1, j + (dy > 0)] - y) / dy
-            else:
-                k += 1 if dz > 0 else -1
-                if not 0 <= k < side:
-                    break
-                to_z = (planes[2, k + (dz > 0)] - z) / dz
