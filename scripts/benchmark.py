@@ -14,7 +14,7 @@ import torch
 
 from scripts.benchmarks.measure import resized_views
 from scripts.benchmarks.neighbours import neighbour_times
-from scripts.benchmarks.steps import compare
+from scripts.benchmarks.steps import by_kernel, compare
 from scripts.benchmarks.whole_merge import merge_command, scaling
 from splatmerge.scene.datasets import load_dataset
 from splatmerge.scene.model_io import load_gaussians
@@ -22,7 +22,7 @@ from splatmerge.utils.atomic import write_text
 from splatmerge.utils.command import run_command
 from splatmerge.utils.device import choose_device
 
-STAGES = ("merge", "steps", "peers", "kdtree", "scaling")
+STAGES = ("merge", "steps", "peers", "kdtree", "scaling", "kernels")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         help="steps also covers the merged model, if made",
     )
     parser.add_argument(
-        "--sizes", nargs="+", type=int, default=(512, 1024), help="sides of the square images"
+        "--sizes", nargs="+", type=int, default=(512, 1600), help="sides of the square images"
     )
     parser.add_argument("--views", type=int, default=40, help="views to time steps and renders on")
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
@@ -62,6 +62,11 @@ def _measurements(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield f"KD-tree of {len(models[0]):,} points", neighbour_times(models[0].means)
     if "scaling" in options.stages:
         yield "scaling", scaling(models[0], views)
+    # Last: the profiler stays attached and slows every launch, which would cost the peers more than us.
+    for model in models if "kernels" in options.stages and device.type == "cuda" else ():
+        for size in options.sizes:
+            held = resized_views(views, options.views, size, size)
+            yield f"Kernels of {len(model):,} Gaussians at {size}²", by_kernel(model, held)
 
 
 def _text(value: Any) -> str:

@@ -17,6 +17,7 @@ from scripts.benchmarks.surfel_parity import surfel_differences
 from splatmerge.evaluation.quality import psnr
 from splatmerge.kernels.adam import Rates
 from splatmerge.kernels.rasterizer import rasterize
+from splatmerge.merging.round import MergeRound
 from splatmerge.merging.score import score
 from splatmerge.merging.strategies import Request, learned
 from splatmerge.options.field import FieldOptions
@@ -116,7 +117,6 @@ def ours(model: Gaussians, views: Views) -> Figures:
     figures["user_l1_step_ms"] = _step_ms(_rows(model), views, True, loss=_l1)
     figures["autograd_step_ms"] = _step_ms(_rows(model), views, False)
     if on_gpu:
-        figures["kernel_ms"] = kernel_milliseconds(_steps(rows, None, views, True, count), count)
         figures["step_gb"] = peak_gigabytes(lambda: _steps(_rows(model), None, views, True, count)(), device)
         figures["field_step_ms"] = _field_step_ms(model, views)
     if on_gpu and not model.primitive.flat:
@@ -124,9 +124,9 @@ def ours(model: Gaussians, views: Views) -> Figures:
     return figures
 
 
-def in_a_round(model: Gaussians, views: Views) -> Figures:
-    """A step of a round, and a plain step on a model made of the same N + M Gaussians."""
-    device, count, rows = model.device, PASSES * len(views.cameras), _rows(model)
+def _round(model: Gaussians, views: Views) -> tuple[Rows, MergeRound]:
+    """Rows, and a round on them that is long enough for every timed run."""
+    count, rows = PASSES * len(views.cameras), _rows(model)
     request = Request(
         int(ROUND_SHARE * len(rows)),
         False,
@@ -140,17 +140,29 @@ def in_a_round(model: Gaussians, views: Views) -> Figures:
     )
     merge = learned(rows, request)
     assert merge is not None
+    return rows, merge
+
+
+def in_a_round(model: Gaussians, views: Views) -> Figures:
+    """A step of a round, and a plain step on a model made of the same N + M Gaussians."""
+    (rows, merge), device, count = _round(model, views), model.device, PASSES * len(views.cameras)
     both = Rows.fresh(replace(rows.gaussians))
     both.rearrange(torch.arange(len(rows) + len(merge), device=device), merge.merged_rows)
     sort_in_space(both)
-    work = _steps(rows, merge, views, True, count)
     figures: Figures = {
         "rendered_rows": len(both),
-        "step_ms": milliseconds(work, device, count),
+        "step_ms": milliseconds(_steps(rows, merge, views, True, count), device, count),
         "plain_step_ms": _step_ms(both, views, True),
-        "kernel_ms": kernel_milliseconds(work, count),
     }
     return figures | {"ratio": figures["step_ms"] / figures["plain_step_ms"]}
+
+
+def by_kernel(model: Gaussians, views: Views) -> Figures:
+    """Each kernel's time in a plain step and in a step of a round."""
+    count, cases = len(views.cameras), {"step": (_rows(model), None), "round": _round(model, views)}
+    return {
+        name: kernel_milliseconds(_steps(*case, views, True, count), count) for name, case in cases.items()
+    }
 
 
 def peer(kind: type[Peer], model: Gaussians, views: Views) -> Figures:
