@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter
 
 import numpy as np
+import torch
 
 from splatmerge.blocks.blocked_scene import BlockedScene
 from splatmerge.blocks.cutting import PATCH_ROWS
@@ -30,7 +31,7 @@ from splatmerge.scene.cameras import Camera, evenly, pixel_count
 from splatmerge.utils.forecast import Phase
 from splatmerge.utils.progress import watched_job
 
-PIXEL = 1.0  # blending one
+PIXEL = {"cuda": 1.0, "cpu": 0.2}  # blending one, which a CPU does in vectors
 STEP = 3.0  # renders: with the loss, the backward pass and Adam
 SCORE = 2.0  # renders: with the PSNR and SSIM
 MERGING, CODING = 600.0, 2500.0  # one Gaussian, by searching for its partner; and by choosing its codes
@@ -41,9 +42,9 @@ SEARCH_TRIALS = 6  # counts that a search by quality usually tries
 TRIAL_VIEWS = 3  # that are drawn to time the rasteriser
 
 
-def _pixels(cameras: Sequence[Camera]) -> float:
+def _blending(cameras: Sequence[Camera], device: torch.device) -> float:
     """The work of blending one of these views."""
-    return PIXEL * pixel_count(cameras) / len(cameras)
+    return PIXEL[device.type] * pixel_count(cameras) / len(cameras)
 
 
 def _scoring(settings: Settings) -> float:
@@ -57,7 +58,8 @@ def time_drawing(task: Task) -> None:
     if job := watched_job():
         cameras, start = evenly(task.split.train.cameras, TRIAL_VIEWS), perf_counter()
         drawing(task.gaussians, task.settings)(cameras, task.settings.scene.background)[-1].cpu()
-        job.measured(perf_counter() - start, len(cameras) * (len(task.gaussians) + _pixels(cameras)))
+        each_view = len(task.gaussians) + _blending(cameras, task.gaussians.device)
+        job.measured(perf_counter() - start, len(cameras) * each_view)
 
 
 def expect_work(task: Task, only_packs: bool = False, budgeted: int | None = None) -> None:
@@ -94,7 +96,7 @@ def _drawn_counts(task: Task, count: int, target: int) -> np.ndarray:
 
 def _stepping(task: Task, counts: Sequence[int], may_plan: bool) -> Iterator[Phase]:
     settings, views, count = task.settings, task.split.train, len(task.gaussians)
-    steps, pixels = settings.optimization.iterations, _pixels(views.cameras)
+    steps, pixels = settings.optimization.iterations, _blending(views.cameras, task.gaussians.device)
     taken = task.loop.step if task.loop else task.history.first_step
     if not settings.merges:  # how far it will grow is not known
         yield Phase("train", 0, [STEP * (count + pixels)] * (steps - taken))
@@ -112,20 +114,21 @@ def _stepping(task: Task, counts: Sequence[int], may_plan: bool) -> Iterator[Pha
 
 
 def _deliveries(task: Task, counts: Sequence[int]) -> Iterator[Phase]:
-    settings, scored = task.settings, task.split.scored.cameras
+    settings, scored, device = task.settings, task.split.scored.cameras, task.gaussians.device
+    pixels = _blending(scored, device)
     trials = SIZE_TRIALS if settings.merge.min_psnr is not None else 1
     steps = trials * (settings.shipping.pack_iterations or 0)
-    targets = len(scored) * (len(task.gaussians) + _pixels(scored)) * bool(task.split.teacher)
+    targets = len(scored) * (len(task.gaussians) + pixels) * bool(task.split.teacher)
     for count in counts:
-        step = STEP * (count + _pixels(task.split.train.cameras))
+        step = STEP * (count + _blending(task.split.train.cameras, device))
         for suffix in dict.fromkeys(settings.merge_run.export):
             if suffix in CONTAINERS:
-                measuring = MEASURED_VIEWS[task.gaussians.device.type] * step
+                measuring = MEASURED_VIEWS[device.type] * step
                 coding = trials * CODING * count
                 yield Phase(
                     "pack", coding + trials * measuring, [step] * steps, RECODING * coding * bool(steps)
                 )
-        yield Phase("score", 0, [targets + len(scored) * _scoring(settings) * (count + _pixels(scored))])
+        yield Phase("score", 0, [targets + len(scored) * _scoring(settings) * (count + pixels)])
         targets = 0  # the input's own renders are drawn once, when they are first needed
 
 
@@ -138,7 +141,8 @@ def expect_blocks(blocked: BlockedScene, packs_whole: bool) -> None:
 def _in_blocks(blocked: BlockedScene, packs_whole: bool) -> Iterator[Phase]:
     settings, sizes, total = blocked.settings, blocked.plan.sizes, sum(blocked.plan.sizes)
     steps, photos = settings.optimization.iterations, blocked.photos
-    pixels = _pixels(photos.train.cameras) if photos else PIXEL * blocked.patch["teacher_size"] ** 2
+    pixel, side = PIXEL[blocked.device.type], blocked.patch["teacher_size"]
+    pixels = _blending(photos.train.cameras, blocked.device) if photos else pixel * side**2
     if max_bytes := settings.shipping.max_bytes:
         shares = [min(1, max_bytes / BYTES_EACH / total)]
     else:
@@ -168,7 +172,7 @@ def _in_blocks(blocked: BlockedScene, packs_whole: bool) -> Iterator[Phase]:
         yield Phase("pack", (1 + RECODING * bool(steps)) * CODING * total * sum(shares))
     yield each("score", SCORE * SCORED_VIEWS * (1 + len(shares)))
     views = len(photos.scored.cameras) if photos else PLACED_COUNT
-    each_view = pixels if photos else PIXEL * min(PLACED_SIDE**2, PIXELS_EACH * total)
+    each_view = pixels if photos else pixel * min(PLACED_SIDE**2, PIXELS_EACH * total)
     results = _scoring(settings) * (
         total * sum(shares) + each_view * (1 if blocked.streamed else len(shares))
     )
