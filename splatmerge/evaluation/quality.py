@@ -39,7 +39,7 @@ class Quality:
 
 def to_bytes(image: Tensor) -> Tensor:
     """A float image [3,H,W] as a PNG stores it: uint8 [H,W,3], halves rounded up."""
-    return (image.nan_to_num() * 255 + 0.5).clamp(0, 255).to(torch.uint8).permute(1, 2, 0).contiguous()
+    return torch.stack(image.nan_to_num().mul_(255).add_(0.5).clamp_(0, 255).byte().unbind(), 2)
 
 
 def to_floats(pixels: Tensor) -> Tensor:

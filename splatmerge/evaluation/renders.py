@@ -90,4 +90,4 @@ def rgba_bytes(layer: Tensor) -> Tensor:
     # A faint Gaussian may be brighter than white. Raising alpha keeps its light, which a byte could not.
     alpha = (255 * layer[3].maximum(light.amax(0))).round()
     colour = (255 * 255 * light / alpha.clamp(min=1)).round().clamp(max=255)
-    return torch.cat((colour, alpha[None])).byte().permute(1, 2, 0).contiguous()
+    return torch.stack((*colour.byte(), alpha.byte()), 2)

@@ -13,19 +13,21 @@ from splatmerge.kernels.cpu.lanes import (
     WIDTH,
     Batch,
     Lanes,
+    Mask,
     Vec3,
     gather,
     gather3,
     lane_numbers,
     lane_of,
     lanes,
+    load,
     load_some,
     maximum,
     minimum,
     on_stack,
     scatter,
     sqrt,
-    store_some,
+    store,
     total,
     vec3,
     where,
@@ -137,19 +139,32 @@ def _update_shapes(
 
 
 @inline
-def _update_harmonics(
-    state: State, rates: Rates, decay: Decay, row: int, grads: np.ndarray, place: int
+def _update_row_harmonics(
+    state: State, rates: Rates, decay: Decay, row: int, grads: np.ndarray, place: int, columns: int
 ) -> None:
-    """For one row, with the lanes across its coefficients."""
-    values, firsts, seconds, width = state.values.sh, state.first.sh, state.second.sh, grads.shape[1] - SH
-    for column in range(0, width, WIDTH):
-        own = lane_numbers() < width - column
-        moments = load_some(firsts, row, column, own), load_some(seconds, row, column, own)
-        move, first, second = _advance(decay, *moments, load_some(grads, place, SH + column, own))
+    """The first `columns` of one row, a multiple of WIDTH, with the lanes across them."""
+    values, firsts, seconds = state.values.sh, state.first.sh, state.second.sh
+    for column in range(0, columns, WIDTH):
+        moments = load(firsts, row, column), load(seconds, row, column)
+        move, first, second = _advance(decay, *moments, load(grads, place, SH + column))
         move *= where(lane_numbers() < 3 - column, rates.sh_dc, rates.sh_rest)
-        store_some(values, row, column, own, load_some(values, row, column, own) - move)
-        store_some(firsts, row, column, own, first)
-        store_some(seconds, row, column, own, second)
+        store(values, row, column, load(values, row, column) - move)
+        store(firsts, row, column, first)
+        store(seconds, row, column, second)
+
+
+@inline
+def _update_column_harmonics(
+    state: State, rates: Rates, decay: Decay, batch: Batch, grad: Lanes, column: int, seen: Mask
+) -> None:
+    """One column of the batch's rows that were `seen`."""
+    values, firsts, seconds = state.values.sh, state.first.sh, state.second.sh
+    old_first, old_second = gather(firsts, batch, column), gather(seconds, batch, column)
+    move, first, second = _advance(decay, old_first, old_second, grad)
+    move *= rates.sh_dc if column < 3 else rates.sh_rest
+    scatter(values, batch, column, gather(values, batch, column) - where(seen, move, 0))
+    scatter(firsts, batch, column, where(seen, first, old_first))
+    scatter(seconds, batch, column, where(seen, second, old_second))
 
 
 @inline
@@ -182,11 +197,15 @@ def _update_batch(
     decay = _decay_after(lanes(0), update.beta2) if update.regularised else late
     _update_means(view, state, rates, decay, batch, gather3(grads, places, MEAN))  # before the axes change
     _update_shapes(state, rates, decay, batch, grads, places)
+    shown, width = gather(seen, places, 0) > 0, grads.shape[1] - SH
     if len(weights):
         old = gather3(weights, batch, 0)  # the logit and its two moments
         move, first, second = _advance(late, old.y, old.z, gather(grads, places, WEIGHT))
         logit = minimum(maximum(old.x - rates.merge_weights * move, MIN_WEIGHT_LOGIT), MAX_WEIGHT_LOGIT)
-        scatter(weights, batch, 0, where(gather(seen, places, 0) > 0, vec3(logit, first, second), old))
+        scatter(weights, batch, 0, where(shown, vec3(logit, first, second), old))
+    whole = width - width % WIDTH  # many processors are very slow to store a part of a vector
+    for column in range(whole, width):
+        _update_column_harmonics(state, rates, late, batch, gather(grads, places, SH + column), column, shown)
     for lane in range(count):
         if seen[places[lane]]:
             own = Decay(
@@ -195,7 +214,7 @@ def _update_batch(
                 lanes(lane_of(late.coasting, lane)),
                 late.second_gain,
             )
-            _update_harmonics(state, rates, own, batch[lane], grads, places[lane])
+            _update_row_harmonics(state, rates, own, batch[lane], grads, places[lane], whole)
             state.last_step[batch[lane]] = update.step
 
 

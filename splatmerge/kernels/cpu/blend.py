@@ -191,13 +191,19 @@ def _falloff(x: Lanes) -> Lanes:
 
 @inline
 def _hit(shape: Shape, drop: float, place: tuple[Lanes, Lanes], before: Lanes) -> Hit:
-    """The Gaussian at pixels whose transmittance is `before`."""
-    x, y, squared_distance = _whitened(shape, place[0] - shape.u, place[1] - shape.v)
-    inside = (squared_distance <= shape.reach) & (before > 0)
+    """The Gaussian at pixels whose transmittance is `before`.
+
+    It is written so that what is the same in every patch can be worked out once. Two conditions are joined
+    by their lesser margin, as `&` on masks is slow without AVX-512.
+    """
+    centre_x, centre_y, _ = _whitened(shape, shape.u, shape.v)
+    x, y = shape.a * place[0] - centre_x, shape.b * place[0] + (shape.c * place[1] - centre_y)
+    squared_distance, peak = x * x + y * y, shape.gate * shape.opacity
     falloff = _falloff(minimum(shape.reach, squared_distance))
-    alpha = shape.gate * minimum(shape.opacity * (falloff - drop), MAX_ALPHA)
-    after = before * (1 - alpha)
-    blended = inside & (after >= MIN_TRANSMITTANCE)
+    alpha = minimum(peak * falloff - peak * drop, shape.gate * MAX_ALPHA)
+    after = before - before * alpha
+    margin = shape.reach - squared_distance
+    inside, blended = minimum(margin, before) >= 0, minimum(margin, after - MIN_TRANSMITTANCE) >= 0
     after = where(blended, after, where(inside, -before, before))
     return Hit(inside, blended, falloff, where(blended, alpha, 0), after, x, y)
 

@@ -49,9 +49,7 @@ def unclamped_colour(view: View, source: Source, batch: Batch, gaussian: Gaussia
     basis, colour = basis_at(sight_line(view, gaussian.mean)[0]), vec3(0.5, 0.5, 0.5)
     for k in range(coefficients_used(view, source.sh)):
         value = coefficient(source, batch, gaussian.change, k)
-        if k == 0 and view.clamps_base:
-            value = (
-                minimum(maximum(value, -MAX_BASE), MAX_BASE) + 0 * value
-            )  # an infinity still spoils the row
+        if k == 0 and view.clamps_base:  # the product lets an infinity still spoil the row
+            value = minimum(maximum(value, -MAX_BASE), MAX_BASE) + 0 * value
         colour += basis[k] * value
     return colour

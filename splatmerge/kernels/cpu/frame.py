@@ -27,6 +27,14 @@ class Gradients(NamedTuple):
     table: np.ndarray  # [T,C] with the columns of backward.py. The frame's next pass overwrites it
 
 
+def _sort(keys: np.ndarray, halved: bool) -> None:
+    """In place. If `halved`, two threads each sort a half: finding the halves takes a tenth of a sort."""
+    if halved:
+        keys.partition(middle := len(keys) // 2)
+    pieces = (keys[:middle], keys[middle:]) if halved else (keys,)
+    in_parts(lambda part, _: pieces[part].sort(), len(pieces))
+
+
 class Frame:
     """Call `project` and then `blend`. The other passes may follow."""
 
@@ -55,8 +63,8 @@ class Frame:
 
     def _list(self) -> blend.Lists:
         view, keys, tiles = self._view, self.screen.keys[: self._drawn], self.screen.tiles
-        keys.sort()
         parts, grid = parts_for(len(keys), LEAST_ROWS), (int(view.down.tiles), int(view.across.tiles))
+        _sort(keys, halved=parts > 1)
         steps = np.zeros((parts, grid[0] + 1, grid[1] + 1), np.int64)
         boxes = self._buffers.get("boxes", (len(keys), 4), np.uint16)
         in_parts(count_rows, parts, keys, tiles, boxes, steps)

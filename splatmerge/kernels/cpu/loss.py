@@ -36,19 +36,31 @@ _WINDOW = np.array(WINDOW, np.float32)
 _TAPS = len(WINDOW)
 
 
+@inline
+def _composite(pixels: np.ndarray, channels: int, background: Colour, planes: np.ndarray, y: int) -> None:
+    """Put a line of uint8 `pixels` [W·channels] over the background, in the line `y` of `planes` [3,H,W]."""
+    scale = np.float32(1 / 255)
+    for x in range(np.uint64(len(pixels) // channels)):
+        first = np.uint64(channels) * x
+        alpha = pixels[first + np.uint64(3)] * scale if channels == 4 else np.float32(1)
+        for channel in range(np.uint64(3)):
+            behind = np.float32(background[channel]) * (np.float32(1) - alpha)
+            planes[channel, np.uint64(y), x] = pixels[first + channel] * scale * alpha + behind
+
+
 @kernel
 def _lay_out(
     part: int, parts: int, image: np.ndarray, photo: np.ndarray, background: Colour, planes: np.ndarray
 ) -> None:
-    """Copy the clamped `image` [3,H,W], and the uint8 `photo` [H,W,3 or 4] over its background."""
-    height, width, channels = photo.shape
+    """Copy the clamped `image` [3,H,W], and the uint8 `photo` [H,W·(3 or 4)] over its background."""
+    _, height, width = image.shape
     for y in range(*share(part, parts, height)):
+        if photo.shape[1] == 3 * width:  # the compiler vectorises only a stride that it knows
+            _composite(photo[y], 3, background, planes[THEIRS], RADIUS + y)
+        else:
+            _composite(photo[y], 4, background, planes[THEIRS], RADIUS + y)
         for channel in range(3):
-            ours, theirs = planes[OURS, channel, RADIUS + y], planes[THEIRS, channel, RADIUS + y]
-            behind, scale = np.float32(background[channel]), np.float32(1 / 255)
-            for x in range(np.uint64(width)):
-                value, alpha = photo[y, x, channel] * scale, photo[y, x, channels - 1] * scale
-                theirs[x] = value if channels == 3 else value * alpha + behind * (np.float32(1) - alpha)
+            ours = planes[OURS, channel, RADIUS + y]
             for column in range(0, width, WIDTH):
                 value = load_some(image[channel], y, column, lane_numbers() < width - column)
                 store(ours, column, 0, minimum(maximum(value, 0), 1))
@@ -143,14 +155,11 @@ class CpuLoss:
         self._buffers = Buffers()
 
     def _prepare(self, images: int, height: int, width: int) -> None:
-        pitch = (
-            -(-width // WIDTH) * WIDTH + WIDTH
-        )  # the margin also keeps lines out of each other's cache sets
+        pitch = -(-width // WIDTH) * WIDTH + WIDTH  # the margin also keeps lines in different cache sets
         self._parts = parts_for(height * width, LEAST_PIXELS)
         self._planes = self._buffers.get("planes", (images, 3, height + 2 * RADIUS, pitch))
-        self._planes[:, :, :RADIUS] = self._planes[:, :, -RADIUS:] = self._planes[
-            : THEIRS + 1, ..., width:
-        ] = 0
+        self._planes[:, :, :RADIUS] = self._planes[:, :, -RADIUS:] = 0
+        self._planes[: THEIRS + 1, ..., width:] = 0
         self._lines = np.zeros((self._parts, 4, pitch), np.float32)
 
     def _means(self, height: int, width: int) -> np.ndarray:
@@ -179,7 +188,7 @@ class CpuLoss:
         """Add the loss to `loss_out` [1], and overwrite `grad_out` [3,H,W] with its gradient."""
         height, width, _ = check_shapes(image, target)
         self._prepare(BY_SQUARES + 1, height, width)
-        ours, photo = image.detach().contiguous().numpy(), target.contiguous().numpy()
+        ours, photo = image.detach().contiguous().numpy(), target.contiguous().flatten(1).numpy()
         in_parts(_lay_out, self._parts, ours, photo, tuple(map(float, background)), self._planes)
         similarity, absolute, squared = self._means(height, width).tolist()
         rms = (squared + MIN_SQUARED_ERROR) ** 0.5

@@ -155,9 +155,8 @@ def project(
             draws = bits(_project_batch(view, source, gates, screen, batch))
             for lane in range(min(WIDTH, count - start)):
                 row = listed[start + lane]
-                depth_bits = np.float32(screen.table[row, DEPTH]).view(
-                    np.int32
-                )  # positive floats sort as these
+                # Positive floats sort as their bits do.
+                depth_bits = np.float32(screen.table[row, DEPTH]).view(np.int32)
                 screen.keys[keys_end] = np.int64(depth_bits) << 32 | offset + row
                 keys_end += draws >> lane & 1
     return first, keys_end

@@ -29,8 +29,18 @@ def in_parts(kernel: Callable[..., Any], parts: int, *arguments: Any) -> list[An
     """The results of `kernel(part, parts, *arguments)` for each part."""
     if parts == 1:
         return [kernel(0, 1, *arguments)]
-    pool = _pool(torch.get_num_threads(), os.getpid())
-    return list(pool.map(lambda part: kernel(part, parts, *arguments), range(parts)))
+    threads, waiting, results = torch.get_num_threads(), iter(range(parts)), [None] * parts
+
+    def work() -> None:
+        for part in waiting:
+            results[part] = kernel(part, parts, *arguments)
+
+    helpers = [_pool(threads - 1, os.getpid()).submit(work) for _ in range(min(threads, parts) - 1)]
+    work()  # waking a thread can take as long as a small kernel, so this one does not sleep
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return results
 
 
 @inline
