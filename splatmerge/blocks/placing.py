@@ -34,9 +34,7 @@ PATCHES_IN_VIEW = 2  # that a view shows, on average, so a district needs fewer 
 LEAST_SIGHT = 0.02  # of a view's tiles show a block, or it is not worth that block's time
 LEAST_VIEWS = 4  # for a block that is hidden from all: those that frame most of it
 KEPT_VIEWS = 64  # for a block, if it has so many, however few its steps need
-IN_FRONT = (
-    0.85  # a surface hides a block if it is this much nearer: the grid is coarse, and Gaussians overhang
-)
+IN_FRONT = 0.85  # a surface hides a block if it is this much nearer: cells are coarse, and Gaussians overhang
 
 
 class _Draw(NamedTuple):

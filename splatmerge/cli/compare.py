@@ -32,9 +32,8 @@ from splatmerge.utils.atomic import claim
 from splatmerge.utils.command import set_quiet, warnings_only
 from splatmerge.utils.json_text import to_json
 
-UPS = dict(
-    zip("xyz", np.diag((1, -1, 1)), strict=True)
-)  # in crops of an orbit; y points down, as COLMAP leaves it
+# In crops of an orbit. y points down, as COLMAP leaves it.
+UPS = dict(zip("xyz", np.diag((1, -1, 1)), strict=True))
 
 
 def compare(config: Configuration) -> None:

@@ -62,9 +62,8 @@ def _shipped_file(folder: Path) -> list[str]:
     if suffix not in exports:  # its PLY must not stand in for it
         raise UserError(f"The run could not write its {suffix} file: {folder / LOG} says why.")
     drawn_as = {name: stored[name] for name in SETTINGS}
-    drawn_as["antialiasing"] = summary.get(
-        "antialiased", stored["antialiasing"]
-    )  # not every format records it
+    # Not every format records the filter.
+    drawn_as["antialiasing"] = summary.get("antialiased", stored["antialiasing"])
     if (viewer := stored.get("viewer", ANY_VIEWER)) != ANY_VIEWER:
         drawn_as["viewer"] = viewer
     return flags(RENDER, {"model_path": folder / exports[suffix]["path"], "output_dir": folder} | drawn_as)

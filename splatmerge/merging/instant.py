@@ -28,9 +28,7 @@ NEIGHBOURS = {"cpu": 4, "cuda": 8}
 # Merges per Gaussian in a pass; fewer choose better, and take longer.
 PASS_SHARE = {"cpu": 0.35, "cuda": 0.15}
 SMALL_MODEL = 50_000  # Gaussians, which a CPU too can merge as carefully as a GPU does in a few seconds
-FULL_DEPTH = (
-    2.5  # an optical depth beyond which a Gaussian hides no more by being denser, only by being wider
-)
+FULL_DEPTH = 2.5  # an optical depth beyond which a Gaussian hides more only by being wider, not denser
 SOLID = 0.8  # pairs are widened if their opacities' squared product is above this; others would blur
 ALIKE = 0.3  # and if the log ratio of their areas is below this, as in an even layer but not a trained one
 SHEET = 1.5  # a merged Gaussian is part of a sheet if the log ratio of its two smaller scales exceeds this

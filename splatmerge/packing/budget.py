@@ -168,9 +168,8 @@ def _plan_rows(job: PackJob, gaussians: Gaussians, max_bytes: int) -> Size:
         trial, curvature = job.with_curvature(
             job.merged(gaussians, min(counts.values())), TRIAL_VIEWS[gaussians.device.type]
         )
-        gain = (
-            COUNT_GAIN * len(trial) * float(removal_losses(trial, curvature).median())
-        )  # of e times the count
+        median_loss = float(removal_losses(trial, curvature).median())
+        gain = COUNT_GAIN * len(trial) * median_loss  # of e times the count
         losses = band_losses(curvature.sh, trial.sh)
         degree = min(counts, key=lambda d: losses[d] - gain * math.log(counts[d]))
     else:

@@ -62,9 +62,8 @@ class Survey:
         self._body = ranges <= max(layout.body / layout.core, ranges.min())  # [N]
         self._empty = math.log(EMPTY_FACTOR * np.quantile(self._voxels.sizes[self._body], EMPTY_QUANTILE))
         logs, background = self._voxels.log_sizes, self._voxels.ranges > layout.body / layout.core
-        self._log_sizes = np.where(
-            background, logs.clip(max=self._empty), logs
-        )  # a sky is no worse than none
+        # A sky is no worse than none.
+        self._log_sizes = np.where(background, logs.clip(max=self._empty), logs)
 
     def candidates(self, count: int, size: int, rng: np.random.Generator) -> list[Camera]:
         """At least `count` cameras in free space, each on the side of its target that looks finest.

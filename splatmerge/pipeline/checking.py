@@ -18,9 +18,8 @@ from splatmerge.utils.command import warnings_only
 from splatmerge.utils.errors import UserError
 from splatmerge.utils.log import log
 
-Trial = Callable[
-    [Settings], tuple[Gaussians, Views]
-]  # what to draw, and training views as settings read them
+# Gives what to draw, and the training views as the settings read them.
+Trial = Callable[[Settings], tuple[Gaussians, Views]]
 
 
 def checked_settings(

@@ -27,9 +27,7 @@ from splatmerge.utils.locks import locked_beside
 PARTIAL_SUFFIX = ".partial"
 ABANDONED_SECONDS = 24 * 3600  # no write pauses this long, on whichever machine it runs
 SYNC_SECONDS = 0.05  # how often a long write is sent to the disk; a small file is complete before that
-SWEPT_FOLDERS = (
-    256  # folders remembered as cleaned, so that a thousand files do not list their folder a thousand times
-)
+SWEPT_FOLDERS = 256  # remembered as cleaned, so that a thousand files do not each list their folder
 
 _HOST = hashlib.blake2s(socket.gethostname().encode(errors="replace"), digest_size=4).hexdigest()
 _PARTIAL = re.compile(

@@ -17,9 +17,7 @@ from splatmerge.utils.log import log
 USER_ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130  # what a shell reports for Ctrl-C
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
-KEPT_BYTES = (
-    30 << 20
-)  # more than the temporaries of a piece of a model, and under the 32 MiB that glibc heeds
+KEPT_BYTES = 30 << 20  # more than the temporaries of a piece of a model; glibc heeds up to 32 MiB
 
 OUT_OF_GPU_MEMORY = (
     "The GPU ran out of memory. These help: --data_device cpu keeps the photos off the GPU, -r 2 halves "

@@ -11,9 +11,7 @@ from splatmerge.scene.cameras import Camera, Views, composite
 GLANCE = 160  # pixels across: enough to tell a sharp view from a blurred one, and too few for grain
 GREY = (0.5, 0.5, 0.5)
 BEST_PITCH = np.radians(-10)  # people look slightly down
-PITCH_WIDTHS = np.radians(
-    (40, 20)
-)  # below and above that: terrain is seen from above, and nothing from below
+PITCH_WIDTHS = np.radians((40, 20))  # below and above that: terrain is seen from above, nothing from below
 ROLL_WIDTH = np.radians(15)
 LEAST_FILL = 0.25  # of a view; a model that fills less is too far off, however sharp it looks
 FILLED, OUTSIDE = 0.9, 0.6  # of a view; where most are that full, one this empty is outside a place
